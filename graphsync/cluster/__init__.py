@@ -1,0 +1,1 @@
+"""Who is in the job: discovery, roles, servers, handshakes and liveness."""

@@ -1,0 +1,148 @@
+"""Reads a cluster that the user describes, in TF_CONFIG or in arguments to `init`."""
+
+from __future__ import annotations
+
+import ast
+import json
+import re
+from typing import Any, Mapping
+
+from graphsync.cluster.layout import Layout, Task, split_address
+from graphsync.errors import SetupError
+from graphsync.tf_compat import tf
+
+_EXAMPLE = (
+    '{"cluster": {"worker": ["localhost:2222", "localhost:2223"], "ps": ["localhost:2224"]}, '
+    '"task": {"type": "worker", "index": 0}}'
+)
+_JOBS = ("chief", "worker", "ps", "evaluator")
+_ADDRESS = re.compile(r"(\[[0-9a-fA-F:.]+\]|[\w.-]+):(\d+)")
+
+
+def from_tf_config(text: str) -> Layout | None:
+    """None if the text describes no cluster, as the common `{}` does."""
+    try:
+        config = _parse(text.strip().lstrip("\ufeff").strip() or "{}")
+        if not isinstance(config, dict):
+            raise ValueError(f"it holds a {type(config).__name__}, not an object")
+        config = _with_plain_keys(config)
+        if not config.get("cluster"):
+            if set(config) & {*_JOBS, "master", "clusters"}:
+                raise ValueError('the addresses must stand under the key "cluster"')
+            return None
+        task = config.get("task")
+        if not isinstance(task, dict):
+            raise ValueError('"task" must be an object that says which task this process is')
+        task = _with_plain_keys(task)
+        return from_arguments(config["cluster"], task.get("type"), task.get("index"))
+    except ValueError as error:
+        raise SetupError(f"TF_CONFIG is wrong: {error}.\nA right one: {_EXAMPLE}") from None
+
+
+def _parse(text: str) -> Any:
+    if text[0] == text[-1] == "'":  # Env files and cmd.exe keep the quotes that a shell removes.
+        text = text[1:-1]
+    try:
+        value = json.loads(text, object_pairs_hook=_refuse_repeats)
+    except json.JSONDecodeError as error:
+        try:
+            value = ast.literal_eval(text)  # str(dict) for json.dumps, or a trailing comma.
+        except (ValueError, SyntaxError, TypeError):
+            near = text[max(0, error.pos - 25) : error.pos + 25]
+            raise ValueError(
+                f"it is not valid JSON ({error.msg} at character {error.pos}, near {near!r})"
+            ) from None
+    return _parse(value) if isinstance(value, str) and value.startswith("{") else value
+
+
+def _refuse_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    result: dict[str, Any] = {}
+    for key, value in pairs:
+        if result.setdefault(key, value) != value:
+            raise ValueError(f"the key {key!r} stands twice in one object")
+    return result
+
+
+def _with_plain_keys(mapping: Mapping[Any, Any]) -> dict[str, Any]:
+    return {str(key).strip().lower(): value for key, value in mapping.items()}
+
+
+def from_arguments(cluster: Any, job_name: Any, task_index: Any) -> Layout:
+    addresses = _read_addresses(cluster)
+    job = _read_job(job_name)
+    count = sum(task.job == job for task in addresses)
+    if task_index is None and count > 1:
+        raise ValueError(f'the task has no index, and there are {count} tasks in "{job}"')
+    index = str(0 if task_index is None else task_index).strip()
+    if not re.fullmatch(r"-?\d+(\.0)?", index):
+        raise ValueError(f"the task's index must be a whole number, not {task_index!r}")
+    me = Task(job, int(float(index)))
+    if job != "evaluator" and me not in addresses:
+        if not count:
+            raise ValueError(f'this task\'s type is "{job}", but the cluster lists no such job')
+        raise ValueError(
+            f'index {me.number} is out of range: "{job}" has {count} task(s), '
+            f"numbered from 0 to {count - 1}"
+        )
+    layout = Layout(list(addresses), me)
+    if not layout.workers:
+        raise ValueError('the cluster has no "worker" or "chief"')
+    layout.addresses = addresses
+    return layout
+
+
+def _read_job(name: Any) -> str:
+    job = str(name).strip().lower()
+    job = {"master": "chief", "workers": "worker"}.get(job, job)
+    if job not in _JOBS:
+        raise ValueError(f"{name!r} is no job that graphsync knows: use {', '.join(_JOBS)}")
+    return job
+
+
+def _read_addresses(cluster: Any) -> dict[Task, str]:
+    if isinstance(cluster, tf.train.ClusterDef):
+        cluster = tf.train.ClusterSpec(cluster)
+    if isinstance(cluster, tf.train.ClusterSpec):
+        cluster = cluster.as_dict()
+    if not isinstance(cluster, Mapping):
+        raise ValueError(f"the cluster must map job names to addresses, but it is {cluster!r}")
+    addresses: dict[Task, str] = {}
+    owners: dict[str, Task] = {}
+    for name, entries in cluster.items():
+        job = _read_job(name)
+        for number, entry in enumerate(_read_entries(job, entries)):
+            task = Task(job, number)
+            if task in addresses or task == Task("chief", 1):
+                raise ValueError(f'"{job}" is given more than once (a "master" is a chief)')
+            addresses[task] = address = _read_address(task, entry)
+            owner = owners.setdefault(address.lower().replace("localhost:", "127.0.0.1:"), task)
+            if owner != task:
+                raise ValueError(
+                    f"{owner} and {task} both have the address {address}; "
+                    "give each task a port of its own"
+                )
+    return addresses
+
+
+def _read_entries(job: str, entries: Any) -> list[Any]:
+    if isinstance(entries, Mapping):
+        by_index = {str(key): value for key, value in entries.items()}
+        if set(by_index) != {str(number) for number in range(len(by_index))}:
+            raise ValueError(f'the tasks of "{job}" must be numbered from 0, without gaps')
+        entries = [by_index[str(number)] for number in range(len(by_index))]
+    if not isinstance(entries, (list, tuple)):
+        entries = [] if entries is None else [entries]
+    # --ps_hosts flags hold commas, and "".split(",") gives one empty address.
+    return [part for entry in entries for part in str(entry).split(",") if part.strip()]
+
+
+def _read_address(task: Task, entry: str) -> str:
+    address = re.sub(r"\s+|^\s*grpc://", "", entry)
+    if not _ADDRESS.fullmatch(address) or not 0 < split_address(address)[1] < 65536:
+        placeholder = re.search(r":\W*port|[<{$]", address, re.IGNORECASE)
+        raise ValueError(
+            f"the address of {task}, {entry.strip()!r}, is "
+            + ("still a placeholder" if placeholder else "not a host and a port from 1 to 65535")
+            + '; write a real one, such as "localhost:2222"'
+        )
+    return address

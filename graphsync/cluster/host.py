@@ -1,0 +1,45 @@
+"""The machine that a process runs on, and its share of the cores."""
+
+from __future__ import annotations
+
+import os
+import socket
+from pathlib import Path
+from typing import NamedTuple, Sequence
+
+
+class Seat(NamedTuple):
+    host: str
+    cpus: frozenset[int]
+
+
+def _read(path: str) -> str:
+    try:
+        return Path(path).read_text().strip()
+    except OSError:
+        return ""
+
+
+def _cpus_of(pid: int) -> frozenset[int]:
+    try:
+        return frozenset(os.sched_getaffinity(pid))
+    except (AttributeError, OSError):
+        return frozenset(range(os.cpu_count() or 1))
+
+
+def my_seat() -> Seat:
+    # Cloned machines can have the same name, but not the same boot.
+    return Seat(f"{socket.gethostname()} {_read('/proc/sys/kernel/random/boot_id')}", _cpus_of(0))
+
+
+def cores_for(seat: Seat, everyone: Sequence[Seat]) -> float:
+    """The cores that `seat` gets if those who may use the same ones share them evenly."""
+    rivals = sum(other.host == seat.host and bool(other.cpus & seat.cpus) for other in everyone)
+    return len(seat.cpus) / max(rivals, 1)
+
+
+def is_pinned_to_one_core(seat: Seat) -> bool:
+    topology = "/sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
+    cores = {_read(topology.format(cpu)) or cpu for cpu in seat.cpus}
+    # Process 1 has all the cores that the machine or container allows.
+    return len(cores) == 1 and len(_cpus_of(1)) > len(seat.cpus)

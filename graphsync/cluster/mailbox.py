@@ -1,0 +1,116 @@
+"""Messages between tasks, through a queue on each task's TensorFlow server."""
+
+from __future__ import annotations
+
+import hashlib
+import queue
+import socket
+import struct
+import threading
+import time
+from typing import Any, Callable
+
+from graphsync.cluster import server
+from graphsync.cluster.layout import Layout, Task, split_address
+from graphsync.log import logger
+from graphsync.tf_compat import tf
+
+Handler = Callable[[Task, bytes], None]
+
+# Sent to ourselves, so that it is handled after whatever that task sent before it vanished.
+UNREACHABLE = "unreachable"
+_CLOSE = "close"
+
+
+def knock(address: str) -> bool | None:
+    """Whether a server listens there; None if the host does not answer."""
+    try:
+        with socket.create_connection(split_address(address), timeout=1) as connection:
+            # A reset leaves no TIME_WAIT entry behind.
+            connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+            # Knocking at a free port of this host can connect a socket to itself.
+            return bool(connection.getsockname() != connection.getpeername())
+    except ConnectionRefusedError:
+        return False
+    except OSError:
+        return None
+
+
+class Mailbox:
+    """Delivers each sender's messages in order, to handlers that run on one thread."""
+
+    def __init__(self, layout: Layout, target: str) -> None:
+        self._layout = layout
+        self._target = target
+        self._stamp = hashlib.sha256(
+            repr([(task, layout.addresses[task]) for task in layout.tasks]).encode()
+        ).hexdigest()[:16]
+        self._handlers: dict[str, Handler] = {}
+        self._outboxes: dict[Task, queue.Queue[Any]] = {}
+        self._lock = threading.Lock()
+        self._graph = tf.Graph()
+        with self._graph.as_default(), tf.container("graphsync"), tf.device("/device:CPU:0"):
+            inbox = tf.FIFOQueue(-1, [tf.string, tf.string], shared_name="mailbox")
+            self._letter = (tf.placeholder(tf.string, []), tf.placeholder(tf.string, []))
+            self._enqueue = inbox.enqueue(self._letter)
+            self._dequeue = inbox.dequeue()
+        self._graph.finalize()
+        self._reader = threading.Thread(target=self._read, name="graphsync-inbox", daemon=True)
+
+    def on(self, kind: str, handler: Handler) -> None:
+        self._handlers[kind] = handler
+
+    def open(self) -> None:
+        self._reader.start()
+
+    def send(self, task: Task, kind: str, body: bytes = b"", sender: Task | None = None) -> None:
+        """Returns at once. A task that has not started yet gets the message when it has."""
+        with self._lock:
+            if task not in self._outboxes:
+                self._outboxes[task] = queue.Queue()
+                threading.Thread(
+                    target=self._write, args=(task,), name="graphsync-outbox", daemon=True
+                ).start()
+        envelope = f"{self._stamp} {kind} {sender or self._layout.me}"
+        self._outboxes[task].put((envelope, body))
+
+    def unsent(self) -> list[Task]:
+        return [task for task, outbox in list(self._outboxes.items()) if outbox.unfinished_tasks]
+
+    def close(self) -> None:
+        """A thread that came back from TensorFlow while Python shuts down would crash it."""
+        self.send(self._layout.me, _CLOSE)
+        self._reader.join(5)
+
+    def _write(self, task: Task) -> None:
+        layout = self._layout
+        began = time.monotonic()
+        # gRPC backs off for seconds after a refused connection; knocking is quicker.
+        while task != layout.me and not knock(layout.addresses[task]):
+            time.sleep(min(0.1, 0.01 + (time.monotonic() - began) / 50))
+        target = self._target if task == layout.me else None
+        session = server.open_session(layout, task, self._graph, target)
+        outbox = self._outboxes[task]
+        while True:
+            try:
+                session.run(self._enqueue, dict(zip(self._letter, outbox.get())))
+            except tf.errors.OpError as error:
+                if task != layout.me:
+                    self.send(layout.me, UNREACHABLE, error.message[:300].encode(), sender=task)
+            outbox.task_done()
+
+    def _read(self) -> None:
+        session = server.open_session(self._layout, self._layout.me, self._graph, self._target)
+        while True:
+            envelope, body = session.run(self._dequeue)
+            stamp, kind, job, number = envelope.decode().split()
+            if stamp != self._stamp:
+                logger.warning(
+                    "graphsync: %s ignores a %s %s that describes the cluster differently. "
+                    "All tasks of a job must list the same addresses, in the same order.",
+                    *(self._layout.me, job, number),
+                )
+            elif kind == _CLOSE:
+                return
+            elif kind in self._handlers:
+                self._handlers[kind](Task(job, int(number)), body)

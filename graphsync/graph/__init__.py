@@ -1,0 +1,1 @@
+"""Building graphs: collectives, the reducer, the optimizer, placement and shared state."""

@@ -1,0 +1,68 @@
+"""allgather."""
+
+from __future__ import annotations
+
+import pickle
+from typing import Any, Callable, Sequence
+
+import numpy as np
+
+from graphsync import job
+from graphsync.graph import bridge
+from graphsync.graph.allreduce import allreduce
+from graphsync.graph.operands import Operands, with_gradient
+from graphsync.tf_compat import Tensor, tf
+from graphsync.transport.exchange import Exchange, Gather
+from graphsync.transport.request import Request
+
+
+def allgather(value: Any, *, name: str | None = None) -> Any:
+    """Joins the workers' values along the first dimension, in rank order.
+
+    First dimensions may differ, and a scalar counts as one row. `value` and `name` are as for
+    `allreduce`, with any dtype.
+    """
+    operands = Operands(value, "allgather")
+    values = operands.values
+    if not operands.are_tensors:
+        return operands.like_given(bridge.call_now(Gather(values), "allgather", name))
+    *results, rows = gather_tensors("allgather", name, values)
+
+    def backward(which: Sequence[int], gradients: Sequence[Tensor]) -> list[Tensor]:
+        totals = allreduce(list(gradients), "sum", name=name and name + "/gradient")
+        ends = tf.cumsum(rows)[job.rank()]
+        starts = ends - rows[job.rank()]
+        return [
+            tf.reshape(total[starts[index] : ends[index]], tf.shape(values[index]))
+            for index, total in zip(which, totals)
+        ]
+
+    return operands.like_given(with_gradient(values, lambda: results, backward))
+
+
+def gather_tensors(
+    kind: str,
+    name: str | None,
+    tensors: Sequence[Tensor],
+    annotate: Callable[[Request], Request] = lambda request: request,
+) -> list[Tensor]:
+    """The joined tensors, and then the number of rows that each worker gave to each."""
+    dtypes = [*(tensor.dtype.base_dtype for tensor in tensors), tf.int64]
+    results = bridge.collective(
+        kind, name, tensors, dtypes, lambda values: annotate(Gather(values))
+    )
+    for result, tensor in zip(results, tensors):
+        if tensor.shape.ndims is not None:
+            result.set_shape([None, *tensor.shape.as_list()[1:]])
+    results[-1].set_shape([job.size(), len(tensors)])
+    return results
+
+
+def allgather_object(obj: Any) -> list[Any]:
+    """Every worker's picklable `obj`, in rank order."""
+    request = Exchange([("operation", "allgather_object")], pickled(obj))
+    return [pickle.loads(data.data) for data in bridge.call_now(request, "allgather_object")]
+
+
+def pickled(obj: Any) -> np.ndarray:
+    return np.frombuffer(pickle.dumps(obj, 4), np.uint8)

@@ -1,0 +1,95 @@
+"""allreduce."""
+
+from __future__ import annotations
+
+from typing import Any, Callable, Sequence
+
+import numpy as np
+
+from graphsync import job
+from graphsync.graph import bridge, provenance
+from graphsync.graph.operands import Operands, with_gradient
+from graphsync.options import check_choice
+from graphsync.tf_compat import Tensor, tf
+from graphsync.transport import arrays
+from graphsync.transport.reduce import Reduce, ReducePlan
+from graphsync.transport.request import Request
+
+
+def allreduce(value: Any, op: str = "mean", *, name: str | None = None) -> Any:
+    """Combines the workers' values element by element. Every worker gets the same bits.
+
+    Args:
+        value: A graph tensor or variable, for which an op is built; or a NumPy array, a number
+            or an eager tensor, which is reduced at once; or a list of those, sent together.
+        op: "mean", "sum", "min" or "max". The first two are differentiable.
+        name: Pairs an op with the other workers' op of that name, whatever the order of building.
+    """
+    check_choice("op", op, ("mean", "sum", "min", "max"))
+    operands = Operands(value, "allreduce")
+    values = operands.values
+    for item in values:
+        check_dtype(item.dtype, op)
+    if not operands.are_tensors:
+        return operands.like_given(bridge.call_now(request_maker(op)(values), "allreduce", name))
+
+    def forward() -> list[Tensor]:
+        return reduce_tensors("allreduce", name, values, op)
+
+    def backward(_: Sequence[int], gradients: Sequence[Tensor]) -> list[Tensor]:
+        return allreduce(list(gradients), op, name=name and name + "/gradient")
+
+    results = with_gradient(values, forward, backward) if op in ("mean", "sum") else forward()
+    provenance.mark(results, provenance.ALLREDUCE)
+    return operands.like_given(results)
+
+
+def check_dtype(dtype: Any, op: str) -> None:
+    if isinstance(dtype, tf.DType):
+        usable = dtype.is_numpy_compatible and not dtype.is_quantized
+        dtype = np.dtype(dtype.as_numpy_dtype if usable else object)
+    kind = "f" if arrays.is_half(dtype) else dtype.kind
+    if kind not in "iufc":
+        raise TypeError(
+            f"allreduce needs numbers, not {'strings or objects' if kind in 'OSU' else dtype}. "
+            "Cast to a numeric type, or use allgather."
+        )
+    if kind in "iu" and op == "mean":
+        raise TypeError(
+            f'the mean of {dtype} values would be rounded. Cast to a float type, or use op="sum".'
+        )
+    if kind == "c" and op in ("min", "max"):
+        raise TypeError(f"complex numbers have no order, so they have no {op}")
+
+
+def request_maker(op: str) -> bridge.MakeRequest:
+    """Makes the requests of one op, and keeps their plan while the shapes stay the same."""
+    member = job.current()
+    last: ReducePlan | None = None
+
+    def make(values: Sequence[np.ndarray]) -> Request:
+        nonlocal last
+        plan = last
+        if plan is None or plan.shapes != [value.shape for value in values]:
+            plan = last = ReducePlan(values, op, member.engine.transport.fuse_bytes)
+        return Reduce(plan, values)
+
+    return make
+
+
+def reduce_tensors(
+    kind: str,
+    name: str | None,
+    tensors: Sequence[Tensor],
+    op: str,
+    annotate: Callable[[Request], Request] = lambda request: request,
+) -> list[Tensor]:
+    if job.current().size == 1:
+        bridge.check_name(name)
+        return [tf.stop_gradient(tensor) for tensor in tensors]
+    make = request_maker(op)
+    dtypes = [tensor.dtype.base_dtype for tensor in tensors]
+    results = bridge.collective(kind, name, tensors, dtypes, lambda values: annotate(make(values)))
+    for result, tensor in zip(results, tensors):
+        result.set_shape(tensor.shape)
+    return results

@@ -1,0 +1,109 @@
+"""broadcast."""
+
+from __future__ import annotations
+
+import pickle
+from typing import Any, Iterable, Sequence
+
+import numpy as np
+
+from graphsync import job, tf_compat
+from graphsync.graph import bridge, variables
+from graphsync.graph.allgather import pickled
+from graphsync.graph.allreduce import allreduce
+from graphsync.graph.operands import Operands, with_gradient
+from graphsync.options import check_whole
+from graphsync.tf_compat import Operation, Tensor, Variable, tf
+from graphsync.transport.exchange import Broadcast, Exchange
+from graphsync.transport.request import Context, Request
+
+
+def _check_root(root: Any) -> int:
+    return check_whole("root", root, 0, job.size() - 1)
+
+
+def broadcast(value: Any, root: int = 0, *, name: str | None = None) -> Any:
+    """Gives every worker the value that worker `root` has.
+
+    All must pass the same shape and dtype. `value` and `name` are as for `allreduce`, with any
+    dtype.
+    """
+    root = _check_root(root)
+    operands = Operands(value, "broadcast")
+    values = operands.values
+
+    def make(given: Sequence[np.ndarray]) -> Request:
+        return Broadcast(given, root, job.rank())
+
+    if not operands.are_tensors:
+        return operands.like_given(bridge.call_now(make(values), "broadcast", name))
+
+    def forward() -> list[Tensor]:
+        results = bridge.collective("broadcast", name, values, operands.dtypes, make)
+        for result, given in zip(results, values):
+            result.set_shape(given.shape)
+        return results
+
+    def backward(_: Sequence[int], gradients: Sequence[Tensor]) -> list[Tensor]:
+        totals = allreduce(list(gradients), "sum", name=name and name + "/gradient")
+        if job.rank() == root:
+            return totals
+        with tf.control_dependencies(totals):  # The root needs every worker to run the sum.
+            return [tf.zeros_like(total, optimize=False) for total in totals]
+
+    return operands.like_given(with_gradient(values, forward, backward))
+
+
+def broadcast_object(obj: Any, root: int = 0) -> Any:
+    """The picklable `obj` that worker `root` passes. The others' are ignored."""
+    root = _check_root(root)
+    terms = [("operation", f"broadcast_object from root {root}")]
+    request = Exchange(terms, pickled(obj)) if job.rank() == root else Exchange(terms)
+    data = bridge.call_now(request, "broadcast_object")[root]
+    return obj if job.rank() == root else pickle.loads(data.data)
+
+
+def broadcast_variables(
+    var_list: Iterable[Variable] | None = None, root: int = 0
+) -> Operation | None:
+    """An op that gives every worker's variables the values they have on worker `root`.
+
+    By default it covers the global variables that are not on a ps. Only the root's need be
+    initialised. In eager mode it runs at once.
+    """
+    root = _check_root(root)
+    if var_list is None:
+        if tf.executing_eagerly():
+            raise ValueError("eager mode has no global variables: pass var_list")
+        var_list = [v for v in tf.global_variables() if not variables.is_on_ps(v)]
+    chosen = variables.listed(var_list)
+    context = variables.manifest(chosen, [variables.describe(v) for v in chosen])
+    with tf_compat.placed_on(job.current().device):
+        # Workers with no variables must still meet those that have some, to disagree with them.
+        updates = [
+            _broadcast_batch(batch, root, context) for batch in variables.batches(chosen) or [[]]
+        ]
+        return tf.group(updates, name="broadcast_variables")
+
+
+def _broadcast_batch(batch: Sequence[Variable], root: int, context: Context) -> Any:
+    is_root = job.current().layout.rank == root
+    dtypes = [variables.dtype_of(variable) for variable in batch]
+    shapes = [tf.TensorShape(variable.shape) for variable in batch]
+    reads = is_root or not all(shape.is_fully_defined() for shape in shapes)
+    inputs = [tf.convert_to_tensor(tf_compat.components(v)[0]) for v in batch] if reads else []
+
+    def make(values: Sequence[np.ndarray]) -> Request:
+        if not reads:
+            values = [
+                np.broadcast_to(np.zeros((), dtype.as_numpy_dtype), shape.as_list())
+                for dtype, shape in zip(dtypes, shapes)
+            ]
+        request = Broadcast(values, root, job.rank())
+        request.context = context
+        return request
+
+    if not tf.executing_eagerly() and (is_root or not batch):
+        return bridge.collective_op("broadcast_variables", None, inputs, [], make)
+    results = bridge.collective("broadcast_variables", None, inputs, dtypes, make)
+    return [variables.assign(variable, result) for variable, result in zip(batch, results)]

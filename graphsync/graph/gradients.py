@@ -1,0 +1,214 @@
+"""reduce_gradients: over the replicas of this worker, and then over the workers."""
+
+from __future__ import annotations
+
+from typing import Any, Iterable, NamedTuple, Sequence
+
+import numpy as np
+
+from graphsync import job, tf_compat
+from graphsync.graph import bridge, dense, provenance, sparse, variables
+from graphsync.graph.allreduce import check_dtype, request_maker
+from graphsync.graph.state import state_of
+from graphsync.options import check_choice
+from graphsync.tf_compat import Variable, tf
+from graphsync.transport.request import Request
+
+_COMPRESSION = {None: None, "fp16": tf.float16, "bf16": tf.bfloat16}
+
+
+class Recipe(NamedTuple):
+    op: str
+    compression: str | None
+    sparse_as_dense: bool
+
+    def checked(self) -> Recipe:
+        check_choice("op", self.op, ("mean", "sum"))
+        check_choice("compression", self.compression, list(_COMPRESSION))
+        return self
+
+    def wire_dtype(self, dtype: tf.DType) -> tf.DType:
+        wide = dtype.base_dtype in (tf.float32, tf.float64)
+        return _COMPRESSION[self.compression] if wide and self.compression else dtype.base_dtype
+
+
+def reduce_gradients(
+    grads_and_vars: Iterable[Any],
+    op: str = "mean",
+    *,
+    compression: str | None = None,
+    sparse_as_dense: bool = False,
+) -> list[Any]:
+    """Reduces gradients over every replica of every worker.
+
+    It may be called with no strategy, in a replica function, or in cross-replica context.
+
+    Args:
+        grads_and_vars: `(gradient, variable)` pairs, or bare gradients. None stays None, and
+            IndexedSlices stay sparse. NumPy arrays and eager tensors are reduced at once.
+        op: "mean" or "sum".
+        compression: "fp16" or "bf16", to send float32 and float64 gradients in 16 bits.
+        sparse_as_dense: Sends IndexedSlices as dense tensors, which is faster if most rows are hit.
+
+    Returns:
+        A list of the same form.
+    """
+    recipe = Recipe(op, compression, sparse_as_dense).checked()
+    if hasattr(grads_and_vars, "dtype") or isinstance(grads_and_vars, dict):
+        raise TypeError("reduce_gradients takes a list: for a single tensor, use allreduce")
+    items = list(grads_and_vars)
+    are_pairs = [
+        isinstance(item, (tuple, list)) and len(item) == 2 and hasattr(item[1], "dtype")
+        for item in items
+    ]
+    if not any(are_pairs):
+        return reduce_all(items, [None] * len(items), recipe)
+    if not all(are_pairs):
+        raise TypeError("pass either (gradient, variable) pairs or bare gradients, not a mixture")
+    owners = [variable for _, variable in items]
+    return list(zip(reduce_all([gradient for gradient, _ in items], owners, recipe), owners))
+
+
+def reduce_all(gradients: Sequence[Any], owners: Sequence[Variable], recipe: Recipe) -> list[Any]:
+    # With no strategy, in_cross_replica_context() is still true inside a merge_call.
+    if tf.distribute.has_strategy() and not tf.distribute.in_cross_replica_context():
+
+        def merge(_: Any, boxes: Any) -> _Box:
+            columns = list(zip(*(box.items for box in tf_compat.components(boxes))))
+            return _Box(_reduce_columns(columns, owners, recipe))
+
+        return tf.distribute.get_replica_context().merge_call(merge, (_Box(gradients),)).items
+    if all(g is None or isinstance(g, (np.ndarray, np.generic, float)) for g in gradients):
+        if any(gradient is not None for gradient in gradients):
+            return _reduce_arrays(gradients, owners, recipe)
+    # A mirrored value is the same on all replicas, and counts as this worker's one value.
+    columns = [
+        tf_compat.components(g)[: None if tf_compat.is_per_replica(g) else 1] for g in gradients
+    ]
+    return _reduce_columns(columns, owners, recipe)
+
+
+class _Box:
+    """Hides a list from merge_call, which would make one value of what all replicas share."""
+
+    def __init__(self, items: Sequence[Any]) -> None:
+        self.items = list(items)
+
+
+def _reduce_arrays(
+    gradients: Sequence[Any], owners: Sequence[Variable], recipe: Recipe
+) -> list[Any]:
+    given = [np.asarray(gradient) for gradient in gradients if gradient is not None]
+    for array in given:
+        check_dtype(array.dtype, recipe.op)
+    sent = [
+        a.astype(recipe.wire_dtype(tf.as_dtype(a.dtype)).as_numpy_dtype, copy=False) for a in given
+    ]
+    request = request_maker(recipe.op)(sent)
+    request.context = variables.manifest(
+        owners, ["no gradient" if g is None else "array" for g in gradients]
+    )
+    results = zip(bridge.call_now(request, "gradients"), given)
+    restored = (result.astype(array.dtype, copy=False) for result, array in results)
+    return [None if gradient is None else next(restored) for gradient in gradients]
+
+
+def _reduce_columns(
+    columns: Sequence[Sequence[Any]], owners: Sequence[Variable], recipe: Recipe
+) -> list[Any]:
+    """Each column holds one gradient from each replica."""
+    member = job.current()
+    reduction = provenance.Reduction()
+    with tf_compat.placed_on(member.device), tf.name_scope("reduce_gradients"):
+        results = [_over_replicas(*pair, recipe) for pair in zip(columns, owners)]
+        if member.size > 1:
+            results = _over_workers(results, owners, recipe, reduction)
+        results = [None if result is None else _stamp(result, reduction) for result in results]
+    if not tf.executing_eagerly():
+        state_of().reduced_variables.update(
+            None if owner is None else variables.name_of(owner)
+            for owner, result in zip(owners, results)
+            if result is not None
+        )
+    return results
+
+
+def _over_replicas(column: Sequence[Any], owner: Variable, recipe: Recipe) -> Any:
+    present = [gradient for gradient in column if gradient is not None]
+    if not present:
+        return None
+    if not recipe.sparse_as_dense and all(isinstance(g, tf.IndexedSlices) for g in present):
+        total = present[0]
+        if len(present) > 1:
+            values, indices = zip(*((g.values, g.indices) for g in present))
+            total = tf.IndexedSlices(tf.concat(values, 0), tf.concat(indices, 0), total.dense_shape)
+    else:
+        tensors = [_to_dense(gradient, owner) for gradient in present]
+        total = tensors[0] if len(tensors) == 1 else tf.add_n(tensors)
+    check_dtype(total.dtype, recipe.op)
+    return scaled(total, len(column)) if recipe.op == "mean" else total
+
+
+def _to_dense(gradient: Any, owner: Variable) -> Any:
+    known = owner is not None and tf.TensorShape(owner.shape).is_fully_defined()
+    if isinstance(gradient, tf.IndexedSlices) and gradient.dense_shape is None and known:
+        gradient = tf.IndexedSlices(
+            gradient.values, gradient.indices, tf.constant(list(owner.shape))
+        )
+    tensor = tf.convert_to_tensor(gradient)
+    if known and not tensor.shape.is_fully_defined():
+        tensor = tf.ensure_shape(tensor, owner.shape)  # Fusing and bucketing need the size.
+    return tensor
+
+
+def scaled(gradient: Any, divisor: float) -> Any:
+    if gradient is None or divisor == 1:
+        return gradient
+    if isinstance(gradient, tf.IndexedSlices):
+        return tf.IndexedSlices(gradient.values / divisor, gradient.indices, gradient.dense_shape)
+    return gradient / divisor
+
+
+def _over_workers(
+    gradients: Sequence[Any],
+    owners: Sequence[Variable],
+    recipe: Recipe,
+    reduction: provenance.Reduction,
+) -> list[Any]:
+    # Every bucket carries the whole list, so that none is applied if the workers' lists differ.
+    context = variables.manifest(owners, [_describe(gradient) for gradient in gradients])
+
+    def annotate(request: Request) -> Request:
+        request.context, request.updates = context, reduction.updates
+        return request
+
+    slices = [g for g in gradients if isinstance(g, tf.IndexedSlices)]
+    tensors = [g for g in gradients if g is not None and not isinstance(g, tf.IndexedSlices)]
+    sent = [tf.cast(tensor, recipe.wire_dtype(tensor.dtype)) for tensor in tensors]
+    reduced = dense.reduce_dense(sent, recipe.op, annotate)
+    dense_results = (tf.cast(r, t.dtype.base_dtype) for r, t in zip(reduced, tensors))
+    with tf_compat.placed_on(job.current().cpu_device):
+        sparse_results = iter(sparse.reduce_sparse(slices, recipe.op, recipe.wire_dtype, annotate))
+    return [
+        None
+        if g is None
+        else next(sparse_results if isinstance(g, tf.IndexedSlices) else dense_results)
+        for g in gradients
+    ]
+
+
+def _describe(gradient: Any) -> str:
+    if gradient is None:
+        return "with no gradient"
+    if isinstance(gradient, tf.IndexedSlices):
+        return f"sparse {gradient.dtype.name}"
+    return variables.describe(gradient)
+
+
+def _stamp(gradient: Any, reduction: provenance.Reduction) -> Any:
+    """A copy that is known to be reduced. The original may be the user's own tensor."""
+    is_sparse = isinstance(gradient, tf.IndexedSlices)
+    parts = [gradient.values, gradient.indices, gradient.dense_shape] if is_sparse else [gradient]
+    copies = [tf.identity(part) for part in parts if part is not None]
+    provenance.mark(copies, reduction)
+    return tf.IndexedSlices(*copies) if is_sparse else copies[0]

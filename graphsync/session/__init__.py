@@ -1,0 +1,1 @@
+"""Running graphs: the Session, the init barrier and monitored training."""

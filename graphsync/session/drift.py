@@ -1,0 +1,61 @@
+"""assert_in_sync."""
+
+from __future__ import annotations
+
+import hashlib
+from typing import Any, Iterable
+
+import numpy as np
+
+from graphsync import tf_compat
+from graphsync.errors import MismatchError
+from graphsync.graph import variables
+from graphsync.graph.allgather import allgather_object
+from graphsync.tf_compat import Variable, tf
+from graphsync.transport import arrays, reports
+
+
+def assert_in_sync(sess: Any, var_list: Iterable[Variable] | None = None) -> None:
+    """Raises MismatchError on every worker, naming the variables whose values differ.
+
+    By default it compares the trainable variables. It adds no ops, and sends only checksums.
+    Eager variables need no `sess`.
+    """
+    if var_list is None:
+        if sess is None:
+            raise ValueError("pass a Session, or the eager variables as var_list")
+        var_list = tf_compat.raw_session(sess).graph.get_collection(
+            tf.GraphKeys.TRAINABLE_VARIABLES
+        )
+    chosen = [v for v in variables.listed(var_list) if not variables.is_on_ps(v)]
+    names = [variables.name_of(variable) for variable in chosen]
+    sums = [
+        _checksum(v) for batch in variables.batches(chosen) for v in variables.read(sess, batch)
+    ]
+    tables = allgather_object(dict(zip(variables.steady_names(names), zip(names, sums))))
+    differing = {}
+    for key, (name, _) in {k: v for table in reversed(tables) for k, v in table.items()}.items():
+        views = [table[key][1] if key in table else "no such variable" for table in tables]
+        if len(set(views)) > 1:
+            differing[key] = (name, views)
+    if differing:
+        listing = ", ".join(name for name, _ in differing.values())
+        first, views = next(iter(differing.values()))
+        raise MismatchError(
+            f"variables differ between workers: {listing}\n"
+            f"  {first}\n{reports.sides(views, '    ')}\n"
+            "Call graphsync.initialize() first, and update them only with reduced gradients."
+        )
+
+
+def _checksum(value: np.ndarray) -> str:
+    shown = reports.describe(value.dtype.name, value.shape)
+    if value.dtype.kind == "O":
+        data: Any = repr(value.tolist()).encode()
+    else:
+        if arrays.is_half(value.dtype):
+            value = value.astype(np.float32)
+        if value.dtype.kind in "fc":  # NaN has many spellings, and zero has two.
+            value = np.where(np.isnan(value), np.nan, value + 0.0)
+        data = arrays.as_bytes(value)
+    return f"{shown}, checksum {hashlib.sha1(data).hexdigest()[:16]}"

@@ -1,0 +1,48 @@
+"""Session."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from graphsync import job
+from graphsync.cluster.server import keep_for_ever
+from graphsync.graph import failures, placement
+from graphsync.tf_compat import Graph, tf
+
+
+class Session(tf.Session):
+    """A `tf.Session` with this task's target, device filters and share of the threads.
+
+    Its `run` raises graphsync's own errors, which are TensorFlow's errors too.
+    """
+
+    def __init__(self, config: tf.ConfigProto | None = None, graph: Graph | None = None) -> None:
+        self._job = job.current()
+        if graph is None and tf.executing_eagerly():
+            raise RuntimeError(
+                "a Session needs a graph: call tf.compat.v1.disable_v2_behavior() first, "
+                "or build under `with tf.Graph().as_default():`"
+            )
+        config = job.session_config(config)
+        if self._job.sessions_use_server:
+            placement.keep_unplaced_ops_here(graph or tf.get_default_graph())
+        super().__init__(job.target(), graph, config)
+
+    def run(self, *args: Any, **kwargs: Any) -> Any:
+        if self._job.sessions_use_server:
+            self._job.check()  # On a dead ps, TensorFlow might wait for ever.
+        try:
+            return super().run(*args, **kwargs)
+        except tf.errors.OpError as error:
+            cause = failures.explain(error)
+            if cause is None:
+                raise
+        raise cause
+
+    def close(self) -> None:
+        if not hasattr(self, "_closed"):
+            return  # The constructor raised.
+        if self._job.failure is not None and self._job.sessions_use_server:
+            keep_for_ever(self)
+        else:
+            super().close()

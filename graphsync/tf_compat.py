@@ -1,0 +1,176 @@
+"""Every difference between TensorFlow versions, and every private TensorFlow name we use."""
+
+from __future__ import annotations
+
+import contextlib
+import uuid
+from typing import Any, Callable, Iterator, Sequence
+
+import tensorflow.compat.v1 as tf
+from tensorflow.python.distribute import values as distribute_values
+from tensorflow.python.framework import function, ops
+from tensorflow.python.ops import resource_variable_ops, script_ops
+
+__all__ = ["tf"]
+
+VERSION = tuple(int(part) for part in tf.__version__.split(".")[:2])
+
+# TensorFlow ships no type information; these say what is meant.
+Tensor = Any
+Variable = Any
+Operation = Any
+Graph = Any
+
+EagerTensor = ops.EagerTensor
+ResourceVariable = resource_variable_ops.ResourceVariable
+defun = function.Defun
+
+
+def v1_modes() -> list[str]:
+    """The `tf.disable_*` calls that would put another process in this one's mode."""
+    enabled = {
+        "eager_execution": ops.executing_eagerly_outside_functions(),
+        "resource_variables": tf.resource_variables_enabled(),
+        "control_flow_v2": tf.control_flow_v2_enabled(),
+        "v2_tensorshape": isinstance(tf.TensorShape([1])[0], int),
+    }
+    return [mode for mode, is_on in enabled.items() if not is_on]
+
+
+def enter_v1_modes(modes: Sequence[str]) -> None:
+    for mode in set(modes) - set(v1_modes()):
+        getattr(tf, "disable_" + mode)()
+
+
+def is_graph_value(value: Any) -> bool:
+    """Whether `value` is a tensor or variable whose value is only known in a Session."""
+    if isinstance(value, tf.Variable):
+        return not tf.executing_eagerly() or getattr(value, "_in_graph_mode", True)
+    return tf.is_tensor(value) and not isinstance(value, EagerTensor)
+
+
+def components(value: Any) -> Sequence[Any]:
+    """The copies behind a strategy's per-replica or mirrored value; else just the value."""
+    return value._values if isinstance(value, distribute_values.DistributedValues) else (value,)
+
+
+def is_per_replica(value: Any) -> bool:
+    return isinstance(value, distribute_values.PerReplica)
+
+
+def loss_was_divided_by_replicas() -> bool:
+    """Under an Estimator, `compute_gradients` already divides a mean loss by the replicas."""
+    return bool(getattr(tf.get_default_graph(), "_is_loss_scaled_by_optimizer", False))
+
+
+def outermost_graph() -> Graph:
+    """The graph that one `Session.run`, or one eager call of a `tf.function`, executes."""
+    graph = tf.get_default_graph()
+    eager_outside = ops.executing_eagerly_outside_functions()
+    while getattr(graph, "outer_graph", None) is not None:
+        if eager_outside and not graph.outer_graph.building_function:
+            break
+        graph = graph.outer_graph
+    return graph
+
+
+@contextlib.contextmanager
+def placed_on(device: str) -> Iterator[None]:
+    """Builds graph ops on exactly `device`, whatever scopes and colocations are open."""
+    with contextlib.ExitStack() as scopes:
+        if not tf.executing_eagerly():
+            graph = tf.get_default_graph()
+            scopes.enter_context(graph.colocate_with(None, ignore_existing=True))
+            scopes.enter_context(graph.device(None))
+            scopes.enter_context(graph.device(device))
+        yield
+
+
+@contextlib.contextmanager
+def unfinalized(graph: Graph) -> Iterator[None]:
+    """Builds ops at the top level of `graph`, even if it has been finalized."""
+    finalized = graph.finalized
+    graph._unsafe_unfinalize()
+    try:
+        with graph.as_default(), graph.control_dependencies(None):
+            yield
+    finally:
+        if finalized:
+            graph.finalize()
+
+
+def raw_session(session: Any) -> Any:
+    """The Session inside a MonitoredSession, whose own `run` would set off its hooks."""
+    return session._tf_sess() if hasattr(session, "_tf_sess") else session
+
+
+def keras_session(variable: Variable) -> Any:
+    """The Session that graph-mode Keras keeps `variable` in, if it is one of Keras's."""
+    try:
+        session = tf.keras.backend.get_session()
+    except (AttributeError, ImportError):  # Keras 3 has no graph mode.
+        return None
+    return session if getattr(variable, "_keras_initialized", False) else None
+
+
+def set_device(op: Operation, device: str) -> None:
+    op._set_device(device)
+
+
+def register_callback(owner: Any, callback: Callable[..., Any]) -> str:
+    """Returns a token for PyFunc ops that call `callback`, for as long as `owner` lives.
+
+    `tf.py_func` numbers its tokens, so an op that is imported or misplaced calls whatever has
+    that number in the other process. A unique token fails there instead, and explains itself.
+    """
+    token = f"graphsync op {uuid.uuid4().hex} (it runs only in the process that built it)"
+    script_ops._py_funcs._funcs[token] = callback
+    if not hasattr(owner, "_graphsync_callbacks"):
+        owner._graphsync_callbacks = []
+    owner._graphsync_callbacks.append(callback)
+    return token
+
+
+def lowered_if(condition: Tensor, value: Tensor, if_true: Any, if_false: Any) -> Tensor:
+    """An If op on two `defun`s, which the Session inlines.
+
+    Unlike `tf.cond` it is the same under both kinds of control flow, and all uses share the two
+    functions. Inlining matters: it gives each use kernels, and so waiting threads, of its own.
+    """
+    (result,) = tf.raw_ops.If(
+        cond=condition, input=[value], Tout=[value.dtype], then_branch=if_true, else_branch=if_false
+    )
+    result.op._set_attr("_lower_using_switch_merge", tf.AttrValue(b=True))
+    return result
+
+
+def order_loop_iterations() -> list[Tensor]:
+    """Keeps iterations of the enclosing `tf.while_loop`s from being taken for one another.
+
+    Iterations overlap, so an op can run for iteration 3 before iteration 2. A v1 loop is made to
+    run one iteration at a time. A v2 loop has a counter, which is returned to tell them apart.
+    """
+    counters = []
+    graph = tf.get_default_graph()
+    while graph is not None:
+        context = graph._get_control_flow_context()
+        while context is not None:
+            if context.IsWhileContext() and context._parallel_iterations != 1:
+                context._parallel_iterations = 1
+                frame = context.name.encode()
+                for op in graph.get_operations():
+                    if op.type in ("Enter", "RefEnter") and op.get_attr("frame_name") == frame:
+                        op._set_attr("parallel_iterations", tf.AttrValue(i=1))
+            context = context.outer_context
+        if "While" in type(graph).__name__:
+            counters.append(graph.get_operations()[0].outputs[0])
+        graph = getattr(graph, "outer_graph", None)
+    return counters
+
+
+def captured_from(tensor: Tensor) -> Tensor | None:
+    """The outer tensor that `tensor` stands for inside a v2 `cond` or loop body, if any."""
+    for outer, inner in getattr(tensor.graph, "captures", ()):
+        if inner is tensor:
+            return outer
+    return None

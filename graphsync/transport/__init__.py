@@ -1,0 +1,1 @@
+"""Moving NumPy arrays between workers, and agreeing on what to move."""

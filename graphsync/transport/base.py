@@ -1,0 +1,74 @@
+"""The interface of a transport."""
+
+from __future__ import annotations
+
+import abc
+import ctypes
+from typing import Callable, Sequence
+
+import numpy as np
+
+# Through ctypes the call releases the GIL, which os.sched_yield does not before Python 3.12.
+yield_cpu = ctypes.CDLL(None).sched_yield
+
+LONGEST_PAUSE_SECS = 0.1
+NOTICE_BYTES = 3000
+
+
+class Transport(abc.ABC):
+    """Connects `size` workers.
+
+    Workers talk in rounds: each offers one short message and collects everybody's. Between two
+    rounds all make the same calls to `allreduce` and `share`, which block. One thread at a time
+    uses a transport, but any thread may call `wake`.
+    """
+
+    name: str
+    message_bytes: int  # The longest message that `offer` takes.
+    fuse_bytes: int  # Arrays shorter than this are cheaper to reduce joined together.
+
+    def __init__(self, rank: int, size: int) -> None:
+        self.rank = rank
+        self.size = size
+        self.peers = [peer for peer in range(size) if peer != rank]
+        # Called now and then while a transfer waits. It raises to end the wait.
+        self.watch: Callable[[], None] = lambda: None
+
+    @abc.abstractmethod
+    def offer(self, message: bytes) -> None:
+        """Enters the next round."""
+
+    @abc.abstractmethod
+    def collect(self) -> list[bytes] | None:
+        """Ends the round and returns its messages by rank, or None if some are still to come."""
+
+    @abc.abstractmethod
+    def absent(self) -> list[int]:
+        """The peers that have not entered the round that is open, or would open next."""
+
+    @abc.abstractmethod
+    def pause(self, waited: float, at_most: float = LONGEST_PAUSE_SECS) -> None:
+        """Passes time, between two looks, in a wait that has lasted `waited` seconds."""
+
+    @abc.abstractmethod
+    def wake(self) -> None:
+        """Cuts a pause short."""
+
+    @abc.abstractmethod
+    def announce(self, notice: bytes) -> None:
+        """Sends this worker's last words, outside any round. Called once at most."""
+
+    @abc.abstractmethod
+    def notices(self) -> dict[int, bytes]:
+        """What the peers have announced so far."""
+
+    @abc.abstractmethod
+    def allreduce(self, source: np.ndarray, out: np.ndarray, op: str, divisor: int) -> None:
+        """Reduces flat arrays with "sum", "min" or "max", then divides. They must not overlap."""
+
+    @abc.abstractmethod
+    def share(self, buffers: Sequence[np.ndarray]) -> None:
+        """Fills `buffers[r]`, flat bytes and perhaps empty, with what worker r has in it."""
+
+    def close(self) -> None:  # noqa: B027
+        """Lets go of whatever would keep the process from ending cleanly."""

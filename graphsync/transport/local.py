@@ -1,0 +1,45 @@
+"""The transport of a job with one worker."""
+
+from __future__ import annotations
+
+from typing import Sequence
+
+import numpy as np
+
+from graphsync.transport.base import Transport
+
+
+class LocalTransport(Transport):
+    name = "local"
+    message_bytes = 1 << 16
+    fuse_bytes = 0
+
+    def __init__(self) -> None:
+        super().__init__(0, 1)
+
+    def offer(self, message: bytes) -> None:
+        self._message = message
+
+    def collect(self) -> list[bytes]:
+        return [self._message]
+
+    def absent(self) -> list[int]:
+        return []
+
+    def pause(self, waited: float, at_most: float = 0) -> None:
+        """There is nobody to wait for."""
+
+    def wake(self) -> None:
+        """Nothing pauses."""
+
+    def announce(self, notice: bytes) -> None:
+        """There is nobody to tell."""
+
+    def notices(self) -> dict[int, bytes]:
+        return {}
+
+    def allreduce(self, source: np.ndarray, out: np.ndarray, op: str, divisor: int) -> None:
+        out[:] = source
+
+    def share(self, buffers: Sequence[np.ndarray]) -> None:
+        """The only buffer is our own."""

@@ -1,0 +1,180 @@
+"""Workers on one host, through shared memory.
+
+Everything is a sequence of steps. In a step each worker writes to its own slot, signals every
+peer, waits for every peer's signal and reads the slots. Steps alternate between two sets of
+slots: nobody can be two steps ahead, so nothing is overwritten while a peer still reads it.
+"""
+
+from __future__ import annotations
+
+import time
+from typing import Sequence
+
+import numpy as np
+
+from graphsync.transport import arrays
+from graphsync.transport.base import LONGEST_PAUSE_SECS, Transport, yield_cpu
+from graphsync.transport.segment import SEMAPHORE_BYTES, Semaphore
+
+_PAGE = 4096
+_SPIN_SECS = 0.002
+_CROWDED_SPIN_SECS = 0.0002
+
+
+def _slot_bytes(size: int) -> int:
+    """Small enough to stay in cache, and for all slots to fit Docker's 64 MB of /dev/shm."""
+    wanted = 1 << 18 if size == 2 else 1 << 20
+    return max(1 << 16, min(wanted, (16 << 20) // size // _PAGE * _PAGE))
+
+
+def _area_bytes(size: int) -> int:
+    """A worker's part: two slots, a notice, a flag, and semaphores (bell, notice, each peer)."""
+    return 2 * _slot_bytes(size) + _PAGE + -(-(size + 3) * SEMAPHORE_BYTES // _PAGE) * _PAGE
+
+
+def segment_bytes(size: int) -> int:
+    return size * _area_bytes(size)
+
+
+class _Area:
+    """One worker's part of the segment."""
+
+    def __init__(self, memory: np.ndarray, size: int) -> None:
+        slot = _slot_bytes(size)
+        self.slots = (memory[:slot], memory[slot : 2 * slot])
+        self.messages = (self.slots[0].data, self.slots[1].data)
+        self.notice = memory[2 * slot : 2 * slot + _PAGE].data
+        cells = memory[2 * slot + _PAGE :].reshape(-1, SEMAPHORE_BYTES)
+        self.asleep = cells[0].data
+        self.semaphores = [Semaphore(cell) for cell in cells[1 : size + 3]]
+        self.bell, self.announced, *self.signal_from = self.semaphores
+
+    def ring(self) -> None:
+        if self.asleep[0]:
+            self.asleep[0] = 0
+            self.bell.post()
+
+
+def _write(view: memoryview, data: bytes) -> None:
+    view[: 4 + len(data)] = len(data).to_bytes(4, "little") + data
+
+
+def _read(view: memoryview) -> bytes:
+    return bytes(view[4 : 4 + int.from_bytes(view[:4], "little")])
+
+
+class ShmTransport(Transport):
+    """Every worker must have built its transport before any of them uses it."""
+
+    name = "shm"
+    message_bytes = 60 << 10
+    fuse_bytes = 1 << 16
+
+    def __init__(self, memory: np.ndarray, rank: int, size: int, crowded: bool) -> None:
+        """`crowded` says that the host has more workers than cores."""
+        super().__init__(rank, size)
+        self._areas = [_Area(part, size) for part in memory.reshape(size, -1)]
+        self._mine = self._areas[rank]
+        for semaphore in self._mine.semaphores:
+            semaphore.initialize()
+        self._spin_secs = _CROWDED_SPIN_SECS if crowded else _SPIN_SECS
+        self._slot_bytes = _slot_bytes(size)
+        self._side = 0
+        self._absent = self.peers
+        self._notices: dict[int, bytes] = {}
+
+    def offer(self, message: bytes) -> None:
+        _write(self._mine.messages[self._side], message)
+        self._signal()
+
+    def collect(self) -> list[bytes] | None:
+        if self.absent():
+            return None
+        side = self._next_step()
+        return [_read(area.messages[side]) for area in self._areas]
+
+    def absent(self) -> list[int]:
+        signal_from = self._mine.signal_from
+        self._absent = [peer for peer in self._absent if not signal_from[peer].take()]
+        return self._absent
+
+    def pause(self, waited: float, at_most: float = LONGEST_PAUSE_SECS) -> None:
+        if waited < self._spin_secs:
+            yield_cpu()
+        elif self._mine.asleep[0]:
+            self._mine.bell.wait(at_most)
+        else:
+            # The caller looks once more before we sleep, so no signal slips through unheard.
+            self._mine.asleep[0] = 1
+
+    def wake(self) -> None:
+        self._mine.ring()
+
+    def announce(self, notice: bytes) -> None:
+        _write(self._mine.notice, notice)
+        for _ in self.peers:
+            self._mine.announced.post()
+        for area in self._areas:
+            area.ring()
+
+    def notices(self) -> dict[int, bytes]:
+        for peer in self.peers:
+            if peer not in self._notices and self._areas[peer].announced.take():
+                self._notices[peer] = _read(self._areas[peer].notice)
+        return self._notices
+
+    def allreduce(self, source: np.ndarray, out: np.ndarray | None, op: str, divisor: int) -> None:
+        """With `out=None` this worker contributes, and skips reading the result."""
+        slots = [[area.slots[side].view(source.dtype) for area in self._areas] for side in (0, 1)]
+        length = self._slot_bytes // source.itemsize
+        for start in range(0, source.size, length):
+            chunk = source[start : start + length]
+            count = chunk.size
+            slots[self._side][self.rank][:count] = chunk
+            given = slots[self._step()]
+            if self.size == 2:
+                if out is not None:
+                    parts = [given[0][:count], given[1][:count]]
+                    arrays.combine(parts, op, divisor, out[start : start + count])
+                continue
+            # Each worker reduces one share, so its work does not grow with the number of workers.
+            shares = arrays.split_evenly(count, self.size)
+            mine = shares[self.rank]
+            parts = [slot[mine] for slot in given]
+            arrays.combine(parts, op, divisor, slots[self._side][self.rank][mine])
+            reduced = slots[self._step()]
+            if out is not None:
+                result = out[start : start + count]
+                for slot, share in zip(reduced, shares):
+                    result[share] = slot[share]
+
+    def share(self, buffers: Sequence[np.ndarray]) -> None:
+        length = self._slot_bytes
+        for start in range(0, max(buffer.size for buffer in buffers), length):
+            chunks = [buffer[start : start + length] for buffer in buffers]
+            self._mine.slots[self._side][: chunks[self.rank].size] = chunks[self.rank]
+            side = self._step()
+            for peer in self.peers:
+                chunks[peer][:] = self._areas[peer].slots[side][: chunks[peer].size]
+
+    def _signal(self) -> None:
+        for peer in self.peers:
+            area = self._areas[peer]
+            area.signal_from[self.rank].post()
+            area.ring()
+
+    def _next_step(self) -> int:
+        self._absent = self.peers
+        self._side ^= 1
+        return self._side ^ 1
+
+    def _step(self) -> int:
+        """Completes a step, and returns the side that may now be read."""
+        self._signal()
+        began = time.monotonic()
+        while self.absent():
+            waited = time.monotonic() - began
+            if waited > _SPIN_SECS:
+                self.watch()
+            self.pause(waited)
+        return self._next_step()

@@ -1,0 +1,104 @@
+"""Workers on several hosts: shared memory inside each, and one worker a host on the network."""
+
+from __future__ import annotations
+
+from typing import Sequence
+
+import numpy as np
+
+from graphsync.transport import arrays
+from graphsync.transport.base import LONGEST_PAUSE_SECS, Transport
+from graphsync.transport.shm import ShmTransport
+
+_CHUNK_BYTES = 1 << 21
+_NOTHING = np.empty(0, np.uint8)
+
+
+class TieredTransport(Transport):
+    """Rounds, which are short, go straight between all workers. Only data takes the two tiers."""
+
+    def __init__(
+        self,
+        everyone: Transport,
+        hosts: Sequence[Sequence[int]],
+        host: ShmTransport | None,
+        leaders: Transport | None,
+    ) -> None:
+        """`hosts` lists the ranks on each host, the leader first.
+
+        `host` is None for a worker that is alone on its host, and `leaders` for one that does
+        not lead.
+        """
+        super().__init__(everyone.rank, everyone.size)
+        self.name = everyone.name
+        self.message_bytes = everyone.message_bytes
+        self.fuse_bytes = everyone.fuse_bytes
+        self._everyone, self._hosts, self._host, self._leaders = everyone, hosts, host, leaders
+        self._neighbours = next(ranks for ranks in hosts if self.rank in ranks)
+        self._partial = arrays.aligned_bytes(_CHUNK_BYTES)
+        for tier in (host, leaders):
+            if tier is not None:
+                tier.watch = lambda: self.watch()
+
+    def offer(self, message: bytes) -> None:
+        self._everyone.offer(message)
+
+    def collect(self) -> list[bytes] | None:
+        return self._everyone.collect()
+
+    def absent(self) -> list[int]:
+        return self._everyone.absent()
+
+    def pause(self, waited: float, at_most: float = LONGEST_PAUSE_SECS) -> None:
+        self._everyone.pause(waited, at_most)
+
+    def wake(self) -> None:
+        self._everyone.wake()
+
+    def announce(self, notice: bytes) -> None:
+        self._everyone.announce(notice)
+
+    def notices(self) -> dict[int, bytes]:
+        return self._everyone.notices()
+
+    def allreduce(self, source: np.ndarray, out: np.ndarray, op: str, divisor: int) -> None:
+        # A host's sum could overflow 16 bits, so those are divided before they leave the host.
+        early = divisor if arrays.is_half(source.dtype) else 1
+        length = _CHUNK_BYTES // source.itemsize
+        for start in range(0, source.size, length):
+            chunk, result = source[start : start + length], out[start : start + length]
+            partial = self._partial.view(source.dtype)[: chunk.size]
+            if self._host is not None:
+                self._host.allreduce(chunk, partial if self._leaders else None, op, early)
+            elif early > 1:
+                arrays.combine([chunk], op, early, partial)
+            else:
+                partial = chunk
+            if self._leaders is not None:
+                self._leaders.allreduce(partial, result, op, divisor // early)
+            self._spread(arrays.as_bytes(result))
+
+    def share(self, buffers: Sequence[np.ndarray]) -> None:
+        if self._host is not None:
+            self._host.share([buffers[rank] for rank in self._neighbours])
+        if self._leaders is not None:
+            for seat in range(max(map(len, self._hosts))):
+                self._leaders.share(
+                    [
+                        buffers[ranks[seat]] if seat < len(ranks) else _NOTHING
+                        for ranks in self._hosts
+                    ]
+                )
+        for rank, buffer in enumerate(buffers):
+            if rank not in self._neighbours:
+                self._spread(buffer)
+
+    def close(self) -> None:
+        self._everyone.close()
+        if self._leaders is not None:
+            self._leaders.close()
+
+    def _spread(self, buffer: np.ndarray) -> None:
+        """Copies the leader's buffer to the others on its host."""
+        if self._host is not None:
+            self._host.share([buffer, *[_NOTHING] * (self._host.size - 1)])
