@@ -353,8 +353,9 @@ class Job:
             self._queues.close_all()
         if not self.has_left:
             logger.error("graphsync: the job has failed: %s", error)
-            if not self._launched and "RAY_RAYLET_PID" not in os.environ:
-                watchdog.end_process_if_stuck(error)
+            in_ray = "RAY_RAYLET_PID" in os.environ  # Ray's actors are not ours to end.
+            if self.sessions_use_server and not (self._launched or in_ray):
+                watchdog.end_process_if_stuck(error, lambda: self.has_left)
 
     def _mpi_ends(self) -> None:
         self.leave()

@@ -45,7 +45,7 @@ def enter_v1_modes(modes: Sequence[str]) -> None:
 def is_graph_value(value: Any) -> bool:
     """Whether `value` is a tensor or variable whose value is only known in a Session."""
     if isinstance(value, tf.Variable):
-        return not tf.executing_eagerly() or getattr(value, "_in_graph_mode", True)
+        return not isinstance(getattr(components(value)[0], "handle", None), EagerTensor)
     return tf.is_tensor(value) and not isinstance(value, EagerTensor)
 
 
@@ -137,6 +137,10 @@ def lowered_if(condition: Tensor, value: Tensor, if_true: Any, if_false: Any) ->
     Unlike `tf.cond` it is the same under both kinds of control flow, and all uses share the two
     functions. Inlining matters: it gives each use kernels, and so waiting threads, of its own.
     """
+    if VERSION < (2, 0) and ops.executing_eagerly_outside_functions():
+        with tf.init_scope():  # A tf.function does not pass them on to the eager runtime.
+            if_true.add_to_graph(None)
+            if_false.add_to_graph(None)
     (result,) = tf.raw_ops.If(
         cond=condition, input=[value], Tout=[value.dtype], then_branch=if_true, else_branch=if_false
     )
@@ -166,6 +170,11 @@ def order_loop_iterations() -> list[Tensor]:
             counters.append(graph.get_operations()[0].outputs[0])
         graph = getattr(graph, "outer_graph", None)
     return counters
+
+
+def can_capture_outer_tensors() -> bool:
+    """On 1.15 the gradient of a v2 loop can use only what its forward pass has used."""
+    return VERSION >= (2, 0) or type(tf.get_default_graph()).__name__ != "_WhileBodyGradFuncGraph"
 
 
 def captured_from(tensor: Tensor) -> Tensor | None:

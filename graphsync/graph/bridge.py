@@ -133,6 +133,8 @@ def _for_tensorflow(error: errors.RunError) -> Exception:
 
 def _run_marker() -> Tensor:
     """A value that all collectives of one run share. No stock op gives the step's own id."""
+    if not tf_compat.can_capture_outer_tensors():
+        return tf.timestamp()
     graph = tf_compat.outermost_graph()
     state = state_of(graph)
     if state.run_marker is None:

@@ -72,12 +72,7 @@ def reduce_gradients(
 def reduce_all(gradients: Sequence[Any], owners: Sequence[Variable], recipe: Recipe) -> list[Any]:
     # With no strategy, in_cross_replica_context() is still true inside a merge_call.
     if tf.distribute.has_strategy() and not tf.distribute.in_cross_replica_context():
-
-        def merge(_: Any, boxes: Any) -> _Box:
-            columns = list(zip(*(box.items for box in tf_compat.components(boxes))))
-            return _Box(_reduce_columns(columns, owners, recipe))
-
-        return tf.distribute.get_replica_context().merge_call(merge, (_Box(gradients),)).items
+        return _reduce_in_replica(gradients, owners, recipe)
     if all(g is None or isinstance(g, (np.ndarray, np.generic, float)) for g in gradients):
         if any(gradient is not None for gradient in gradients):
             return _reduce_arrays(gradients, owners, recipe)
@@ -86,6 +81,26 @@ def reduce_all(gradients: Sequence[Any], owners: Sequence[Variable], recipe: Rec
         tf_compat.components(g)[: None if tf_compat.is_per_replica(g) else 1] for g in gradients
     ]
     return _reduce_columns(columns, owners, recipe)
+
+
+def _reduce_in_replica(
+    gradients: Sequence[Any], owners: Sequence[Variable], recipe: Recipe
+) -> list[Any]:
+    # TensorFlow 1.15 can list each replica's copy of a variable, with a gradient for our own only.
+    container = tf.distribute.get_strategy().extended.value_container
+    places: dict[Any, list[int]] = {}
+    for index, owner in enumerate(owners):
+        is_copy = owner is not None and container(owner) is not owner
+        places.setdefault(("copy", id(container(owner))) if is_copy else index, []).append(index)
+    chosen = [next((i for i in at if gradients[i] is not None), at[0]) for at in places.values()]
+
+    def merge(_: Any, boxes: Any) -> _Box:
+        columns = list(zip(*(box.items for box in tf_compat.components(boxes))))
+        return _Box(_reduce_columns(columns, [owners[index] for index in chosen], recipe))
+
+    box = _Box([gradients[index] for index in chosen])
+    results = dict(zip(chosen, tf.distribute.get_replica_context().merge_call(merge, (box,)).items))
+    return [results.get(index) for index in range(len(gradients))]
 
 
 class _Box:

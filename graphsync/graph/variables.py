@@ -8,7 +8,7 @@ from typing import Any, Callable, Iterable, Sequence
 
 import numpy as np
 
-from graphsync import job, tf_compat
+from graphsync import tf_compat
 from graphsync.graph.bridge import as_array
 from graphsync.graph.state import state_of
 from graphsync.tf_compat import Tensor, Variable, tf
@@ -135,7 +135,7 @@ def write(sess: Any, var_list: Sequence[Variable], values: Sequence[np.ndarray])
     for variable in var_list:
         if ("write", variable.name) not in built:
             with tf_compat.unfinalized(sess.graph), tf.name_scope("graphsync_write/"):
-                with tf_compat.placed_on(job.current().device):
+                with tf_compat.placed_on("" if is_on_ps(variable) else variable.device):
                     fed = tf.placeholder(dtype_of(variable), variable.shape)
                 built["write", variable.name] = fed, assign(variable, fed)
     feeds, updates = zip(*(built["write", variable.name] for variable in var_list))

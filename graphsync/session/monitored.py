@@ -120,9 +120,11 @@ class _MonitoredSession(tf.train.MonitoredSession):
     def close(self) -> None:
         self.__exit__(None, None, None)
 
-    def __exit__(self, *error: Any) -> Any:
+    def __exit__(self, kind: Any, error: Any, trace: Any) -> Any:
+        if isinstance(error, tf.errors.OutOfRangeError):
+            kind = tf.errors.OutOfRangeError  # TensorFlow stops cleanly on this exact class only.
         try:
-            return super().__exit__(*error)
+            return super().__exit__(kind, error, trace)
         finally:
             self._stop_hook.signals.remove()
 

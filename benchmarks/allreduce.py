@@ -1,0 +1,120 @@
+"""Times a training step under graphsync and its peers, in turn and repeatedly, in one launch."""
+
+from __future__ import annotations
+
+import argparse
+import importlib.util
+import json
+import math
+import statistics
+import sys
+from pathlib import Path
+from typing import Any
+
+import common
+import tensorflow.compat.v1 as tf
+import workloads
+
+CONTENDERS = (
+    "no communication;graphsync;graphsync, mpi;graphsync, grpc;"
+    "Horovod;TensorFlow ring;flat MPI.Allreduce"
+)
+
+
+def add_arguments(parser: argparse.ArgumentParser, contenders: str, sets: list[str]) -> None:
+    def names(text: str) -> list[str]:
+        return [name.strip() for name in text.split(";")]
+
+    parser.add_argument("--contenders", type=names, default=contenders, help="separated by ;")
+    parser.add_argument("--workloads", type=names, default=sets, help="separated by ;")
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--seconds", type=float, default=0.7, help="for each measurement")
+
+
+def rank_command(args: argparse.Namespace) -> list[str]:
+    if importlib.util.find_spec("horovod") is None:
+        print("Horovod is not installed, and is left out. benchmarks/run.sh installs it.")
+        args.contenders = [name for name in args.contenders if not name.startswith("Horovod")]
+    lists = [f"--{key}={';'.join(getattr(args, key))}" for key in ("contenders", "workloads")]
+    return [__file__, "--as-rank", f"--repeats={args.repeats}", f"--seconds={args.seconds}", *lists]
+
+
+def measure(args: argparse.Namespace) -> None:
+    import contenders
+
+    world = contenders.WORLD
+    tf.disable_v2_behavior()
+    for _ in range(args.repeats):
+        for name in args.contenders:
+            with contenders.ALL[name]() as (wrap, target):
+                for workload in args.workloads:
+                    config = common.one_thread()
+                    device = f"/job:worker/task:{world.rank}" if target else ""
+                    config.device_filters.extend([device] if target else [])
+                    with tf.Graph().as_default(), tf.device(device), tf.container("benchmark"):
+                        step = workloads.build(workload, world.rank, wrap)
+                        with tf.Session(target, config=config) as sess:
+                            sess.run(tf.global_variables_initializer())
+                            ms = common.median_ms(
+                                lambda: sess.run(step),  # noqa: B023
+                                args.seconds,
+                                lambda value: max(world.allgather(value)),
+                            )
+                            sums = world.allgather(
+                                float(sess.run(tf.trainable_variables()[0]).sum())
+                            )
+                    if name != "no communication" and not math.isclose(
+                        min(sums), max(sums), rel_tol=1e-6
+                    ):
+                        raise AssertionError(f"{name} let the ranks drift apart on {workload}")
+                    if target:
+                        tf.Session.reset(target, ["benchmark"], config)
+                    if world.rank == 0:
+                        common.report(contender=name, workload=workload, ms=ms)
+
+
+def summarize(title: str, results: list[dict[str, Any]]) -> dict[str, dict[str, float]]:
+    """Prints median milliseconds a step, and returns them by contender and workload."""
+    samples: dict[str, dict[str, list[float]]] = {}
+    for result in results:
+        samples.setdefault(result["contender"], {}).setdefault(result["workload"], []).append(
+            result["ms"]
+        )
+    table = {
+        name: {w: statistics.median(s) for w, s in row.items()} for name, row in samples.items()
+    }
+    columns = list(next(iter(table.values())))
+    rows = [[name, *row.values()] for name, row in table.items()]
+    ours = table.get("graphsync")
+    if ours and "Horovod" in table:
+        ratios = {w: table["Horovod"][w] / ours[w] for w in columns}
+        rows.append(["Horovod / graphsync", *ratios.values()])
+    common.print_table([title, *columns], rows)
+    sets = [w for w in columns if w in workloads.GRADIENT_SETS]
+    for name, row in table.items():
+        if sets and name.startswith("graphsync") and "Horovod" in table:
+            mean = math.exp(statistics.mean(math.log(table["Horovod"][w] / row[w]) for w in sets))
+            print(f"{name}: {mean:.2f} times Horovod's speed, as a geometric mean of the sets")
+    spread = max(max(s) / min(s) for row in samples.values() for s in row.values())
+    print(f"Repeats differ by a factor of up to {spread:.2f}.")
+    return table
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add_arguments(parser, CONTENDERS, [*workloads.GRADIENT_SETS, "MNIST"])
+    parser.add_argument("--ranks", type=int, nargs="+", default=[2, 4])
+    parser.add_argument("--json", type=Path, help="also write the medians here")
+    parser.add_argument("--as-rank", action="store_true", help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    if args.as_rank:
+        return measure(args)
+    common.print_machine()
+    command = rank_command(args)
+    tables = {n: summarize(f"{n} ranks, ms a step", common.launch(n, *command)) for n in args.ranks}
+    if args.json:
+        args.json.write_text(json.dumps(tables, indent=1))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

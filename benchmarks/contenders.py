@@ -1,0 +1,134 @@
+"""The ways of averaging gradients that the benchmarks compare.
+
+Each is a context manager that gives a wrapper for optimizers and a Session target. Outside it,
+it has no thread that takes CPU time from the others.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+import os
+from typing import Any, Callable, Iterator
+from unittest import mock
+
+import numpy as np
+import tensorflow.compat.v1 as tf
+from common import one_thread
+from mpi4py import MPI
+
+import graphsync as gs
+from graphsync import job
+from graphsync.cluster import server
+from graphsync.cluster.addresses import reserve_port
+from graphsync.cluster.layout import Layout
+from graphsync.graph.dense import join, split
+
+WORLD = MPI.COMM_WORLD
+_instance_keys = itertools.count(1)
+
+
+def _reducing(reduce: Callable[[list[Any]], list[Any]]) -> Callable[[Any], Any]:
+    def wrap(optimizer: Any) -> Any:
+        compute = optimizer.compute_gradients
+
+        def compute_and_reduce(*args: Any, **kwargs: Any) -> list[Any]:
+            gradients, variables = zip(*compute(*args, **kwargs))
+            return list(zip(reduce(list(gradients)), variables))
+
+        optimizer.compute_gradients = compute_and_reduce
+        return optimizer
+
+    return wrap
+
+
+def _flat(reduce: Callable[[tf.Tensor], tf.Tensor]) -> Callable[[Any], Any]:
+    def reduce_joined(gradients: list[Any]) -> list[Any]:
+        tensors = [tf.convert_to_tensor(gradient) for gradient in gradients]
+        return split(reduce(join(tensors)), tensors)
+
+    return _reducing(reduce_joined)
+
+
+@contextlib.contextmanager
+def nothing() -> Iterator[Any]:
+    yield (lambda optimizer: optimizer), ""
+
+
+@contextlib.contextmanager
+def graphsync(backend: str = "auto", separately: bool = False, **env: str) -> Iterator[Any]:
+    job.forget()
+    with mock.patch.dict(os.environ, env):
+        gs.init(backend=backend)
+    one_by_one = _reducing(lambda gradients: [gs.allreduce(g) for g in gradients])
+    yield one_by_one if separately else gs.DistributedOptimizer, ""
+    gs.shutdown()
+
+
+@contextlib.contextmanager
+def horovod(**env: str) -> Iterator[Any]:
+    import horovod.tensorflow as hvd
+
+    with mock.patch.dict(os.environ, env):
+        hvd.init()
+    yield hvd.DistributedOptimizer, ""
+    WORLD.Barrier()
+    hvd.shutdown()
+
+
+@contextlib.contextmanager
+def flat_mpi() -> Iterator[Any]:
+    def mean(values: np.ndarray) -> np.ndarray:
+        total = np.empty_like(values)
+        WORLD.Allreduce(values, total)
+        total /= WORLD.size
+        return total
+
+    yield _flat(lambda joined: tf.py_func(mean, [joined], tf.float32)), ""
+
+
+@functools.lru_cache(maxsize=None)
+def _ring_server() -> Any:
+    layout = Layout.numbered(WORLD.rank, WORLD.size, 0)
+    config = one_thread()
+    config.experimental.collective_group_leader = layout.workers[0].device
+    with reserve_port() as holder:
+        addresses = WORLD.allgather(f"127.0.0.1:{holder.getsockname()[1]}")
+        layout.addresses = dict(zip(layout.tasks, addresses))
+        started = server.start_server(layout, config, [], 60)
+    WORLD.Barrier()
+    return started
+
+
+@contextlib.contextmanager
+def ring() -> Iterator[Any]:
+    def mean(joined: tf.Tensor) -> tf.Tensor:
+        return tf.raw_ops.CollectiveReduceV2(
+            input=joined,
+            group_size=WORLD.size,
+            group_key=1,
+            instance_key=next(_instance_keys),
+            ordering_token=[],
+            merge_op="Add",
+            final_op="Div",
+            communication_hint="ring",
+        )
+
+    yield _flat(mean), _ring_server().target
+
+
+ALL = {
+    "no communication": nothing,
+    "graphsync": graphsync,
+    "graphsync, mpi": functools.partial(graphsync, "mpi"),
+    "graphsync, grpc": functools.partial(graphsync, "grpc"),
+    "graphsync, op by op": functools.partial(graphsync, separately=True),
+    "Horovod": horovod,
+    **{
+        f"Horovod, cycle {ms} ms": functools.partial(horovod, HOROVOD_CYCLE_TIME=ms)
+        for ms in ("0", "0.1", "0.5", "5")
+    },
+    "TensorFlow ring": ring,
+    "flat MPI.Allreduce": flat_mpi,
+}

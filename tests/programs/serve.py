@@ -1,0 +1,12 @@
+"""Joins the job that TF_CONFIG describes, reduces once, and stays until it is killed."""
+
+import time
+
+import numpy as np
+
+import graphsync as gs
+
+gs.init()
+total = gs.allreduce(np.full(700000, gs.rank() + 1.0), "sum")
+print(f"ready: {set(total.tolist())} by {gs.backend()}, {gs.local_size()} here")
+time.sleep(300)
