@@ -8,8 +8,10 @@ The third hands over the results, or raises: an error from inside a dataset woul
 from __future__ import annotations
 
 import collections
+import ctypes
 import functools
 import itertools
+import threading
 from typing import Any, Callable, Sequence
 
 import numpy as np
@@ -25,6 +27,22 @@ _tickets = itertools.count(1)
 _requests: dict[int, Request] = {}
 _raised: collections.deque[errors.RunError] = collections.deque(maxlen=8)
 _FLAGS = (np.array(False), np.array(True))
+
+
+class _ThreadState(threading.local):
+    """Reading `kept` keeps Python's state for this TensorFlow thread from one PyFunc to the next.
+
+    Otherwise it is built and torn down at every call, which maps and unmaps memory and takes
+    longer than a small collective.
+    """
+
+    kept = True
+
+    def __init__(self) -> None:
+        ctypes.pythonapi.PyGILState_Ensure()
+
+
+_thread_state = _ThreadState()
 
 
 def check_name(name: Any) -> None:
@@ -75,6 +93,7 @@ def collective_op(
     recent: collections.deque[int] = collections.deque()
 
     def start(run: float, *values: Any) -> tuple[int, np.ndarray]:
+        _thread_state.kept  # noqa: B018
         request = make_request(
             [v if type(v) is np.ndarray else as_array(v) for v in values[loops:]]
         )

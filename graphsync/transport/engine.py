@@ -27,6 +27,7 @@ from graphsync.transport.request import Request
 END_OF_TRAINING = "end of training"
 
 _INLINE_SECS = 0.002
+_HANDOVER_SECS = 0.0003
 _QUIET_SECS = 0.001  # A wait shorter than this does not look for trouble.
 _MARSHAL_VERSION = 2  # Readable by every Python.
 
@@ -45,12 +46,15 @@ class Engine:
 
         self._unsent: collections.deque[Request] = collections.deque()
         self._work = threading.Event()
+        self._last_submit = 0.0
+        self._serving = False
         self._driving = threading.Lock()
         # The rest belongs to the thread that holds _driving.
         self._sent: dict[Request, Patience | None] = {}
         self._table: dict[Hashable, list[list[Any]]] = {}
         self._offered: list[Request] | None = None
         self._rounds = 0
+        self._completed = 0
         self._last_news = time.monotonic()
         self._stuck = False
         self._announced = False
@@ -62,16 +66,21 @@ class Engine:
     def submit(self, request: Request) -> None:
         """Starts a request, and stays with it only as long as it looks about to complete."""
         self._unsent.append(request)
-        if self._driving.acquire(self.size == 1):
+        self._last_submit = time.monotonic()
+        driving = self._driving.acquire(self.size == 1)
+        if not driving and self._serving:
+            self.transport.wake()  # The background thread makes way, unless it is moving data.
+            driving = self._driving.acquire(timeout=_INLINE_SECS)
+        if driving:
             try:
                 self._drive(request)
             finally:
                 self._driving.release()
-                if self._unsent or self._sent:
-                    self._work.set()
         else:
             self.transport.wake()
             request.linger(_INLINE_SECS)
+        if (self._unsent or self._sent) and not self._work.is_set():
+            self._work.set()
 
     def call(self, request: Request) -> Any:
         self.submit(request)
@@ -101,20 +110,28 @@ class Engine:
 
     def _serve(self) -> None:
         while self._work.wait():
+            # While requests keep coming their own threads drive, and we would only take the GIL.
+            while time.monotonic() - self._last_submit < _HANDOVER_SECS:
+                time.sleep(_HANDOVER_SECS)
             self._work.clear()
             with self._driving:
+                self._serving = True
                 self._drive(None)
-            if self._unsent:
+                self._serving = False
+            if self._unsent or self._sent:
                 self._work.set()
 
     def _drive(self, mine: Request | None) -> None:
         """Runs rounds while anything is pending; or briefly, for the sake of one request."""
-        began = time.monotonic()
+        began = first = time.monotonic()
         try:
             while self.failure is None and (self._unsent or self._sent):
+                if (self._last_submit > first) if mine is None else mine.done:
+                    break
+                completed = self._completed
                 if self._advance():
-                    if mine is not None and (mine.done or mine in self._sent):
-                        break  # If it is not done, the peers are busy with something else.
+                    if mine in self._sent and self._completed == completed:
+                        break  # The peers wait for something else, and are not catching up.
                     began = time.monotonic()
                     continue
                 waited = time.monotonic() - began
@@ -206,6 +223,7 @@ class Engine:
             del table[key][0], self._sent[request]
             if not table[key]:
                 del table[key]
+            self._completed += 1
             request.finish(result)
         if table:
             self._settle_leftovers(messages)
