@@ -6,8 +6,10 @@ import os
 import sys
 from typing import Any, NoReturn, Sequence
 
+from graphsync import tf_compat
 from graphsync.cluster import launcher
 from graphsync.errors import SetupError
+from graphsync.log import logger
 from graphsync.membership import Job
 from graphsync.options import Options
 from graphsync.tf_compat import tf
@@ -55,7 +57,8 @@ def init(
 
     Args:
         num_ps: How many of the MPI ranks, the last ones, are parameter servers.
-        backend: What carries gradients: "auto", "shm", "mpi", "grpc" or "nccl".
+        backend: What carries gradients: "auto", "shm", "mpi", "grpc" or "nccl"; or "host",
+            which is "auto" without NCCL.
         timeout_secs: How long to wait for a slow task. None is for ever.
         deadlock_secs: How long all workers may wait for different things. None is for ever.
         comm: An mpi4py communicator to use in place of all ranks.
@@ -82,6 +85,13 @@ def init(
                 "A process joins one job: pass the same arguments, or none."
             )
         return
+    if _job is None and not tf_compat.is_tested() and not launcher.is_later_rank():
+        tested = ", ".join(f"{major}.{minor}" for major, minor in tf_compat.TESTED_VERSIONS)
+        logger.warning(
+            "graphsync: TensorFlow %s is untested; the tested versions are %s. "
+            "`graphsync doctor` runs a small job to check it.",
+            *(tf.__version__, tested),
+        )
     job = Job(options)
     job.join()
     _job, _owner = job, os.getpid()
@@ -121,13 +131,13 @@ def size() -> int:
 def local_rank() -> int:
     """This worker's number among the workers on its host."""
     rank()
-    return current().local_rank
+    return current().station.local_rank
 
 
 def local_size() -> int:
     """The number of workers on this worker's host."""
     rank()
-    return current().local_size
+    return current().station.local_size
 
 
 def is_chief() -> bool:
@@ -163,7 +173,7 @@ def cluster_spec() -> tf.train.ClusterSpec:
 def target() -> str:
     """The `target` or `master` for a Session of your own."""
     job = current()
-    return job.server_target() if job.sessions_use_server else ""
+    return job.station.target() if job.sessions_use_server else ""
 
 
 def session_config(config: tf.ConfigProto | None = None) -> tf.ConfigProto:
@@ -177,7 +187,6 @@ def session_config(config: tf.ConfigProto | None = None) -> tf.ConfigProto:
     if job.sessions_use_server and not result.device_filters:
         # Unfiltered, the first run waits for every task, those that have finished too.
         layout = job.layout
-        result.device_filters.extend(
-            t.device for t in sorted({layout.me, layout.keeper, *layout.ps})
-        )
-    return job.configure(result)
+        tasks = {layout.me, layout.keeper, *layout.ps} if job.spans_tasks else {layout.me}
+        result.device_filters.extend(t.device for t in sorted(tasks))
+    return job.station.configure(result)

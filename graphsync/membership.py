@@ -10,21 +10,22 @@ import time
 from typing import Any, Callable, NamedTuple, Sequence
 
 from graphsync import errors
-from graphsync.cluster import addresses, description, host, launcher, server, watchdog, world
+from graphsync.cluster import addresses, description, gpus, host, launcher, watchdog, world
 from graphsync.cluster.exits import ExitWatch, exit_now
 from graphsync.cluster.layout import Layout
 from graphsync.cluster.mailbox import Mailbox
 from graphsync.cluster.queues import QueueCloser
 from graphsync.cluster.roster import Roster
 from graphsync.cluster.signals import StopSignals
+from graphsync.cluster.station import Station
 from graphsync.log import logger
 from graphsync.options import Options
-from graphsync.tf_compat import tf
 from graphsync.transport import choice, reports
 from graphsync.transport.base import Transport
 from graphsync.transport.engine import Engine
 from graphsync.transport.grpc import GrpcTransport
 from graphsync.transport.mpi import MpiTransport
+from graphsync.transport.turns import Turnstile
 
 _ABORT_DELAY_SECS = 3  # For the failed script's own exit handlers.
 _STRAGGLER_SECS = 6
@@ -38,13 +39,13 @@ class _Hello(NamedTuple):
 
 
 class Job:
+    station: Station
+
     def __init__(self, options: Options) -> None:
         self.options = options
         self.layout = Layout.numbered(0, 1, 0)
-        self.local_rank, self.local_size = 0, 1
-        self.cores: float | None = None  # This worker's share, if it has to share.
         self.backend = "local"
-        self.sessions_use_server = False
+        self.spans_tasks = False  # Whether this task's Sessions reach other tasks' devices.
         self.failure: errors.RunError | None = None
         self.stop_requested = threading.Event()
         self.has_left = False
@@ -52,9 +53,10 @@ class Job:
         self.shared: dict[Any, Any] = {}  # The shared objects that this task has opened.
         self.mailbox: Mailbox | None = None
         self.roster: Roster | None = None
+        self.turnstile: Turnstile | None = None  # Only with NCCL.
+        self.instance_keys: set[int] = set()
         self._engine: Engine | None = None
         self._world: world.World | None = None
-        self._server: Any = None
         self._launched = False
         self._joined = False
         self._queues: QueueCloser | None = None
@@ -83,7 +85,8 @@ class Job:
             self._join_alone()
         if options.cluster is None and not self.is_alone:
             launcher.claim_environment()
-        self.sessions_use_server = bool(self._server and (self.layout.ps or options.servers))
+        if self.layout.me in self.layout.tasks and (self.layout.ps or options.servers):
+            self.spans_tasks = True
         self._joined = True
 
     def _join_alone(self) -> None:
@@ -91,9 +94,8 @@ class Job:
             logger.warning("graphsync: this process runs alone, so num_ps is ignored")
         self._refuse_backend("mpi", "no MPI launcher started this process")
         self._refuse_backend("grpc", "this process is in no cluster")
+        self.station = Station(self.layout, self.options, [])
         self._connect([host.my_seat()], lambda value: [value])
-        if self.options.servers:
-            self.server_target()
 
     def _join_mpi(self, found: launcher.Launcher | None) -> None:
         options = self.options
@@ -113,15 +115,17 @@ class Job:
                 "graphsync: the launcher has pinned each rank to one core, so TensorFlow cannot "
                 "use the others. Add --bind-to none to mpirun (--cpu-bind=none to srun)."
             )
-        if num_ps or options.servers or options.backend == "grpc":
+        seats = [hello.seat for hello in hellos]
+        self.station = Station(self.layout, options, seats)
+        talks_by_grpc = num_ps or options.servers or options.backend == "grpc"
+        if talks_by_grpc or self._obstacle_to_nccl(seats) is None:
             interfaces = {hello.seat.host: hello.interfaces for hello in hellos}
-            address = addresses.choose_address(hellos[ranks.rank].seat.host, interfaces)
-            with addresses.reserve_port() as holder:
-                everyone = ranks.allgather(f"{address}:{holder.getsockname()[1]}")
-                self.layout.addresses = dict(zip(self.layout.tasks, everyone))
-                self._take_seat([hello.seat for hello in hellos])
-                self._open_server()
-        self._connect([hello.seat for hello in hellos], ranks.allgather)
+            address = addresses.choose_address(seats[ranks.rank].host, interfaces)
+            everyone = ranks.allgather(f"{address}:{self.station.reserve_port()}")
+            self.layout.addresses = dict(zip(self.layout.tasks, everyone))
+        if talks_by_grpc:
+            self._open_server()
+        self._connect(seats, ranks.allgather)
 
     def _join_cluster(self, layout: Layout) -> None:
         wanted_ps = self.options.wanted_ps
@@ -132,13 +136,14 @@ class Job:
             )
         self._refuse_backend("mpi", "the cluster was not started by an MPI launcher")
         self.layout = layout
+        mine = host.my_seat()
+        # The server's threads and card are fixed before the tasks can talk, so addresses must tell
+        # who shares this host.
+        seats = [mine._replace(host=layout.host_of(task)) for task in layout.tasks]
+        self.station = Station(layout, self.options, seats)
         if layout.me not in layout.tasks:
             return  # An evaluator.
         ExitWatch(self._script_failed, self._process_ends)
-        # The server's threads are fixed before the tasks can talk, so addresses must tell who
-        # shares this host.
-        mine = host.my_seat()
-        self._take_seat([mine._replace(host=layout.host_of(task)) for task in layout.tasks])
         roster = self._open_server()
         roster.watch_for_deaths()
         self._connect([hello.seat for hello in self._greet(roster.allgather)], roster.allgather)
@@ -158,16 +163,15 @@ class Job:
             raise errors.SetupError(f"every task must call init() alike, but:\n{sides}")
         return hellos
 
-    def _take_seat(self, seats: Sequence[host.Seat]) -> None:
-        rank, workers = self.layout.rank, seats[: len(self.layout.workers)]
-        if rank is not None:
-            neighbours = [r for r, seat in enumerate(workers) if seat.host == workers[rank].host]
-            self.local_rank, self.local_size = neighbours.index(rank), len(neighbours)
-            self.cores = host.cores_for(workers[rank], workers) if len(workers) > 1 else None
+    def _obstacle_to_nccl(self, seats: Sequence[host.Seat]) -> str | None:
+        workers = seats[: self.size]
+        if self.options.backend not in ("auto", "nccl"):
+            return "another backend was asked for"
+        obstacle = gpus.obstacle_to_nccl([s.cards for s in workers], [s.host for s in workers])
+        return obstacle or ("there is only one worker" if self.size == 1 else None)
 
     def _open_server(self) -> Roster:
-        self._start_server()
-        target = self._server.target
+        target = self.station.target()
         self.mailbox = Mailbox(self.layout, target)
         self.mailbox.on("stop", lambda *_: self.stop_requested.set())
         self.roster = Roster(self.layout, self.mailbox, self.options.timeout_secs, self._job_failed)
@@ -177,29 +181,35 @@ class Job:
         self.mailbox.open()
         return self.roster
 
-    def _start_server(self) -> None:
-        config = self.configure(tf.ConfigProto())
-        options = self.options
-        self._server = server.start_server(
-            self.layout, config, options.extra_hosts, options.timeout_secs
-        )
-
     def _connect(self, seats: Sequence[host.Seat], allgather: Callable[[Any], list[Any]]) -> None:
-        options, layout = self.options, self.layout
-        self._take_seat(seats)
-        size = len(layout.workers)
-        self._refuse_backend("nccl", "it needs a GPU for each worker")
+        options, layout, size = self.options, self.layout, self.size
+        self.station.take_seat(seats)
+        obstacle = self._obstacle_to_nccl(seats)
+        if obstacle is not None and not (size == 1 and seats[0].cards):
+            self._refuse_backend("nccl", obstacle)
         if size > 1:
             self._refuse_backend("local", f"the job has {size} workers")
-        transport = choice.connect(
-            options.backend, layout.rank, seats[:size], allgather, self._network
-        )
+        wanted = "auto" if options.backend in ("host", "nccl") else options.backend
+        transport = choice.connect(wanted, layout.rank, seats[:size], allgather, self._network)
         if transport is not None:
             self._engine = Engine(transport, options.timeout_secs, options.deadlock_secs)
             self._engine.on_failure = self._engine_failed
-        self.backend = allgather(transport and transport.name)[0]  # Also: everyone is ready.
-        if options.backend not in ("auto", self.backend) and size == 1 and layout.rank == 0:
+            if obstacle is None:
+                limit = options.deadlock_secs or options.timeout_secs
+                self.turnstile = Turnstile(self._engine, limit, self._stuck_in_nccl)
+        carrier = allgather(transport and transport.name)[0]  # Also: everyone is ready.
+        self.backend = "nccl" if obstacle is None else carrier
+        if layout.rank != 0:
+            return
+        if size == 1 and options.backend not in ("auto", "host", "local"):
             logger.warning('graphsync: with one worker, backend="%s" is unused', options.backend)
+        elif (
+            size > 1
+            and obstacle
+            and options.backend == "auto"
+            and any(s.cards for s in seats[:size])
+        ):
+            logger.warning("graphsync: gradients go through the host and not NCCL: %s", obstacle)
 
     def _network(self, ranks: Sequence[int]) -> Transport | None:
         layout = self.layout
@@ -247,36 +257,24 @@ class Job:
 
     @property
     def device(self) -> str:
-        return self.layout.me.device if self.sessions_use_server else ""
+        return self.layout.me.device if self.spans_tasks else ""
+
+    @property
+    def sessions_use_server(self) -> bool:
+        return self.spans_tasks or self.turnstile is not None
 
     @property
     def cpu_device(self) -> str:
         return self.device + "/device:CPU:0"
 
-    def configure(self, config: Any) -> Any:
-        """Fills in what the user has left open, for this task's Server and Sessions alike."""
-        if self.cores is not None:
-            share = max(1, int(self.cores))
-            config.intra_op_parallelism_threads = config.intra_op_parallelism_threads or share
-            # Legacy input code blocks in ops, and with one thread would wait for itself.
-            config.inter_op_parallelism_threads = config.inter_op_parallelism_threads or max(
-                2, share
+    def keeper_target(self) -> str:
+        """The target of a Session that reaches the shared state."""
+        if self.roster is None and self.layout.tasks != [self.layout.me]:
+            raise errors.SetupError(
+                "shared state lives on TensorFlow servers, and this task is not connected to any. "
+                "Call graphsync.init(servers=True) or init(num_ps=1); an evaluator cannot."
             )
-        return config
-
-    def server_target(self) -> str:
-        """The address of this task's server. A job of one task starts its own on demand."""
-        if self._server is None:
-            if self.layout.tasks != [self.layout.me]:
-                raise errors.SetupError(
-                    "shared state lives on TensorFlow servers, and this task has none. "
-                    "Call graphsync.init(servers=True) or init(num_ps=1); an evaluator cannot."
-                )
-            with addresses.reserve_port() as holder:
-                self.layout.addresses = {self.layout.me: f"127.0.0.1:{holder.getsockname()[1]}"}
-                self._start_server()
-        target = self._server.target
-        return target.decode() if isinstance(target, bytes) else target
+        return self.station.target()
 
     def check(self) -> None:
         if self.failure is not None:
@@ -313,6 +311,9 @@ class Job:
     def leave(self, failure: errors.RunError | None = None) -> None:
         if not self.has_left:
             self.has_left = True
+            holder = self.turnstile and self.turnstile.holder
+            if holder and failure is None:
+                failure = errors.PeerFailedError(f"{self.layout.me} left in the middle of {holder}")
             self.failure = self.failure or failure
             if self._engine is not None:
                 self._engine.leave(failure)
@@ -353,9 +354,18 @@ class Job:
             self._queues.close_all()
         if not self.has_left:
             logger.error("graphsync: the job has failed: %s", error)
-            in_ray = "RAY_RAYLET_PID" in os.environ  # Ray's actors are not ours to end.
-            if self.sessions_use_server and not (self._launched or in_ray):
-                watchdog.end_process_if_stuck(error, lambda: self.has_left)
+            self._end_process_if_stuck(error)
+
+    def _stuck_in_nccl(self, error: errors.RunError) -> None:
+        if self._launched:
+            self.abort(str(error))
+        self.engine.fail(error)
+        self._end_process_if_stuck(error)
+
+    def _end_process_if_stuck(self, error: errors.RunError) -> None:
+        in_ray = "RAY_RAYLET_PID" in os.environ  # Ray's actors are not ours to end.
+        if self.sessions_use_server and not (self._launched or in_ray):
+            watchdog.end_process_if_stuck(error, lambda: self.has_left)
 
     def _mpi_ends(self) -> None:
         self.leave()

@@ -7,7 +7,7 @@ import numbers
 import os
 from typing import Any, Sequence
 
-BACKENDS = ("auto", "local", "shm", "mpi", "grpc", "nccl")
+BACKENDS = ("auto", "host", "local", "shm", "mpi", "grpc", "nccl")
 NUM_PS_VARIABLE = "GRAPHSYNC_NUM_PS"
 ALLOW_HOSTS_VARIABLE = "GRAPHSYNC_ALLOW_HOSTS"
 

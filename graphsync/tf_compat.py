@@ -9,11 +9,12 @@ from typing import Any, Callable, Iterator, Sequence
 import tensorflow.compat.v1 as tf
 from tensorflow.python.distribute import values as distribute_values
 from tensorflow.python.framework import function, ops
-from tensorflow.python.ops import resource_variable_ops, script_ops
+from tensorflow.python.ops import resource_variable_ops, script_ops, variables
 
 __all__ = ["tf"]
 
 VERSION = tuple(int(part) for part in tf.__version__.split(".")[:2])
+TESTED_VERSIONS = [(1, 15), (2, 15), (2, 22)]
 
 # TensorFlow ships no type information; these say what is meant.
 Tensor = Any
@@ -24,6 +25,11 @@ Graph = Any
 EagerTensor = ops.EagerTensor
 ResourceVariable = resource_variable_ops.ResourceVariable
 defun = function.Defun
+is_eager_outside = ops.executing_eagerly_outside_functions
+
+
+def is_tested() -> bool:
+    return VERSION in TESTED_VERSIONS
 
 
 def v1_modes() -> list[str]:
@@ -44,7 +50,7 @@ def enter_v1_modes(modes: Sequence[str]) -> None:
 
 def is_graph_value(value: Any) -> bool:
     """Whether `value` is a tensor or variable whose value is only known in a Session."""
-    if isinstance(value, tf.Variable):
+    if isinstance(value, variables.Variable):
         return not isinstance(getattr(components(value)[0], "handle", None), EagerTensor)
     return tf.is_tensor(value) and not isinstance(value, EagerTensor)
 

@@ -294,5 +294,17 @@ class GrpcTest(ManyWorkers, support.TestCase):
     backend = "grpc"
 
 
+@support.everywhere(workers=3)
+class RingTest(ManyWorkers, support.TestCase):
+    """The graphs that NCCL would run, on CPUs and through TensorFlow's ring."""
+
+    backend = "nccl"
+
+    def setUp(self):
+        super().setUp()
+        support.pretend_gpus(self)
+        support.rejoin()
+
+
 if __name__ == "__main__":
     testing.main()

@@ -9,7 +9,7 @@ import support
 from absl.testing import parameterized
 
 import graphsync as gs
-from graphsync import job, testing
+from graphsync import testing
 from graphsync.transport import segment, shm
 
 
@@ -59,11 +59,6 @@ class StartingTest(support.TestCase):
         self.assertNotEqual(result.status, 0)
         self.assertRegex(result.output, "started 4 processes, but MPI sees 1.*different MPIs")
 
-    def rejoin(self, **options):
-        gs.shutdown()
-        job.forget()
-        gs.init(**options)
-
     @testing.multiprocess()
     def test_a_second_init(self):
         gs.init()
@@ -82,13 +77,13 @@ class StartingTest(support.TestCase):
             ({"num_ps": 2}, "mpirun -n 3"),
             ({"num_ps": gs.rank()}, "(?s)alike.*num_ps=0.*num_ps=1"),
         ]:
-            self.assertRaisesRegex(gs.SetupError, text, self.rejoin, **options)
+            self.assertRaisesRegex(gs.SetupError, text, support.rejoin, **options)
 
     @testing.multiprocess()
     def test_without_shared_memory(self):
         with mock.patch.object(segment, "DIRECTORY", "/nonexistent"):
-            self.assertRaisesRegex(gs.SetupError, "/nonexistent", self.rejoin, backend="shm")
-            self.rejoin()
+            self.assertRaisesRegex(gs.SetupError, "/nonexistent", support.rejoin, backend="shm")
+            support.rejoin()
         self.assertEqual((gs.backend(), gs.allreduce(1, "sum")), ("mpi", 2))
 
     @testing.multiprocess()
@@ -99,7 +94,7 @@ class StartingTest(support.TestCase):
         self.addCleanup(os.sched_setaffinity, 0, cpus)
         os.sched_setaffinity(0, [cpus[rank]])
         with mock.patch("graphsync.log.logger.warning") as warning:
-            self.rejoin()
+            support.rejoin()
         self.assertEqual(
             ["--bind-to none" in c[0][0] for c in warning.call_args_list], [True] * (rank == 0)
         )

@@ -8,6 +8,7 @@ import functools
 import os
 import shlex
 import shutil
+import signal
 import subprocess
 import tempfile
 from pathlib import Path
@@ -32,6 +33,7 @@ class Hosts(contextlib.ExitStack):
         self._switch = self._namespace()
         self._shell(self._switch, "ip link add switch type bridge; ip link set switch up")
         self._pids = [self._namespace() for _ in range(count)]
+        self.callback(self._end_leftovers)
         for number, (pid, address) in enumerate(zip(self._pids, self.addresses)):
             self._shell(
                 self._switch,
@@ -73,9 +75,20 @@ class Hosts(contextlib.ExitStack):
     def cut(self, number):
         self._shell(self._switch, f"ip link set port{number} nomaster")
 
-    def bytes_sent(self, number):
-        table = Path(f"/proc/{self._pids[number]}/net/dev").read_text()
-        return int(table.split("eth0:")[1].split()[8])
+    def processes(self, number):
+        """The processes on a host. Only what the test has started can be in its namespace."""
+        namespace, found = os.readlink(f"/proc/{self._pids[number]}/ns/net"), []
+        for link in Path("/proc").glob("[0-9]*/ns/net"):
+            with contextlib.suppress(OSError):
+                if os.readlink(link) == namespace and int(link.parts[2]) not in self._pids:
+                    found.append(int(link.parts[2]))
+        return found
+
+    def _end_leftovers(self):
+        for number in range(len(self._pids)):
+            for pid in self.processes(number):
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(pid, signal.SIGKILL)
 
     def _namespace(self):
         holder = subprocess.Popen(

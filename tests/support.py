@@ -8,15 +8,17 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import tensorflow.compat.v1 as tf
 from tensorflow.python.eager import context
 
 import graphsync as gs
-from graphsync import testing
-from graphsync.cluster import addresses
+from graphsync import job, testing
+from graphsync.cluster import addresses, gpus
 from graphsync.cluster.mpirun import find_mpirun
+from graphsync.graph import nccl
 
 tf.disable_v2_behavior()
 tf.logging.set_verbosity(tf.logging.ERROR)
@@ -48,6 +50,21 @@ def everywhere(**options):
         return cls
 
     return decorate
+
+
+def rejoin(**options):
+    """Starts another job in the same processes."""
+    gs.shutdown()
+    job.forget()
+    tf.reset_default_graph()
+    gs.init(**options)
+
+
+def pretend_gpus(case, cards=None, device_type="CPU"):
+    """By default each worker sees a card of its own, as under Slurm."""
+    cards = cards or [f"card of {os.getpid()}"]
+    case.enter_context(mock.patch.object(gpus, "visible", return_value=cards))
+    case.enter_context(mock.patch.object(nccl, "DEVICE_TYPE", device_type))
 
 
 def threads(count):

@@ -41,6 +41,10 @@ def my_interfaces() -> list[Interface]:
     return found
 
 
+def is_host_only(interface: Interface) -> bool:
+    return interface.name.startswith(_HOST_ONLY)
+
+
 def choose_address(host: str, hosts: Mapping[str, Sequence[Interface]]) -> str:
     """The address of `host` for the others to use, given every host's interfaces."""
     if len(hosts) == 1:
@@ -58,7 +62,7 @@ def choose_address(host: str, hosts: Mapping[str, Sequence[Interface]]) -> str:
         candidates = sorted(
             (i for i in mine if not i.address.is_loopback and i.address.ip not in taken),
             key=lambda i: (
-                i.name.startswith(_HOST_ONLY) or i.address.is_link_local,
+                is_host_only(i) or i.address.is_link_local,
                 -sum(any(a.ip in i.address.network for a in theirs) for theirs in others),
             ),
         )

@@ -7,10 +7,13 @@ import socket
 from pathlib import Path
 from typing import NamedTuple, Sequence
 
+from graphsync.cluster import gpus
+
 
 class Seat(NamedTuple):
     host: str
     cpus: frozenset[int]
+    cards: Sequence[str]
 
 
 def _read(path: str) -> str:
@@ -29,7 +32,11 @@ def _cpus_of(pid: int) -> frozenset[int]:
 
 def my_seat() -> Seat:
     # Cloned machines can have the same name, but not the same boot.
-    return Seat(f"{socket.gethostname()} {_read('/proc/sys/kernel/random/boot_id')}", _cpus_of(0))
+    return Seat(
+        f"{socket.gethostname()} {_read('/proc/sys/kernel/random/boot_id')}",
+        _cpus_of(0),
+        gpus.visible(),
+    )
 
 
 def cores_for(seat: Seat, everyone: Sequence[Seat]) -> float:

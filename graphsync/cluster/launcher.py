@@ -39,6 +39,11 @@ def find_launcher() -> Launcher | None:
     return None
 
 
+def is_later_rank() -> bool:
+    """Whether a launcher has started a rank 0 too, which can do the talking."""
+    return any(os.environ.get(name, "0") != "0" for name in _IDENTITY if name.endswith("_RANK"))
+
+
 def _fingerprint() -> str:
     return hashlib.sha256(repr([os.environ.get(key) for key in _IDENTITY]).encode()).hexdigest()
 

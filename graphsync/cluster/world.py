@@ -11,6 +11,8 @@ from graphsync.cluster.launcher import Launcher
 from graphsync.errors import SetupError
 from graphsync.log import Patience
 
+_started_by_us: list[bool] = []
+
 
 def import_mpi() -> Any:
     try:
@@ -22,6 +24,15 @@ def import_mpi() -> Any:
             "mpirun that comes with it."
         ) from error
     return MPI
+
+
+def start_mpi() -> Any:
+    """Importing starts MPI, unless the script has told mpi4py to leave that to somebody else."""
+    mpi = import_mpi()
+    if not mpi.Is_initialized():
+        mpi.Init_thread(mpi.THREAD_MULTIPLE)
+        _started_by_us.append(True)
+    return mpi
 
 
 def library_name(mpi: Any) -> str:
@@ -41,12 +52,9 @@ class World:
     """Works on a private copy of the communicator, so the user's own messages are safe."""
 
     def __init__(self, comm: Any, launcher: Launcher | None, timeout_secs: float | None) -> None:
-        self._mpi = mpi = import_mpi()
+        self._mpi = mpi = start_mpi()
         if mpi.Is_finalized():
             raise SetupError("MPI has been finalized already: call graphsync.init() before that")
-        self._ours_to_finalize = not mpi.Is_initialized()
-        if self._ours_to_finalize:
-            mpi.Init_thread(mpi.THREAD_MULTIPLE)
         if comm is None:
             comm = mpi.COMM_WORLD
             if launcher is not None and launcher.size not in (None, comm.Get_size()):
@@ -89,7 +97,7 @@ class World:
     def close(self, timeout_secs: float | None) -> None:
         if not self._mpi.Is_finalized():
             self.wait_for_all(timeout_secs)
-            if self._ours_to_finalize:
+            if _started_by_us:
                 self._mpi.Finalize()
 
 

@@ -64,7 +64,7 @@ def broadcast_object(obj: Any, root: int = 0) -> Any:
 
 
 def broadcast_variables(
-    var_list: Iterable[Variable] | None = None, root: int = 0
+    var_list: Iterable[Variable] | None = None, root: int = 0, *, name: str | None = None
 ) -> Operation | None:
     """An op that gives every worker's variables the values they have on worker `root`.
 
@@ -81,12 +81,15 @@ def broadcast_variables(
     with tf_compat.placed_on(job.current().device):
         # Workers with no variables must still meet those that have some, to disagree with them.
         updates = [
-            _broadcast_batch(batch, root, context) for batch in variables.batches(chosen) or [[]]
+            _broadcast_batch(batch, root, name, context)
+            for batch in variables.batches(chosen) or [[]]
         ]
         return tf.group(updates, name="broadcast_variables")
 
 
-def _broadcast_batch(batch: Sequence[Variable], root: int, context: Context) -> Any:
+def _broadcast_batch(
+    batch: Sequence[Variable], root: int, name: str | None, context: Context
+) -> Any:
     is_root = job.current().layout.rank == root
     dtypes = [variables.dtype_of(variable) for variable in batch]
     shapes = [tf.TensorShape(variable.shape) for variable in batch]
@@ -104,6 +107,6 @@ def _broadcast_batch(batch: Sequence[Variable], root: int, context: Context) -> 
         return request
 
     if not tf.executing_eagerly() and (is_root or not batch):
-        return bridge.collective_op("broadcast_variables", None, inputs, [], make)
-    results = bridge.collective("broadcast_variables", None, inputs, dtypes, make)
+        return bridge.collective_op("broadcast_variables", name, inputs, [], make)
+    results = bridge.collective("broadcast_variables", name, inputs, dtypes, make)
     return [variables.assign(variable, result) for variable, result in zip(batch, results)]

@@ -16,7 +16,7 @@ FUSE_BYTES = 64 << 10
 
 
 def reduce_dense(
-    tensors: Sequence[Tensor], op: str, annotate: Callable[[Request], Request]
+    tensors: Sequence[Tensor], op: str, name: str | None, annotate: Callable[[Request], Request]
 ) -> list[Tensor]:
     results: list[Tensor] = [None] * len(tensors)
     for bucket in buckets(tensors, BUCKET_BYTES):
@@ -26,7 +26,7 @@ def reduce_dense(
             small = tensor.shape.is_fully_defined() and variables.size_of(tensor) < FUSE_BYTES
             groups.setdefault(tensor.dtype.name if small else index, []).append(index)
         members = [[tensors[index] for index in group] for group in groups.values()]
-        reduced = reduce_tensors("gradients", None, [join(m) for m in members], op, annotate)
+        reduced = reduce_tensors("gradients", name, [join(m) for m in members], op, annotate)
         for group, like, joined in zip(groups.values(), members, reduced):
             for index, result in zip(group, split(joined, like)):
                 results[index] = result

@@ -7,11 +7,11 @@ from typing import Any, Iterable, NamedTuple, Sequence
 import numpy as np
 
 from graphsync import job, tf_compat
-from graphsync.graph import bridge, dense, provenance, sparse, variables
+from graphsync.graph import bridge, dense, nccl, provenance, sparse, variables
 from graphsync.graph.allreduce import check_dtype, request_maker
 from graphsync.graph.state import state_of
 from graphsync.options import check_choice
-from graphsync.tf_compat import Variable, tf
+from graphsync.tf_compat import Tensor, Variable, tf
 from graphsync.transport.request import Request
 
 _COMPRESSION = {None: None, "fp16": tf.float16, "bf16": tf.bfloat16}
@@ -21,6 +21,7 @@ class Recipe(NamedTuple):
     op: str
     compression: str | None
     sparse_as_dense: bool
+    name: str | None = None
 
     def checked(self) -> Recipe:
         check_choice("op", self.op, ("mean", "sum"))
@@ -38,6 +39,7 @@ def reduce_gradients(
     *,
     compression: str | None = None,
     sparse_as_dense: bool = False,
+    name: str | None = None,
 ) -> list[Any]:
     """Reduces gradients over every replica of every worker.
 
@@ -49,11 +51,12 @@ def reduce_gradients(
         op: "mean" or "sum".
         compression: "fp16" or "bf16", to send float32 and float64 gradients in 16 bits.
         sparse_as_dense: Sends IndexedSlices as dense tensors, which is faster if most rows are hit.
+        name: As for `allreduce`.
 
     Returns:
         A list of the same form.
     """
-    recipe = Recipe(op, compression, sparse_as_dense).checked()
+    recipe = Recipe(op, compression, sparse_as_dense, name).checked()
     if hasattr(grads_and_vars, "dtype") or isinstance(grads_and_vars, dict):
         raise TypeError("reduce_gradients takes a list: for a single tensor, use allreduce")
     items = list(grads_and_vars)
@@ -123,7 +126,7 @@ def _reduce_arrays(
     request.context = variables.manifest(
         owners, ["no gradient" if g is None else "array" for g in gradients]
     )
-    results = zip(bridge.call_now(request, "gradients"), given)
+    results = zip(bridge.call_now(request, "gradients", recipe.name), given)
     restored = (result.astype(array.dtype, copy=False) for result, array in results)
     return [None if gradient is None else next(restored) for gradient in gradients]
 
@@ -197,19 +200,29 @@ def _over_workers(
         request.context, request.updates = context, reduction.updates
         return request
 
-    slices = [g for g in gradients if isinstance(g, tf.IndexedSlices)]
-    tensors = [g for g in gradients if g is not None and not isinstance(g, tf.IndexedSlices)]
-    sent = [tf.cast(tensor, recipe.wire_dtype(tensor.dtype)) for tensor in tensors]
-    reduced = dense.reduce_dense(sent, recipe.op, annotate)
-    dense_results = (tf.cast(r, t.dtype.base_dtype) for r, t in zip(reduced, tensors))
-    with tf_compat.placed_on(job.current().cpu_device):
-        sparse_results = iter(sparse.reduce_sparse(slices, recipe.op, recipe.wire_dtype, annotate))
-    return [
-        None
-        if g is None
-        else next(sparse_results if isinstance(g, tf.IndexedSlices) else dense_results)
-        for g in gradients
-    ]
+    def through_host(tensors: Sequence[Tensor]) -> list[Tensor]:
+        return dense.reduce_dense(tensors, recipe.op, recipe.name, annotate)
+
+    def on_devices(tensors: Sequence[Tensor]) -> list[Tensor]:
+        return nccl.reduce_on_devices(tensors, recipe.op, recipe.name, annotate)
+
+    def as_rows(slices: Sequence[tf.IndexedSlices]) -> list[tf.IndexedSlices]:
+        with tf_compat.placed_on(job.current().cpu_device):
+            return sparse.reduce_sparse(slices, recipe.op, recipe.name, recipe.wire_dtype, annotate)
+
+    ways: dict[Any, dict[int, Any]] = {on_devices: {}, through_host: {}, as_rows: {}}
+    for index, gradient in enumerate(gradients):
+        if isinstance(gradient, tf.IndexedSlices):
+            ways[as_rows][index] = gradient
+        elif gradient is not None:
+            sent = tf.cast(gradient, recipe.wire_dtype(gradient.dtype))
+            ways[on_devices if nccl.takes(sent) else through_host][index] = sent
+    results = list(gradients)
+    for way, given in ways.items():
+        for index, result in zip(given, way(list(given.values())) if given else ()):
+            dtype = gradients[index].dtype.base_dtype
+            results[index] = result if way is as_rows else tf.cast(result, dtype)
+    return results
 
 
 def _describe(gradient: Any) -> str:

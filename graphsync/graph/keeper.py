@@ -45,7 +45,7 @@ class Remote:
         self._graph = tf.Graph()
         layout = self._job.layout
         self._session = server.open_session(
-            layout, layout.keeper, self._graph, self._job.server_target()
+            layout, layout.keeper, self._graph, self._job.keeper_target()
         )
 
     @contextlib.contextmanager

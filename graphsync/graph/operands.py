@@ -16,8 +16,8 @@ _gradient_numbers = itertools.count()
 
 
 def _is_tensor(value: Any) -> bool:
-    # Keras 3 variables are no tensors, but convert to them.
-    return tf.is_tensor(value) or isinstance(value, tf.Variable) or hasattr(value, "__tf_tensor__")
+    # Some variables are no tensors, but convert to them.
+    return tf.is_tensor(value) or hasattr(value, "assign")
 
 
 class Operands:

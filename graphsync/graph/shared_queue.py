@@ -20,7 +20,7 @@ def shared_queue(name: str, dtypes: Any, shapes: Any = None, *, capacity: int = 
     """
     check_whole("capacity", capacity, 1)
     member = job.current()
-    member.server_target()
+    member.keeper_target()
     shared_name = keeper.resource_name("queue", name)
 
     def build() -> tf.FIFOQueue:
@@ -31,7 +31,7 @@ def shared_queue(name: str, dtypes: Any, shapes: Any = None, *, capacity: int = 
         return queue
 
     if not tf.executing_eagerly():
-        member.sessions_use_server = True
+        member.spans_tasks = True
         with keeper.on_keeper():
             return build()
     key = ("queue", name, repr((dtypes, shapes, capacity)))

@@ -33,7 +33,7 @@ def shared_variable(name: str, initial_value: Any) -> Any:
     proxy = member.shared[key]
     if tf.executing_eagerly():
         return proxy
-    member.sessions_use_server = True
+    member.spans_tasks = True
     built = state_of().built
     if key not in built:
         with tf.init_scope(), keeper.on_keeper():
@@ -56,7 +56,7 @@ def _evaluate(value: Any) -> np.ndarray:
         for node in nodes.node:
             node.device = ""
         with tf.Graph().as_default(), tf.Session(
-            config=job.current().configure(tf.ConfigProto())
+            config=job.current().station.configure(tf.ConfigProto())
         ) as sess:
             (value,) = sess.run(tf.import_graph_def(nodes, return_elements=[value.name]))
     elif hasattr(value, "numpy"):

@@ -19,17 +19,16 @@ def _sum_repeats(indices: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
 def reduce_sparse(
     slices: Sequence[tf.IndexedSlices],
     op: str,
+    name: str | None,
     wire_dtype: Callable[[tf.DType], tf.DType],
     annotate: Callable[[Request], Request],
 ) -> list[tf.IndexedSlices]:
     """Build it on the CPU, where the order of a segment sum is fixed."""
-    if not slices:
-        return []
     sent = []
     for gradient in slices:
         indices, values = _sum_repeats(tf.cast(gradient.indices, tf.int64), gradient.values)
         sent += [indices, tf.cast(values, wire_dtype(values.dtype))]
-    gathered = gather_tensors("gradients", None, sent, annotate)
+    gathered = gather_tensors("gradients", name, sent, annotate)
     results = []
     for gradient, indices, values in zip(slices, gathered[::2], gathered[1::2]):
         values = tf.cast(values, gradient.dtype)

@@ -29,7 +29,7 @@ class WeightChannel:
         self._variables = listed(variables)
         if not self._variables:
             raise ValueError("the channel has no variables: build the model first")
-        job.current().server_target()
+        job.current().keeper_target()
         self._store: _Store | None = None
         self._loaded = 0
         self._loaded_into: Any = None

@@ -82,9 +82,11 @@ class Request(abc.ABC):
         self.nudge()
 
     def nudge(self) -> None:
-        """Ends `linger`. Only the thread that drives the rounds calls it."""
-        if self._unchanged.locked():
+        """Ends `linger`."""
+        try:
             self._unchanged.release()
+        except RuntimeError:
+            pass  # The last nudge has not been taken yet.
 
     def linger(self, seconds: float) -> None:
         self._unchanged.acquire(timeout=seconds)

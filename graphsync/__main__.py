@@ -1,0 +1,7 @@
+"""`python -m graphsync`."""
+
+import sys
+
+from graphsync.cli.main import main
+
+sys.exit(main())

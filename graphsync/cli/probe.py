@@ -1,0 +1,40 @@
+"""The small real job that `graphsync doctor` runs on each backend."""
+
+from __future__ import annotations
+
+import json
+import sys
+import time
+
+import numpy as np
+
+import graphsync as gs
+from graphsync.tf_compat import tf
+
+MARK = "graphsync probe: "
+_VALUES = 1 << 21
+_STEPS = 10
+
+
+def main(backend: str) -> None:
+    gs.init(0, backend=backend, timeout_secs=60)
+    with tf.Graph().as_default():
+        gradient = tf.Variable(tf.fill([_VALUES], gs.rank() + 1.0))
+        (total,) = gs.reduce_gradients([tf.identity(gradient)], "sum")
+        corner = total[0]
+        with gs.Session() as sess:
+            sess.run(gradient.initializer)
+            is_right = np.all(sess.run(total) == sum(range(gs.size() + 1)))
+            sess.run(corner)
+            began = time.perf_counter()
+            for _ in range(_STEPS):
+                sess.run(corner)
+            seconds = (time.perf_counter() - began) / _STEPS
+    if not is_right:
+        gs.abort("the sum is wrong")
+    if gs.is_chief():
+        print(f"\n{MARK}{json.dumps({'size': gs.size(), 'rate': 4 * _VALUES / seconds / 1e9})}\n")
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])

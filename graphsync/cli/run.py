@@ -1,0 +1,169 @@
+"""Starts a script on several processes, through mpirun."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import re
+import shlex
+import signal
+import subprocess
+import sys
+from typing import Any
+
+from graphsync.cli import hosts, task
+from graphsync.cluster import addresses
+from graphsync.cluster.mpirun import Mpirun, find_mpirun
+from graphsync.errors import SetupError
+from graphsync.options import NUM_PS_VARIABLE
+
+# These describe this machine or this login, and would mislead a task elsewhere.
+_NOT_FORWARDED = re.compile(
+    r"HOSTNAME|HOST|PWD|OLDPWD|SHLVL|_|DISPLAY|TMPDIR|(SSH|XDG|SLURM|OMPI|PMIX?|PRTE|HYDRA)_.*"
+)
+_STAND_IN = os.path.join(os.path.dirname(os.path.dirname(__file__)), "horovod", "stand_in")
+
+
+def _count(text: str) -> int:
+    if not text.strip().isdigit():
+        raise argparse.ArgumentTypeError(f"needs a whole number, not {text!r}")
+    return int(text)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("-n", "-np", dest="processes", type=_count, help="processes in all, the ps tasks included")
+    add("--num-ps", "--num_ps", type=_count, help="the default for init's num_ps")
+    where = parser.add_mutually_exclusive_group().add_argument
+    where("-H", "--hosts", help="host[:slots],host[:slots],...")
+    where("--hostfile", help='a file with a line for each host: "host slots=4"')
+    add("--interface", help="the network interface, or network, that the hosts talk over")
+    add("--log-dir", help="write each task's output to a file of its own in this folder")
+    add("--no-tag", action="store_true", help="do not put the task's name in front of its output")
+    add("--max-restarts", type=_count, default=0, help="relaunch a failed job this many times")
+    add("--as-horovod", action="store_true", help="make graphsync answer imports of horovod")
+    add("--mpirun", help="the launcher, if not the one in this environment or on PATH")
+    add("--mpi-arg", action="append", default=[], help="one more word for it: --mpi-arg=--verbose")
+    add("--dry-run", action="store_true", help="print the command, and run nothing")
+    add("script", nargs=argparse.REMAINDER, help="a Python script and its arguments")
+
+
+def execute(args: argparse.Namespace) -> int:
+    mpirun = find_mpirun(args.mpirun)
+    settings = _settings(args)
+    command = _command(args, mpirun, settings)
+    if args.dry_run:
+        words = [f"{name}={shlex.quote(value)}" for name, value in settings.items()]
+        print(" ".join(words + [shlex.quote(word) for word in command]))
+        return 0
+    if args.log_dir:
+        print(f"graphsync run: the tasks' output is in {args.log_dir}", file=sys.stderr)
+    supervisor = _Supervisor(mpirun)
+    status = supervisor.launch(command, settings)
+    for restart in range(1, args.max_restarts + 1):
+        if status == 0 or supervisor.signalled:
+            break
+        print(
+            f"graphsync run: the job failed with status {status}; "
+            f"restart {restart} of {args.max_restarts}",
+            file=sys.stderr,
+        )
+        status = supervisor.launch(command, settings)
+    return status
+
+
+def _settings(args: argparse.Namespace) -> dict[str, str]:
+    """What the tasks' environment gains."""
+    settings = {"PYTHONUNBUFFERED": "1"}
+    if args.num_ps is not None:
+        settings[NUM_PS_VARIABLE] = str(args.num_ps)
+    if args.interface:
+        settings[addresses.OVERRIDE] = args.interface
+    if args.as_horovod:
+        settings["PYTHONPATH"] = os.pathsep.join(filter(None, [_STAND_IN, os.getenv("PYTHONPATH")]))
+    return settings
+
+
+def _program(words: list[str]) -> list[str]:
+    words = words[1:] if words[:1] == ["--"] else words
+    if not words:
+        raise SetupError("name the script to run: graphsync run -n 4 train.py")
+    if re.fullmatch(r"python[\d.]*", os.path.basename(words[0])):  # A habit from mpirun.
+        return words
+    if not os.path.exists(words[0]):
+        raise SetupError(f"there is no script {words[0]!r} in {os.getcwd()}")
+    return [sys.executable, "--", *words]
+
+
+def _command(args: argparse.Namespace, mpirun: Mpirun, settings: dict[str, str]) -> list[str]:
+    program = _program(args.script)
+    processes, flags = args.processes, []
+    if args.hosts is not None or args.hostfile is not None:
+        slots = (
+            hosts.from_text(args.hosts) if args.hostfile is None else hosts.from_file(args.hostfile)
+        )
+        counts = hosts.spread(slots, processes)
+        processes = sum(counts.values())
+        flags = _host_flags(mpirun, counts, args.interface, settings)
+    if not processes:
+        raise SetupError("say how many processes to start: graphsync run -n 4 train.py")
+    num_ps = args.num_ps or 0
+    if num_ps >= processes:
+        raise SetupError(
+            f"-n counts the ps tasks too: --num-ps {num_ps} needs -n {num_ps + 1} or more"
+        )
+    log_dir = os.path.abspath(os.path.expanduser(args.log_dir)) if args.log_dir else ""
+    words = [str(processes - num_ps), "plain" if args.no_tag else "tagged", log_dir, *program]
+    wrapper = [sys.executable, "-I", task.__file__, *map(task.encode, words)]
+    return [*mpirun.command(processes), *flags, *args.mpi_arg, *wrapper]
+
+
+def _host_flags(
+    mpirun: Mpirun, counts: dict[str, int], interface: str | None, settings: dict[str, str]
+) -> list[str]:
+    listing = ",".join(f"{host}:{count}" for host, count in counts.items())
+    if mpirun.vendor != "Open MPI":  # MPICH forwards the environment by itself.
+        return ["-hosts", listing, "-wdir", os.getcwd()]
+    flags = ["--host", listing, "--map-by", "slot", "--wdir", os.getcwd()]
+    if interface:
+        flags += ["--mca", "btl_tcp_if_include", interface]
+    elif len(counts) > 1 and not any(name.startswith("OMPI_MCA_btl_tcp_if") for name in os.environ):
+        # Open MPI hangs on a bridge that has the same address on every host.
+        bridges = {i.name for i in addresses.my_interfaces() if addresses.is_host_only(i)}
+        flags += ["--mca", "btl_tcp_if_exclude", ",".join(sorted(bridges | {"lo", "docker0"}))]
+    for name in sorted({*os.environ, *settings}):
+        if name.isidentifier() and not _NOT_FORWARDED.fullmatch(name):
+            flags += ["-x", name]
+    return flags
+
+
+class _Supervisor:
+    """Runs the launcher, and passes signals on so that the job has time to save."""
+
+    def __init__(self, mpirun: Mpirun) -> None:
+        self.signalled = False
+        self._mpirun = mpirun
+        self._process: subprocess.Popen[bytes] | None = None
+        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+            if signal.getsignal(number) != signal.SIG_IGN:
+                signal.signal(number, self._forward)
+
+    def launch(self, command: list[str], settings: dict[str, str]) -> int:
+        # In a session of its own, so that Ctrl-C reaches it only through us.
+        self._process = subprocess.Popen(
+            command,
+            env={**os.environ, **settings},
+            start_new_session=True,
+            preexec_fn=lambda: task.end_with_parent(signal.SIGTERM),
+        )
+        if self.signalled:
+            self._process.terminate()
+        return task.shell_status(self._process.wait())
+
+    def _forward(self, number: int, _: Any) -> None:
+        is_first, self.signalled = not self.signalled, True
+        number = signal.SIGINT if number == signal.SIGINT else signal.SIGTERM
+        if self._process is not None:
+            if is_first and self._mpirun.vendor == "Open MPI":
+                number = task.DISGUISES[number]
+            self._process.send_signal(number)

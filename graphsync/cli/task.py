@@ -1,0 +1,99 @@
+"""Stands between the launcher and one process of the user's script.
+
+It is run by its path, and imports nothing of graphsync, so it starts at once and stays small.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import os
+import re
+import signal
+import subprocess
+import sys
+import threading
+import urllib.parse
+from typing import IO, Any
+
+# Open MPI follows SIGTERM and SIGINT with SIGKILL a second later, but just relays these two.
+DISGUISES = {signal.SIGTERM: signal.SIGUSR1, signal.SIGINT: signal.SIGUSR2}
+
+_RANK_VARIABLES = ("OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK", "MV2_COMM_WORLD_RANK")
+_SET_PARENT_DEATH_SIGNAL = 1
+
+
+def encode(word: str) -> str:
+    """Launchers act on words such as ":" and "--mca", even among the script's arguments."""
+    return "+" + urllib.parse.quote(os.fsencode(word), safe="/=,@")
+
+
+def _decode(word: str) -> str:
+    return os.fsdecode(urllib.parse.unquote_to_bytes(word[1:]))
+
+
+def end_with_parent(number: int) -> None:
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, number)
+
+
+def shell_status(returncode: int) -> int:
+    return returncode if returncode >= 0 else 128 - returncode
+
+
+def _copy_tagged(source: IO[bytes], descriptor: int, tag: bytes) -> None:
+    """Whole lines in one write each, so that the tasks' lines do not mix."""
+    rest = b""
+    with open(descriptor, "wb", closefd=False) as out:
+        for data in iter(lambda: os.read(source.fileno(), 1 << 16), b""):
+            *lines, rest = re.split(rb"(?<=\n)|(?<=\r)(?=[^\n])", rest + data)
+            out.write(b"".join(tag + line for line in lines))
+            out.flush()
+        if rest:
+            out.write(tag + rest + b"\n")
+
+
+def main() -> int:
+    workers, style, log_dir, *program = map(_decode, sys.argv[1:])
+    rank = int(next((os.environ[name] for name in _RANK_VARIABLES if name in os.environ), 0))
+    name = f"worker {rank}" if rank < int(workers) else f"ps {rank - int(workers)}"
+    output: Any = subprocess.PIPE if style == "tagged" else None
+    if log_dir:
+        os.makedirs(log_dir, exist_ok=True)
+        output = open(os.path.join(log_dir, name.replace(" ", "-") + ".log"), "ab")
+
+    def prepare() -> None:
+        end_with_parent(signal.SIGKILL)
+        for disguise in DISGUISES.values():
+            signal.signal(disguise, signal.SIG_IGN)
+
+    # Launchers signal the whole process group, so the script gets those without our help.
+    for number in DISGUISES:
+        signal.signal(number, lambda *_: None)
+    # The launcher may talk to MPI through a descriptor that we have inherited.
+    script = subprocess.Popen(
+        program, stdout=output, stderr=output, close_fds=False, preexec_fn=prepare
+    )
+    for number, disguise in DISGUISES.items():
+        signal.signal(disguise, lambda *_, number=number: script.send_signal(number))
+    copiers = [
+        threading.Thread(target=_copy_tagged, args=(pipe, fd, f"[{name}] ".encode()), daemon=True)
+        for fd, pipe in [(1, script.stdout), (2, script.stderr)]
+        if pipe is not None
+    ]
+    for copier in copiers:
+        copier.start()
+    status = script.wait()
+    for copier in copiers:
+        copier.join(2)  # A child of the script may still hold the pipe.
+    if status:
+        how = f"exited with status {status}"
+        with contextlib.suppress(ValueError):
+            how = f"was killed by {signal.Signals(-status).name}"
+        where = f"; see {output.name}" if log_dir else ""
+        os.write(2, os.fsencode(f"graphsync run: {name} {how}{where}\n"))
+    return shell_status(status)
+
+
+if __name__ == "__main__":
+    os._exit(main())

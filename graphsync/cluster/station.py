@@ -1,0 +1,83 @@
+"""This task's TensorFlow server, and the Session configs that go with it."""
+
+from __future__ import annotations
+
+import socket
+from typing import Any, Sequence
+
+from graphsync.cluster import addresses, gpus, host, server
+from graphsync.cluster.layout import Layout
+from graphsync.errors import SetupError
+from graphsync.options import Options
+from graphsync.tf_compat import tf
+
+
+class Station:
+    """What this task has of its host: a share of the cores, a card, and perhaps a server."""
+
+    def __init__(self, layout: Layout, options: Options, seats: Sequence[host.Seat]) -> None:
+        """`seats` has every task's, workers first."""
+        self._layout, self._options = layout, options
+        self._server: Any = None
+        self._port: socket.socket | None = None
+        self._gpu_options = tf.GPUOptions()
+        self.take_seat(seats)
+
+    def take_seat(self, seats: Sequence[host.Seat]) -> None:
+        rank, workers = self._layout.rank, seats[: len(self._layout.workers)]
+        self.local_rank, self.local_size = 0, 1
+        self._cores: float | None = None
+        self._cards = 0
+        if rank is not None and len(workers) > 1:
+            neighbours = [r for r, seat in enumerate(workers) if seat.host == workers[rank].host]
+            self.local_rank, self.local_size = neighbours.index(rank), len(neighbours)
+            self._cores = host.cores_for(workers[rank], workers)
+            self._cards = len(workers[rank].cards)
+
+    def configure(self, config: Any) -> Any:
+        """Fills in what the user has left open."""
+        if self._cores is not None:
+            share = max(1, int(self._cores))
+            config.intra_op_parallelism_threads = config.intra_op_parallelism_threads or share
+            # Legacy input code blocks in ops, and with one thread would wait for itself.
+            config.inter_op_parallelism_threads = config.inter_op_parallelism_threads or max(
+                2, share
+            )
+        if self._layout.me in self._layout.ps:
+            config.device_count["GPU"] = 0
+        if self._server is not None and not config.gpu_options.visible_device_list:
+            config.gpu_options.visible_device_list = self._gpu_options.visible_device_list
+        gpus.assign(config, self._cards, self.local_rank, self.local_size)
+        if self._server is None:
+            self._gpu_options.CopyFrom(config.gpu_options)  # They count only on the Server.
+        elif self._cards:
+            fixed = self._gpu_options.visible_device_list
+            gpus.check_same_cards(config.gpu_options.visible_device_list, fixed)
+        return config
+
+    def reserve_port(self) -> int:
+        self._port = addresses.reserve_port()
+        return self._port.getsockname()[1]
+
+    def target(self) -> str:
+        """Starts the server if need be. That is put off, as the script may yet choose a card."""
+        layout = self._layout
+        if self._server is None:
+            if layout.tasks == [layout.me] and not layout.addresses:
+                layout.addresses = {layout.me: f"127.0.0.1:{self.reserve_port()}"}
+            if layout.me not in layout.addresses or layout.me not in layout.tasks:
+                raise SetupError(f"{layout.me} has no TensorFlow server")
+            config = self.configure(tf.ConfigProto(gpu_options=self._gpu_options))
+            if self._cards:
+                # It must stand in the Server's config, and with /replica:0, or all workers hang.
+                config.experimental.collective_group_leader = layout.workers[0].device
+            options = self._options
+            self._server = server.start_server(
+                layout, config, options.extra_hosts, options.timeout_secs
+            )
+            if self._port is not None:
+                self._port.close()
+            if self._cards:
+                server.set_marker(layout, self.target())
+        target = self._server.target
+        return target.decode() if isinstance(target, bytes) else target

@@ -1,0 +1,91 @@
+"""Joining the job, ranks, and the probes of Horovod's build."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib.util
+import sys
+from typing import Any
+
+import graphsync as gs
+from graphsync import is_initialized, job, local_rank, local_size, rank, size
+from graphsync.cluster import gpus, launcher, world
+from graphsync.horovod.absent import refuse_process_set
+from graphsync.log import logger
+from graphsync.tf_compat import tf
+
+__all__ = [
+    *("init", "shutdown", "is_initialized", "rank", "size", "local_rank", "local_size"),
+    *("cross_rank", "cross_size", "is_homogeneous", "mpi_enabled", "mpi_threads_supported"),
+    *("mpi_built", "gloo_enabled", "gloo_built", "nccl_built", "ddl_built", "ccl_built"),
+    *("cuda_built", "rocm_built"),
+]
+
+_places: list[tuple[int, int]] = []  # Every worker's local rank and local size.
+
+
+def init(comm: Any = None, process_sets: Any = None) -> None:
+    """Joins the job. `comm` is an mpi4py communicator, or a list of the ranks to work with."""
+    refuse_process_set(process_sets)
+    if not is_initialized():
+        if _places:  # Horovod can start again after shutdown.
+            job.forget()
+        if isinstance(comm, (list, tuple)):
+            everyone = world.start_mpi().COMM_WORLD
+            comm = everyone.Create_group(everyone.Get_group().Incl(comm)) if comm else None
+        # These scripts make Sessions of their own, in which NCCL cannot run.
+        gs.init(0, backend="host", comm=comm)
+        if size() > 1 and rank() == 0 and gpus.visible():
+            logger.warning(
+                "graphsync: the Horovod stand-in reduces gradients through the host. For NCCL, "
+                "use graphsync.init, graphsync.DistributedOptimizer and graphsync.Session."
+            )
+        if job.current().is_alone and "mpi4py" in sys.modules:
+            _mpi()  # The script may have left it to us to start MPI.
+    elif _places:
+        return
+    _places[:] = gs.allgather_object((local_rank(), local_size()))
+
+
+def _mpi() -> Any:
+    is_child = job.current().is_alone and launcher.environment_is_claimed()
+    with contextlib.suppress(gs.SetupError):
+        return None if is_child else world.start_mpi()
+    return None
+
+
+def cross_rank() -> int:
+    """This worker's number among those of the same local rank: in effect, its host's."""
+    return sum(place == local_rank() for place, _ in _places[: rank()])
+
+
+def cross_size() -> int:
+    return sum(place == local_rank() for place, _ in _places)
+
+
+def is_homogeneous() -> bool:
+    return all(count == local_size() for _, count in _places)
+
+
+def mpi_enabled() -> bool:
+    return _mpi() is not None
+
+
+def mpi_threads_supported() -> bool:
+    mpi = _mpi()
+    return mpi is not None and bool(mpi.Query_thread() == mpi.THREAD_MULTIPLE)
+
+
+def mpi_built() -> bool:
+    return "mpi4py" in sys.modules or importlib.util.find_spec("mpi4py") is not None
+
+
+def cuda_built() -> bool:
+    return bool(tf.test.is_built_with_cuda())
+
+
+def _not_built() -> bool:
+    return False
+
+
+gloo_enabled = gloo_built = nccl_built = ddl_built = ccl_built = rocm_built = _not_built

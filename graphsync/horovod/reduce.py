@@ -1,0 +1,72 @@
+"""allreduce and grouped_allreduce."""
+
+from __future__ import annotations
+
+from typing import Any, Sequence
+
+import graphsync as gs
+from graphsync.horovod import mpi_ops
+from graphsync.horovod.absent import refuse_process_set
+from graphsync.horovod.compression import Compression
+from graphsync.tf_compat import tf
+
+
+def allreduce(
+    tensor: Any,
+    average: bool | None = None,
+    device_dense: str = "",
+    device_sparse: str = "",
+    compression: Any = Compression.none,
+    op: int | None = None,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+    name: str | None = None,
+    process_set: Any = None,
+    ignore_name_scope: bool = False,
+) -> Any:
+    """The average, unless `op` or `average=False` says otherwise. The devices are ignored."""
+    return grouped_allreduce(
+        *([tensor], average, device_dense, device_sparse, compression, op),
+        *(prescale_factor, postscale_factor, process_set, ignore_name_scope, name),
+    )[0]
+
+
+def grouped_allreduce(
+    tensors: Sequence[Any],
+    average: bool | None = None,
+    device_dense: str = "",
+    device_sparse: str = "",
+    compression: Any = Compression.none,
+    op: int | None = None,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+    process_set: Any = None,
+    ignore_name_scope: bool = False,
+    name: str | None = None,
+) -> list[Any]:
+    refuse_process_set(process_set)
+    if op is not None and average is not None:
+        raise ValueError("op supersedes average: pass only one of them")
+    if op is None:
+        op = mpi_ops.Average if average or average is None else mpi_ops.Sum
+    results = list(tensors)
+    dense = {}
+    for index, tensor in enumerate(results):
+        if isinstance(tensor, tf.IndexedSlices):
+            results[index] = _gather_rows(tensor, op, prescale_factor * postscale_factor, name)
+        else:
+            dense[index] = compression.compress(tf.convert_to_tensor(tensor))
+    if dense:
+        sent = [tensor for tensor, _ in dense.values()]
+        totals = mpi_ops.reduce_dense(sent, name, op, prescale_factor, postscale_factor)
+        for (index, (_, context)), total in zip(dense.items(), totals):
+            results[index] = compression.decompress(total, context)
+    return results
+
+
+def _gather_rows(slices: tf.IndexedSlices, op: int, factor: float, name: str | None) -> Any:
+    if op not in (mpi_ops.Average, mpi_ops.Sum):
+        raise NotImplementedError("Min and Max need a dense tensor: use tf.convert_to_tensor")
+    values, indices = gs.allgather([slices.values, slices.indices], name=name or "Horovod")
+    factor /= gs.size() if op == mpi_ops.Average else 1
+    return tf.IndexedSlices(mpi_ops.scale(values, factor), indices, slices.dense_shape)

@@ -1,0 +1,51 @@
+"""Broadcasting variables and objects."""
+
+from __future__ import annotations
+
+from typing import Any, Iterable
+
+import graphsync as gs
+from graphsync.horovod.absent import refuse_process_set
+from graphsync.tf_compat import Operation, Variable, tf
+
+
+def broadcast_variables(
+    variables: Iterable[Variable], root_rank: int, process_set: Any = None, inplace: bool = False
+) -> Operation:
+    refuse_process_set(process_set)
+    return gs.broadcast_variables(variables, root_rank, name="Horovod")
+
+
+def broadcast_global_variables(root_rank: int) -> Operation:
+    return gs.broadcast_variables(None, root_rank, name="Horovod")
+
+
+class BroadcastGlobalVariablesHook(tf.train.SessionRunHook):
+    def __init__(self, root_rank: int, device: str = "") -> None:
+        self.root_rank, self.device = root_rank, device
+        self.bcast_op: Operation = None
+
+    def begin(self) -> None:
+        if self.bcast_op is None or self.bcast_op.graph is not tf.get_default_graph():
+            self.bcast_op = broadcast_global_variables(self.root_rank)
+
+    def after_create_session(self, session: Any, coord: Any) -> None:
+        session.run(self.bcast_op)
+
+
+def broadcast_object(
+    obj: Any,
+    root_rank: int = 0,
+    session: Any = None,
+    name: str | None = None,
+    process_set: Any = None,
+) -> Any:
+    refuse_process_set(process_set)
+    return gs.broadcast_object(obj, root_rank)
+
+
+def allgather_object(
+    obj: Any, session: Any = None, name: str | None = None, process_set: Any = None
+) -> list[Any]:
+    refuse_process_set(process_set)
+    return gs.allgather_object(obj)

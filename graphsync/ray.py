@@ -1,0 +1,139 @@
+"""`init` for your own Ray actors, with no MPI. Needs the `ray` extra."""
+
+from __future__ import annotations
+
+import time
+import uuid
+from typing import Any
+
+from graphsync import job
+from graphsync.cluster.addresses import reserve_port
+from graphsync.cluster.layout import Layout
+from graphsync.errors import SetupError
+from graphsync.log import Patience
+from graphsync.options import Options, check_whole
+from graphsync.transport import reports
+
+__all__ = ["init"]
+
+_joined_with: Any = None
+
+
+def init(rank: int, size: int, *, group: str = "default", **init_options: Any) -> None:
+    """Joins this actor to a job, and blocks until all `size` actors of the group have joined.
+
+    Start all the calls before waiting for any: `ray.get([a.setup.remote() for a in actors])`.
+
+    Args:
+        rank: This actor's number in the group, from 0.
+        size: How many actors the group has. With `num_ps`, the last ones are ps tasks.
+        group: Tells groups apart that form at the same time. A name can be used again.
+        **init_options: For `graphsync.init`.
+    """
+    global _joined_with
+    check_whole("size", size, 1)
+    check_whole("rank", rank, 0, size - 1)
+    for name in {"comm", "cluster", "job_name", "task_index", "block_ps"} & set(init_options):
+        raise TypeError(f"graphsync.ray.init sets {name} itself")
+    options = Options(**init_options)
+    num_ps = check_whole("num_ps", options.num_ps or 0, 0, size - 1)
+    if job.is_initialized():
+        if _joined_with != (rank, size, group, options):
+            raise SetupError("this actor is in a job already, and a process joins only one")
+        return
+    with reserve_port() as holder:
+        places = _meet(rank, size, group, holder.getsockname()[1], options.timeout_secs)
+        one_host = len({host for host, _ in places}) == 1
+        layout = Layout.numbered(rank, size, num_ps)
+        layout.addresses = {
+            task: f"{'127.0.0.1' if one_host else host}:{port}"
+            for task, (host, port) in zip(layout.tasks, places)
+        }
+        me = layout.me
+        job.init(
+            cluster=layout.jobs(),
+            job_name=me.job,
+            task_index=me.number,
+            block_ps=False,
+            **init_options,
+        )
+    _joined_with = (rank, size, group, options)
+
+
+def _meet(rank: int, size: int, group: str, port: int, timeout_secs: float | None) -> list[Any]:
+    """Every actor's host and port."""
+    try:
+        import ray
+    except ImportError as error:
+        raise SetupError("graphsync.ray needs Ray: pip install ray") from error
+    if not ray.is_initialized():
+        raise SetupError("call graphsync.ray.init inside a Ray actor")
+    entry = (uuid.uuid4().hex, size, (ray.util.get_node_ip_address(), port))
+    patience = Patience(timeout_secs)
+    lobby, absent = None, list(range(size))
+    while True:
+        try:
+            if lobby is None:
+                lobby_class: Any = ray.remote(num_cpus=0)(_lobby_class())
+                lobby = lobby_class.options(name=f"graphsync {group}", get_if_exists=True).remote()
+            state, answer = ray.get(lobby.visit.remote(rank, *entry), timeout=10)
+        except ray.exceptions.GetTimeoutError:
+            state, answer = "waiting", absent
+        except ray.exceptions.RayActorError:  # It ends with the actor that made it.
+            lobby, state, answer = None, "waiting", absent
+        if state == "complete":
+            _lobbies.append(lobby)  # The others may not have had their answer yet.
+            return answer
+        if state == "refused":
+            raise SetupError(f'in Ray group "{group}", {answer}')
+        absent = answer
+        patience.check(
+            f'{reports.name_workers(absent)} of Ray group "{group}" to call graphsync.ray.init '
+            "(are all the calls started, and has the cluster room for all actors?)".__str__
+        )
+        time.sleep(0.05)
+
+
+_lobbies: list[Any] = []
+
+
+def _lobby_class() -> type:
+    """Defined in here so that Ray sends its code, and its process need not import TensorFlow."""
+
+    class Lobby:
+        def __init__(self) -> None:
+            self.waiting: dict[int, dict[str, Any]] = {}
+            self.answers: dict[str, list[Any]] = {}
+            self.first_visit: dict[str, float] = {}
+
+        def visit(self, rank: int, token: str, size: int, place: Any) -> tuple[str, Any]:
+            if token in self.answers:
+                return "complete", self.answers[token]
+            now = time.monotonic()
+            came = self.first_visit.setdefault(token, now)
+            # Whoever has stopped asking has died or given up.
+            self.waiting = {r: w for r, w in self.waiting.items() if now - w["seen"] < 3}
+            for other_rank, other in self.waiting.items():
+                if other["token"] != token and (other_rank == rank or other["size"] != size):
+                    if other["seen"] < came:
+                        return "waiting", [other_rank]
+                    if other_rank == rank:
+                        return "refused", f"two actors claim rank {rank}"
+                    return "refused", f"the actors disagree on its size: {other['size']} or {size}"
+            self.waiting[rank] = {
+                "token": token,
+                "size": size,
+                "place": place,
+                "seen": now,
+                "came": came,
+            }
+            latest = max(w["came"] for w in self.waiting.values())
+            alive = {r for r, w in self.waiting.items() if w["seen"] >= latest}
+            if len(alive) < size:
+                return "waiting", sorted(set(range(size)) - alive)
+            places = [self.waiting[r]["place"] for r in range(size)]
+            self.answers.update((w["token"], places) for w in self.waiting.values())
+            self.waiting = {}
+            return "complete", places
+
+    return Lobby

@@ -1,0 +1,160 @@
+"""graphsync run and graphsync doctor."""
+
+import contextlib
+import io
+import json
+import os
+import random
+import shlex
+import signal
+from pathlib import Path
+
+import support
+import tensorflow.compat.v1 as tf
+from absl.testing import parameterized
+
+import graphsync as gs
+from graphsync import testing
+from graphsync.cli import hosts, task
+from graphsync.cli.main import main
+
+ECHO = support.PROGRAMS / "echo.py"
+
+
+def graphsync(*words):
+    return support.python("-m", "graphsync", *words)
+
+
+def in_process(*words):
+    text = io.StringIO()
+    with contextlib.redirect_stdout(text), contextlib.redirect_stderr(text):
+        return main([str(word) for word in words]), text.getvalue()
+
+
+class RunTest(support.TestCase):
+    @parameterized.parameters(signal.SIGTERM, signal.SIGINT)
+    def test_arguments_tags_and_signals(self, number):
+        words = [
+            "wait",
+            "-n",
+            "9",
+            ":",
+            "--mca",
+            "a",
+            "b",
+            "",
+            "two words",
+            "$(echo x); *",
+            "'\"\n",
+            "é",
+            "--",
+        ]
+        with support.Process(graphsync("run", "-n", 3, "--num-ps", 1, ECHO, *words)) as process:
+            process.wait_for("to stderr", 3)
+            process.popen.send_signal(number)
+            output = process.wait(30).output
+        for name in ("worker 0", "worker 1", "ps 0"):
+            self.assertIn(f"[{name}] of 3, 1 ps: {json.dumps(words)}\n", output)
+            self.assertIn(f"[{name}] saved after {number.name}\n", output)
+
+    def test_a_log_for_each_task(self):
+        folder = Path(self.create_tempdir(), "my logs")
+        script = support.ROOT / "launchers" / "one_host.sh"
+        output = support.run([script, 2, "--log-dir", folder, ECHO]).succeeded()
+        self.assertNotIn("to stderr", output)
+        for name in ("worker-0.log", "worker-1.log"):
+            self.assertEqual((folder / name).read_text(), "of 2, None ps: []\nto stderr\n")
+
+    def test_restarts_end_with_the_weights_of_an_unbroken_run(self):
+        folder = self.create_tempdir().full_path
+        words = [
+            "run",
+            "-n",
+            3,
+            "--num-ps",
+            1,
+            "--max-restarts",
+            2,
+            support.PROGRAMS / "restartable.py",
+        ]
+        output = support.run(graphsync(*words, folder), 300).succeeded()
+        self.assertRegex(output, r"(?s)step 0.*restart 1 of 2.*step 2.*restart 2 of 2.*step 6")
+        w, velocity = 1.0, 0.0
+        for step in range(10):
+            velocity = 0.5 * velocity + 2 * w - step
+            w -= 0.1 * velocity
+        self.assertClose(tf.train.load_variable(folder, "w"), w)
+
+    def test_a_dry_run_prints_a_command_that_works(self):
+        status, text = in_process("run", "-np", 2, "--dry-run", "--no-tag", ECHO, "a b")
+        self.assertEqual(status, 0)
+        self.assertEqual(support.run(["env", *shlex.split(text)]).succeeded().count('["a b"]'), 2)
+
+    @parameterized.parameters(
+        (["-n", 2], "name the script"),
+        (["-n", 2, "missing.py"], "no script 'missing.py'"),
+        ([ECHO], "how many"),
+        (["-n", 1, "--num-ps", 1, ECHO], "-n 2 or more"),
+        (["-n", 3, "-H", "a:1,b:1", ECHO], "2 slots"),
+        (["-H", "a;reboot", ECHO], "not 'a;reboot'"),
+        (["--hostfile", "missing", ECHO], "cannot read the hostfile missing"),
+        (["-n", 1, "--mpirun", "nonesuch", ECHO], "found no nonesuch"),
+    )
+    def test_mistakes_are_named(self, words, message):
+        status, text = in_process("run", "--dry-run", *words)
+        self.assertEqual(status, 2)
+        self.assertIn(message, text)
+
+    def test_any_argument_survives_encoding(self):
+        choices = random.Random(0)
+        for _ in range(500):
+            word = os.fsdecode(
+                bytes(choices.randrange(1, 256) for _ in range(choices.randrange(9)))
+            )
+            self.assertRegex(task.encode(word), r"^\+[\w%/=,@.~-]*$")
+            self.assertEqual(task._decode(task.encode(word)), word)
+
+
+class HostsTest(support.TestCase):
+    @parameterized.parameters(
+        b"a slots=2\nb slots=1\n",
+        b"a:2\nb:1",
+        b"a\na\nb 1\n",
+        b"\xef\xbb\xbf# GPUs\r\n\r\n  a\tslots = 2 max_slots=4 # new\r\nb slots=1\r\nc slots=0\r\n",
+        "a:2\r\nb:1\r\n".encode("utf-16"),
+    )
+    def test_hostfiles(self, content):
+        path = self.create_tempfile(content=content, mode="wb").full_path
+        self.assertEqual(hosts.spread(hosts.from_file(path), None), {"a": 2, "b": 1})
+
+    def test_a_wrong_line_is_named(self):
+        path = self.create_tempfile(content="a\n-oProxyCommand=x\n").full_path
+        self.assertRaisesRegex(gs.SetupError, "line 2", hosts.from_file, path)
+
+    def test_spreading(self):
+        self.assertEqual(hosts.spread(hosts.from_text("a, b"), 5), {"a": 3, "b": 2})
+        self.assertEqual(hosts.spread(hosts.from_text("a:4,b:4,c:4"), 5), {"a": 4, "b": 1})
+
+
+class DoctorTest(support.TestCase):
+    def test_a_healthy_machine(self):
+        status, text = in_process("doctor")
+        self.assertEqual(status, 0, text)
+        for backend in ("shm", "mpi", "grpc"):
+            self.assertRegex(text, rf"ok +{backend} job +2 workers, right sum, [\d.]+ GB/s")
+
+    def test_a_launcher_that_does_not_match(self):
+        fake = Path(self.create_tempdir(), "mpirun")
+        fake.write_text(
+            '#!/bin/sh\n[ "$1" = --version ] && exec echo HYDRA 4.0\nshift 2; "$@"; "$@"\n'
+        )
+        fake.chmod(0o755)
+        status, text = in_process("doctor", "--mpirun", fake)
+        self.assertEqual(status, 1)
+        self.assertRegex(
+            text, r"FAIL +launcher .* does not match mpi4py.*\n +fix: +Use the mpirun of"
+        )
+
+
+if __name__ == "__main__":
+    testing.main()

@@ -1,0 +1,67 @@
+"""Runs jobs across hosts: the conformance tests, traffic, a ps; then ends as it is told to."""
+
+import os
+import signal
+import socket
+import sys
+import unittest
+from pathlib import Path
+
+sys.path.append(str(Path(__file__).resolve().parent.parent))
+import conformance_test
+import models
+import numpy as np
+import support
+import tensorflow.compat.v1 as tf
+from mpi4py import MPI
+
+import graphsync as gs
+
+
+def bytes_sent():
+    return int(Path("/proc/self/net/dev").read_text().split("eth0:")[1].split()[8])
+
+
+class TieredTest(conformance_test.ManyWorkers, support.TestCase):
+    backend = "mpi"
+    test_a_timeout_names_who_is_awaited = None  # Failing a job is for the end.
+
+    def setUp(self):
+        super().setUp()
+        support.rejoin()
+
+    def test_each_byte_crosses_once_each_way(self):
+        values = np.ones(4 << 20, np.float32)
+        gs.barrier()
+        before = bytes_sent()
+        gs.allreduce(values)
+        gs.barrier()
+        self.assertBetween((bytes_sent() - before) / values.nbytes, 0.95, 1.1)
+
+    def test_training_on_a_ps(self):
+        support.rejoin(num_ps=1, block_ps=False)
+        self.assertStartsWith(gs.cluster_spec().job_tasks("ps")[0], "10.77.0.2:")
+        if not gs.is_ps():
+            sgd = tf.train.GradientDescentOptimizer
+            models.assert_equals_one_process(
+                lambda x, ids, wrap: wrap(sgd(0.1)).minimize(models.embedding(x, ids))
+            )
+
+
+if sys.argv[1] == "conform":
+    result = unittest.TextTestRunner(failfast=True).run(
+        unittest.defaultTestLoader.loadTestsFromTestCase(TieredTest)
+    )
+    if not result.wasSuccessful():
+        sys.exit(1)
+    print(f"passed {result.testsRun} tests")
+support.rejoin(timeout_secs=4 if sys.argv[1] == "cut" else 60)
+place = f"{socket.gethostname()}, {gs.local_rank()} of {gs.local_size()}"
+print(f"on {place}, with {os.environ['GREETING']}")
+MPI.COMM_WORLD.Barrier()
+for step in range(10**6):
+    gs.allreduce(np.ones(100000))
+    if step == 5 and gs.rank() == gs.size() - 1:
+        print("training")
+        if sys.argv[1] == "conform":
+            os.kill(os.getpid(), signal.SIGKILL)
