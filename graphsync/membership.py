@@ -20,11 +20,12 @@ from graphsync.cluster.signals import StopSignals
 from graphsync.cluster.station import Station
 from graphsync.log import logger
 from graphsync.options import Options
-from graphsync.transport import choice, reports
+from graphsync.transport import choice, reports, timeline
 from graphsync.transport.base import Transport
 from graphsync.transport.engine import Engine
 from graphsync.transport.grpc import GrpcTransport
 from graphsync.transport.mpi import MpiTransport
+from graphsync.transport.tracing import Tracing
 from graphsync.transport.turns import Turnstile
 
 _ABORT_DELAY_SECS = 3  # For the failed script's own exit handlers.
@@ -59,6 +60,7 @@ class Job:
         self._world: world.World | None = None
         self._launched = False
         self._joined = False
+        self._tracing: Tracing | None = None
         self._queues: QueueCloser | None = None
 
     # Joining
@@ -197,7 +199,11 @@ class Job:
             if obstacle is None:
                 limit = options.deadlock_secs or options.timeout_secs
                 self.turnstile = Turnstile(self._engine, limit, self._stuck_in_nccl)
-        carrier = allgather(transport and transport.name)[0]  # Also: everyone is ready.
+        path = timeline.wanted_path() if layout.rank == 0 and size > 1 else None
+        carrier, path = allgather((transport and transport.name, path))[0]  # Also: all are ready.
+        if path is not None:
+            self._tracing = Tracing(path, layout, self._engine, self.mailbox)
+            allgather(None)
         self.backend = "nccl" if obstacle is None else carrier
         if layout.rank != 0:
             return
@@ -254,6 +260,10 @@ class Job:
                 f"this task is {self.layout.me}, and only workers take part in collectives"
             )
         return self._engine
+
+    @property
+    def reduces_in_place(self) -> bool:
+        return self._engine is not None and self._engine.transport.reduces_in_place
 
     @property
     def device(self) -> str:
@@ -317,6 +327,8 @@ class Job:
             self.failure = self.failure or failure
             if self._engine is not None:
                 self._engine.leave(failure)
+            if self._tracing is not None:
+                self._tracing.hand_in()
             if self.roster is not None:
                 self.roster.leave(self.failure)
 
@@ -370,7 +382,11 @@ class Job:
     def _mpi_ends(self) -> None:
         self.leave()
         if self._world is not None:
-            self._world.wait_for_all()
+            self._world.wait_for_all(None, self._after_all_have_ended)
+
+    def _after_all_have_ended(self, allgather: Callable[[Any], list[Any]]) -> None:
+        if self._tracing is not None:
+            self._tracing.gather(allgather)
 
     def _process_ends(self, status: int) -> None:
         if status and self._launched:
@@ -382,7 +398,9 @@ class Job:
                 self._host_until_the_end(self.roster)
             if self._world is not None:
                 # After a failure, a peer that does not follow us out is hung.
-                self._world.close(_STRAGGLER_SECS if self.failure else None)
+                self._world.close(
+                    _STRAGGLER_SECS if self.failure else None, self._after_all_have_ended
+                )
         except errors.Error as error:
             print(f"graphsync.{type(error).__name__}: {self.failure or error}", file=sys.stderr)
             world.abort_launch(1)
@@ -397,3 +415,5 @@ class Job:
             roster.wait_for_everyone()
         elif self.layout.me == self.layout.keeper and self.failure is None:
             roster.wait_for_everyone()
+        elif self.layout.rank == 0 and self._tracing is not None and self.failure is None:
+            roster.wait_for_workers()

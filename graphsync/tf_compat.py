@@ -14,6 +14,8 @@ from tensorflow.python.ops import resource_variable_ops, script_ops, variables
 __all__ = ["tf"]
 
 VERSION = tuple(int(part) for part in tf.__version__.split(".")[:2])
+# Whether PyFunc hands Python the tensors' own memory. On 1.15 it hands over copies.
+PY_FUNC_SHARES_INPUTS = VERSION >= (2, 15)
 TESTED_VERSIONS = [(1, 15), (2, 15), (2, 22)]
 
 # TensorFlow ships no type information; these say what is meant.
@@ -176,6 +178,12 @@ def order_loop_iterations() -> list[Tensor]:
             counters.append(graph.get_operations()[0].outputs[0])
         graph = getattr(graph, "outer_graph", None)
     return counters
+
+
+def is_at_top_level() -> bool:
+    """Whether ops are being built outside any cond, loop or function."""
+    graph = tf.get_default_graph()
+    return not graph.building_function and graph._get_control_flow_context() is None
 
 
 def can_capture_outer_tensors() -> bool:

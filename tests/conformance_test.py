@@ -1,7 +1,9 @@
 """What every transport must do. One set of tests runs on each."""
 
+import os
 import random
 import time
+from unittest import mock
 
 import numpy as np
 import support
@@ -282,6 +284,25 @@ class ShmPairTest(ManyWorkers, support.TestCase):
 @support.everywhere(workers=3)
 class ShmTest(ManyWorkers, support.TestCase):
     backend = "shm"
+
+
+class WithoutKernel(ManyWorkers):
+    backend = "shm"
+
+    def setUp(self):
+        super().setUp()
+        with mock.patch.dict(os.environ, GRAPHSYNC_KERNEL="0"):
+            support.rejoin()
+
+
+@support.everywhere(workers=2)
+class NumpyPairTest(WithoutKernel, support.TestCase):
+    pass
+
+
+@support.everywhere(workers=3)
+class NumpyTest(WithoutKernel, support.TestCase):
+    pass
 
 
 @support.everywhere(workers=3, backend="mpi")

@@ -74,8 +74,8 @@ def train_together(build, steps=4, fed=batch, config=None, before_step=lambda st
             return values
 
 
-def assert_equals_one_process(build, tolerance=2e-5, steps=4, **options):
-    alone, together = train_alone(build, steps), train_together(build, steps, **options)
+def assert_equals_one_process(build, tolerance=2e-5, steps=4, fed=batch, **options):
+    alone, together = train_alone(build, steps, fed), train_together(build, steps, fed, **options)
     assert sorted(together) == sorted(alone), (sorted(together), sorted(alone))
     for name, value in alone.items():
         np.testing.assert_allclose(together[name], value, tolerance, tolerance, err_msg=name)

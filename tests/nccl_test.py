@@ -59,11 +59,11 @@ class Reducing:
 
         events, begin, release = [], turns.Turn.begin, turns.Turnstile.release
         self.enter_context(
-            mock.patch.object(turns.Turn, "begin", lambda t: (events.append(t.key), begin(t)))
+            mock.patch.object(turns.Turn, "begin", lambda t: events.append(t.key) or begin(t))
         )
         self.enter_context(
             mock.patch.object(
-                turns.Turnstile, "release", lambda t: (events.append(None), release(t))
+                turns.Turnstile, "release", lambda t: events.append(None) or release(t)
             )
         )
         late = [tf.reshape(tf.py_func(dawdle, [], tf.float32), []) for _ in range(4)]

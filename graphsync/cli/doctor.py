@@ -20,7 +20,7 @@ from graphsync.cli import probe
 from graphsync.cluster import gpus
 from graphsync.cluster.mpirun import Mpirun, find_mpirun
 from graphsync.tf_compat import tf
-from graphsync.transport import segment, shm
+from graphsync.transport import kernel, segment, shm
 
 _TIMEOUT_SECS = 180
 # In a process of its own: MPI that fails to start takes the process with it.
@@ -62,7 +62,7 @@ def _examine(args: argparse.Namespace) -> Iterator[Finding]:
         f"NumPy {np.__version__}",
     )
     memory, cards = _shared_memory(), gpus.visible()
-    yield from (memory, _gpus(cards), _proxies())
+    yield from (memory, _kernel(), _gpus(cards), _proxies())
     try:
         mpirun = find_mpirun(args.mpirun)
     except graphsync.SetupError as error:
@@ -128,6 +128,11 @@ def _shared_memory() -> Finding:
         return Finding("shared memory", f"not usable: {error}", fix)
     free = shutil.disk_usage(segment.DIRECTORY).free >> 20
     return Finding("shared memory", f"{free:,} MB free in {segment.DIRECTORY}")
+
+
+def _kernel() -> Finding:
+    library, why = kernel.find()
+    return Finding("C kernel", f"in use: {why}" if library else f"NumPy does its work, as {why}")
 
 
 def _gpus(cards: Sequence[str]) -> Finding:

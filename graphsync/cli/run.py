@@ -9,6 +9,8 @@ import shlex
 import signal
 import subprocess
 import sys
+import tempfile
+import time
 from typing import Any
 
 from graphsync.cli import hosts, task
@@ -21,6 +23,7 @@ from graphsync.options import NUM_PS_VARIABLE
 _NOT_FORWARDED = re.compile(
     r"HOSTNAME|HOST|PWD|OLDPWD|SHLVL|_|DISPLAY|TMPDIR|(SSH|XDG|SLURM|OMPI|PMIX?|PRTE|HYDRA)_.*"
 )
+_AFTER_FAILURE_SECS = 10
 _STAND_IN = os.path.join(os.path.dirname(os.path.dirname(__file__)), "horovod", "stand_in")
 
 
@@ -149,16 +152,29 @@ class _Supervisor:
                 signal.signal(number, self._forward)
 
     def launch(self, command: list[str], settings: dict[str, str]) -> int:
-        # In a session of its own, so that Ctrl-C reaches it only through us.
-        self._process = subprocess.Popen(
-            command,
-            env={**os.environ, **settings},
-            start_new_session=True,
-            preexec_fn=lambda: task.end_with_parent(signal.SIGTERM),
-        )
-        if self.signalled:
-            self._process.terminate()
-        return task.shell_status(self._process.wait())
+        with tempfile.TemporaryDirectory(prefix="graphsync-") as folder:
+            flag = os.path.join(folder, "failed")
+            # In a session of its own, so that Ctrl-C reaches it only through us.
+            self._process = process = subprocess.Popen(
+                command,
+                env={**os.environ, **settings, task.FAILURE_FLAG: flag},
+                start_new_session=True,
+                preexec_fn=lambda: task.end_with_parent(signal.SIGTERM),
+            )
+            if self.signalled:
+                process.terminate()
+            while process.poll() is None and not os.path.exists(flag):
+                time.sleep(0.1)
+        try:
+            process.wait(_AFTER_FAILURE_SECS)
+        except subprocess.TimeoutExpired:
+            # It waits for a host that it cannot reach, for as long as TCP keeps trying.
+            print(
+                "graphsync run: a task has failed and mpirun has not ended; killing it",
+                file=sys.stderr,
+            )
+            os.killpg(process.pid, signal.SIGKILL)
+        return task.shell_status(process.wait())
 
     def _forward(self, number: int, _: Any) -> None:
         is_first, self.signalled = not self.signalled, True

@@ -19,6 +19,9 @@ from typing import IO, Any
 # Open MPI follows SIGTERM and SIGINT with SIGKILL a second later, but just relays these two.
 DISGUISES = {signal.SIGTERM: signal.SIGUSR1, signal.SIGINT: signal.SIGUSR2}
 
+# A file that a failed task creates for `graphsync run`, if that is on the same host.
+FAILURE_FLAG = "GRAPHSYNC_FAILURE_FLAG"
+
 _RANK_VARIABLES = ("OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK", "MV2_COMM_WORLD_RANK")
 _SET_PARENT_DEATH_SIGNAL = 1
 
@@ -84,6 +87,9 @@ def main() -> int:
     for copier in copiers:
         copier.start()
     status = script.wait()
+    if status:
+        with contextlib.suppress(KeyError, OSError):
+            open(os.environ[FAILURE_FLAG], "w").close()
     for copier in copiers:
         copier.join(2)  # A child of the script may still hold the pipe.
     if status:

@@ -20,7 +20,7 @@ class Station:
         self._layout, self._options = layout, options
         self._server: Any = None
         self._port: socket.socket | None = None
-        self._gpu_options = tf.GPUOptions()
+        self._devices = tf.ConfigProto()  # The options that count only on the Server.
         self.take_seat(seats)
 
     def take_seat(self, seats: Sequence[host.Seat]) -> None:
@@ -46,12 +46,14 @@ class Station:
         if self._layout.me in self._layout.ps:
             config.device_count["GPU"] = 0
         if self._server is not None and not config.gpu_options.visible_device_list:
-            config.gpu_options.visible_device_list = self._gpu_options.visible_device_list
+            config.gpu_options.visible_device_list = self._devices.gpu_options.visible_device_list
         gpus.assign(config, self._cards, self.local_rank, self.local_size)
         if self._server is None:
-            self._gpu_options.CopyFrom(config.gpu_options)  # They count only on the Server.
+            self._devices = tf.ConfigProto(
+                gpu_options=config.gpu_options, device_count=config.device_count
+            )
         elif self._cards:
-            fixed = self._gpu_options.visible_device_list
+            fixed = self._devices.gpu_options.visible_device_list
             gpus.check_same_cards(config.gpu_options.visible_device_list, fixed)
         return config
 
@@ -67,7 +69,7 @@ class Station:
                 layout.addresses = {layout.me: f"127.0.0.1:{self.reserve_port()}"}
             if layout.me not in layout.addresses or layout.me not in layout.tasks:
                 raise SetupError(f"{layout.me} has no TensorFlow server")
-            config = self.configure(tf.ConfigProto(gpu_options=self._gpu_options))
+            config = self.configure(self._devices)
             if self._cards:
                 # It must stand in the Server's config, and with /replica:0, or all workers hang.
                 config.experimental.collective_group_leader = layout.workers[0].device

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import sys
 import time
-from typing import Any
+from typing import Any, Callable
 
 from graphsync.cluster.launcher import Launcher
 from graphsync.errors import SetupError
@@ -87,16 +87,20 @@ class World:
         key = self._mpi.Comm.Create_keyval(delete_fn=lambda *_: callback())
         self._mpi.COMM_SELF.Set_attr(key, True)
 
-    def wait_for_all(self, timeout_secs: float | None = None) -> None:
-        """MPI_Finalize would wait for the other ranks too, but at the cost of a core."""
+    def wait_for_all(self, timeout_secs: float | None, then: Callable[[Any], None]) -> None:
+        """MPI_Finalize would wait for the other ranks too, but at the cost of a core.
+
+        `then` gets an allgather, for last words.
+        """
         if not self._closed:
             self._closed = True
             patience = None if timeout_secs is None else Patience(timeout_secs)
             _wait(self._comm.Ibarrier(), patience, "end")
+            then(self._comm.allgather)
 
-    def close(self, timeout_secs: float | None) -> None:
+    def close(self, timeout_secs: float | None, then: Callable[[Any], None]) -> None:
         if not self._mpi.Is_finalized():
-            self.wait_for_all(timeout_secs)
+            self.wait_for_all(timeout_secs, then)
             if _started_by_us:
                 self._mpi.Finalize()
 

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-from typing import Any, Callable, Sequence
+from typing import Any, Callable, Collection, Sequence
 
 import numpy as np
 
-from graphsync import job
-from graphsync.graph import bridge, provenance
+from graphsync import job, tf_compat
+from graphsync.graph import bridge, provenance, variables
 from graphsync.graph.operands import Operands, with_gradient
 from graphsync.options import check_choice
 from graphsync.tf_compat import Tensor, tf
 from graphsync.transport import arrays
 from graphsync.transport.reduce import Reduce, ReducePlan
 from graphsync.transport.request import Request
+
+_OWN_BYTES = 1 << 16
 
 
 def allreduce(value: Any, op: str = "mean", *, name: str | None = None) -> Any:
@@ -44,6 +46,29 @@ def allreduce(value: Any, op: str = "mean", *, name: str | None = None) -> Any:
     return operands.like_given(results)
 
 
+def _is_worth_owning(tensor: Tensor) -> bool:
+    return (
+        tf_compat.PY_FUNC_SHARES_INPUTS
+        and job.current().reduces_in_place
+        and not tf_compat.is_eager_outside()
+        and tensor.dtype.is_floating
+        and variables.size_of(tensor) >= _OWN_BYTES
+    )
+
+
+def _owned(tensor: Tensor) -> Tensor:
+    """The same values, in memory that nothing else uses, and so that we may overwrite.
+
+    A scatter takes over its input's buffer if it holds the only reference, and copies otherwise.
+    This one has no indices. They come from a random op, so that Grappler can neither turn the
+    result into a constant nor merge it with a twin.
+    """
+    with tf_compat.placed_on(job.current().cpu_device), tf.name_scope("graphsync_own"):
+        nowhere = tf.raw_ops.RandomUniformInt(shape=[0, 1], minval=0, maxval=1, seed=1)
+        nothing = tf.zeros([0, *tensor.shape.as_list()[1:]], tensor.dtype.base_dtype)
+        return tf.tensor_scatter_nd_update(tf.stop_gradient(tensor), nowhere, nothing)
+
+
 def check_dtype(dtype: Any, op: str) -> None:
     if isinstance(dtype, tf.DType):
         usable = dtype.is_numpy_compatible and not dtype.is_quantized
@@ -62,7 +87,7 @@ def check_dtype(dtype: Any, op: str) -> None:
         raise TypeError(f"complex numbers have no order, so they have no {op}")
 
 
-def request_maker(op: str) -> bridge.MakeRequest:
+def request_maker(op: str, ours: Collection[int] = ()) -> bridge.MakeRequest:
     """Makes the requests of one op, and keeps their plan while the shapes stay the same."""
     member = job.current()
     last: ReducePlan | None = None
@@ -71,7 +96,7 @@ def request_maker(op: str) -> bridge.MakeRequest:
         nonlocal last
         plan = last
         if plan is None or plan.shapes != [value.shape for value in values]:
-            plan = last = ReducePlan(values, op, member.engine.transport.fuse_bytes)
+            plan = last = ReducePlan(values, op, member.engine.transport.fuse_bytes, ours)
         return Reduce(plan, values)
 
     return make
@@ -87,9 +112,11 @@ def reduce_tensors(
     if job.current().size == 1:
         bridge.check_name(name)
         return [tf.stop_gradient(tensor) for tensor in tensors]
-    make = request_maker(op)
+    ours = {index for index, tensor in enumerate(tensors) if _is_worth_owning(tensor)}
+    make = request_maker(op, ours)
+    inputs = [_owned(tensor) if index in ours else tensor for index, tensor in enumerate(tensors)]
     dtypes = [tensor.dtype.base_dtype for tensor in tensors]
-    results = bridge.collective(kind, name, tensors, dtypes, lambda values: annotate(make(values)))
+    results = bridge.collective(kind, name, inputs, dtypes, lambda values: annotate(make(values)))
     for result, tensor in zip(results, tensors):
         result.set_shape(tensor.shape)
     return results

@@ -91,15 +91,20 @@ def collective_op(
     counters = tf_compat.order_loop_iterations()
     loops, wanted = len(counters), len(output_dtypes)
     recent: collections.deque[int] = collections.deque()
+    state_of().allreduce_ops += kind == "allreduce"
+    in_a_crowd = (
+        kind == "allreduce" and state_of().allreduce_ops > 1 and tf_compat.is_at_top_level()
+    )
 
     def start(run: float, *values: Any) -> tuple[int, np.ndarray]:
         _thread_state.kept  # noqa: B018
         request = make_request(
             [v if type(v) is np.ndarray else as_array(v) for v in values[loops:]]
         )
-        request.key = (key, *map(int, values[:loops])) if loops else key
+        request.key = (*key(), *map(int, values[:loops])) if loops else key()
         request.label, request.run = label, float(run)
-        member.engine.submit(request)
+        request.in_a_crowd = in_a_crowd
+        (member.engine.post if in_a_crowd else member.engine.submit)(request)
         ticket = next(_tickets)
         _requests[ticket] = request
         recent.append(ticket)
@@ -108,6 +113,11 @@ def collective_op(
             if oldest in _requests and _requests[oldest].run != request.run:
                 del _requests[oldest]
         return ticket, _FLAGS[not request.done]
+
+    def attend(ticket: int) -> np.ndarray:
+        request = _requests[int(ticket)]
+        member.engine.attend(request)
+        return _FLAGS[not request.done]
 
     def finish(ticket: int) -> list[np.ndarray] | None:
         request = _requests.pop(int(ticket))
@@ -120,6 +130,9 @@ def collective_op(
         ticket, pending = python_op(
             start, [marker, *counters, *inputs], [tf.int64, tf.bool]
         ).outputs
+        if in_a_crowd:
+            with tf.control_dependencies([_lull()]):
+                (pending,) = python_op(attend, [ticket], [tf.bool]).outputs
         ticket.set_shape([])
         pending.set_shape([])
         ticket = tf_compat.lowered_if(pending, ticket, *_waiting_functions())
@@ -163,13 +176,40 @@ def _run_marker() -> Tensor:
     return state.run_marker
 
 
+def _lull() -> Operation:
+    """An op that tends to run once everything else that is ready has.
+
+    TensorFlow starts independent ops in an order that differs from process to process, so among
+    hundreds of allreduces half would take the slow way of waiting. Posted first and attended to
+    afterwards, they find their partners at once. What follows an op that ran on a thread of its
+    own goes to the back of the inter-op queue. Only speed depends on that.
+    """
+    built = state_of().built
+    if "lull" not in built:
+        marker, graph = _run_marker(), tf.get_default_graph()
+        with graph.control_dependencies(None), graph.name_scope(None), graph.name_scope(
+            "graphsync_lull"
+        ):
+            no_ticket = tf.constant(0, tf.int64)
+            built["lull"] = tf.identity(
+                tf_compat.lowered_if(marker > 0, no_ticket, *_waiting_functions())
+            ).op
+    return built["lull"]
+
+
 def _wait(ticket: int) -> int:
-    _requests[int(ticket)].wait()
+    if ticket:
+        _requests[int(ticket)].wait()
     return ticket
 
 
 @functools.lru_cache(maxsize=None)
 def _waiting_functions() -> tuple[Any, Any]:
+    with tf.Graph().as_default():  # A function keeps the device scope that it is defined under.
+        return _define_waiting_functions()
+
+
+def _define_waiting_functions() -> tuple[Any, Any]:
     token = tf_compat.register_callback(_wait, _wait)
     element = {"output_types": [tf.int64], "output_shapes": [[]]}
 

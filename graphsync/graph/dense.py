@@ -9,8 +9,8 @@ from graphsync.graph.allreduce import reduce_tensors
 from graphsync.tf_compat import Tensor, tf
 from graphsync.transport.request import Request
 
-# A bucket starts as soon as its gradients exist, and is applied while it is still in cache.
-BUCKET_BYTES = 4 << 20
+# A bucket starts as soon as its gradients exist. Smaller ones overlap more, and wait more often.
+BUCKET_BYTES = 16 << 20
 # Below this, joining tensors in the graph costs less than handing each one to Python.
 FUSE_BYTES = 64 << 10
 

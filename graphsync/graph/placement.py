@@ -77,14 +77,25 @@ def _bytes(op: Operation) -> int:
     return variables.bytes_of(op.get_attr("dtype"), op.get_attr("shape"))
 
 
-def keep_unplaced_ops_here(graph: Graph) -> None:
-    """TensorFlow 1.15 gives an op that names no task to the first task, not to this one."""
-    here = tf.DeviceSpec.from_string(job.current().device)
+def keep_local_ops_here(graph: Graph) -> None:
+    """Makes ops that name no job mean this task, as they do in a Session without a server.
+
+    TensorFlow 1.15 would give them to the first task, and MirroredStrategy calls its own "task:0".
+    """
+    member = job.current()
+    here = tf.DeviceSpec.from_string(member.layout.me.device)
     for op in graph.get_operations():
-        if op.type in _VARIABLES or op.type in ("PyFunc", "If", "Timestamp"):
-            spec = tf.DeviceSpec.from_string(op.device)
-            if spec.job is None and op.colocation_groups() == [b"loc:@" + op.name.encode()]:
-                tf_compat.set_device(op, here.make_merged_spec(spec).to_string())
+        spec = tf.DeviceSpec.from_string(op.device)
+        holds_state = op.type in _VARIABLES or op.type in ("PyFunc", "If", "Timestamp")
+        if spec.job is None and (
+            spec.task == 0
+            or (
+                member.spans_tasks
+                and holds_state
+                and op.colocation_groups() == [b"loc:@" + op.name.encode()]
+            )
+        ):
+            tf_compat.set_device(op, spec.make_merged_spec(here).to_string())
 
 
 def describe_placement(graph: Graph | None = None) -> str:

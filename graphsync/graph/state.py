@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import collections
-from typing import Any
+import itertools
+from typing import Any, Callable
 
 from graphsync import job, tf_compat
 from graphsync.tf_compat import Graph, Tensor
@@ -14,21 +15,28 @@ class GraphState:
     def __init__(self) -> None:
         self.run_marker: Tensor | None = None
         self.has_collectives = False
+        self.allreduce_ops = 0
         self.origins: dict[tuple[Any, int], Any] = {}  # Collectives' outputs, by op and index.
         self.reduced_variables: set[str | None] = set()
         self.ps_bytes: collections.Counter[int] = collections.Counter()
         self.ps_variables = 0
         self.built: dict[Any, Any] = {}  # Ops that are built once, and found again by a key.
-        self._number: int | None = None
+        self._number = -1
         self._uses: collections.Counter[str | None] = collections.Counter()
 
-    def new_identity(self, name: str | None) -> bytes:
+    def new_identity(self, name: str | None) -> Callable[[], tuple[int, bytes]]:
         """A collective's key: its name, or else its graph; and how many came before it there."""
         self.has_collectives = True
         self._uses[name] += 1
-        if name is None and self._number is None:
+        place = digest((name, self._uses[name]))
+        if name is None and self._number < 0:
             self._number = next(job.current().graph_numbers)
-        return digest((self._number if name is None else name, self._uses[name]))
+        return lambda: (self._number if name is None else -1, place)
+
+    def renumber(self, number: int) -> None:
+        """For workers that know they hold the same graph, whatever others each has built."""
+        self._number = number
+        job.current().graph_numbers = itertools.count(number + 1)
 
 
 def state_of(graph: Graph | None = None) -> GraphState:

@@ -9,6 +9,7 @@ from __future__ import annotations
 from typing import Any, Sequence
 
 import graphsync as gs
+from graphsync.graph.operands import with_gradient
 from graphsync.horovod.absent import explain_absence as __getattr__  # noqa: F401
 from graphsync.horovod.absent import refuse_process_set
 from graphsync.horovod.basics import *  # noqa: F403
@@ -55,6 +56,12 @@ def _allreduce(
     return reduce_dense([tensor], name, op, prescale_factor, postscale_factor)[0]
 
 
+def _averaging_gradient(value: Any) -> Tensor:
+    """Horovod averages the workers' gradients of these two, where graphsync sums them."""
+    tensor = tf.convert_to_tensor(value)
+    return with_gradient([tensor], lambda: [tensor], lambda _, given: [given[0] / gs.size()])[0]
+
+
 def allgather(
     tensor: Tensor,
     name: str | None = None,
@@ -62,7 +69,7 @@ def allgather(
     process_set: Any = None,
 ) -> Tensor:
     refuse_process_set(process_set)
-    return gs.allgather(tf.convert_to_tensor(tensor), name=name or "Horovod")
+    return gs.allgather(_averaging_gradient(tensor), name=name or "Horovod")
 
 
 def broadcast(
@@ -73,4 +80,4 @@ def broadcast(
     process_set: Any = None,
 ) -> Tensor:
     refuse_process_set(process_set)
-    return gs.broadcast(tf.convert_to_tensor(tensor), root_rank, name=name or "Horovod")
+    return gs.broadcast(_averaging_gradient(tensor), root_rank, name=name or "Horovod")

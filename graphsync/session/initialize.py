@@ -14,6 +14,7 @@ from graphsync.graph import bridge, variables
 from graphsync.graph.allgather import pickled
 from graphsync.graph.barrier import barrier
 from graphsync.graph.broadcast import broadcast, broadcast_object
+from graphsync.graph.state import state_of
 from graphsync.session import checkpoints
 from graphsync.tf_compat import Variable, tf
 from graphsync.transport import reports
@@ -108,13 +109,15 @@ def meet(
             str(error) if isinstance(error, errors.Error) else f"{type(error).__name__}: {error}"
         )
         with contextlib.suppress(errors.Error):
-            _gather((None, problem, {}), timeout_secs)
+            _gather((None, problem, {}, 0), timeout_secs)
         raise
-    answers = _gather((path, None, {name: _summary(v) for name, v in mine.items()}), timeout_secs)
-    path, problem, chiefs = answers[0]
+    table = {name: _summary(variable) for name, variable in mine.items()}
+    answers = _gather((path, None, table, next(job.current().graph_numbers)), timeout_secs)
+    path, problem, chiefs, _ = answers[0]
     if problem is not None:
         raise errors.SetupError(f"the chief could not initialize: {problem}")
-    tables = [table for _, _, table in answers]
+    _, _, tables, graph_numbers = zip(*answers)
+    state_of(sess.graph).renumber(max(graph_numbers))
     _check_agreement(tables)
     if job.size() > 1:
         wanted = [name for name in chiefs if any(name in table for table in tables[1:])]

@@ -24,8 +24,8 @@ class Session(tf.Session):
                 "or build under `with tf.Graph().as_default():`"
             )
         config = job.session_config(config)
-        if self._job.spans_tasks:
-            placement.keep_unplaced_ops_here(graph or tf.get_default_graph())
+        if self._job.sessions_use_server:
+            placement.keep_local_ops_here(graph or tf.get_default_graph())
         super().__init__(job.target(), graph, config)
 
     def run(self, *args: Any, **kwargs: Any) -> Any:

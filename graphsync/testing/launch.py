@@ -27,7 +27,7 @@ from graphsync.testing.protocol import DUMP_STACKS, Order, Report
 
 _START_SECS = 180
 _AFTER_FAILURE_SECS = 3  # How long the other tasks get to report, once one has failed.
-_MOST_KEPT = 3
+_MOST_KEPT = 5
 _TASK = [sys.executable, "-u", "-c", "from graphsync.testing import worker; worker.main()"]
 
 _kept: dict[tuple[int, bool], Launch] = {}

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import abc
 import ctypes
-from typing import Callable, Sequence
+from typing import Callable, Sequence, Tuple
 
 import numpy as np
 
 # Through ctypes the call releases the GIL, which os.sched_yield does not before Python 3.12.
 yield_cpu = ctypes.CDLL(None).sched_yield
+
+Pair = Tuple[np.ndarray, np.ndarray]
 
 LONGEST_PAUSE_SECS = 0.1
 NOTICE_BYTES = 3000
@@ -25,6 +27,7 @@ class Transport(abc.ABC):
 
     name: str
     message_bytes: int  # The longest message that `offer` takes.
+    reduces_in_place = False
     fuse_bytes: int  # Arrays shorter than this are cheaper to reduce joined together.
 
     def __init__(self, rank: int, size: int) -> None:
@@ -65,6 +68,11 @@ class Transport(abc.ABC):
     @abc.abstractmethod
     def allreduce(self, source: np.ndarray, out: np.ndarray, op: str, divisor: int) -> None:
         """Reduces flat arrays with "sum", "min" or "max", then divides. They must not overlap."""
+
+    def allreduce_many(self, pairs: Sequence[Pair], op: str, divisor: int) -> None:
+        """Reduces each (source, out). Where `reduces_in_place`, the two may be one array."""
+        for source, out in pairs:
+            self.allreduce(source, out, op, divisor)
 
     @abc.abstractmethod
     def share(self, buffers: Sequence[np.ndarray]) -> None:

@@ -8,7 +8,7 @@ from typing import Any, Callable, Sequence
 from graphsync.cluster.host import Seat, cores_for
 from graphsync.errors import SetupError
 from graphsync.log import logger
-from graphsync.transport import segment, shm
+from graphsync.transport import kernel, segment, shm
 from graphsync.transport.base import Transport
 from graphsync.transport.local import LocalTransport
 from graphsync.transport.tiered import TieredTransport
@@ -52,6 +52,16 @@ def connect(
             logger.warning("graphsync: %s, so gradients take a slower way", message)
         return network(range(len(seats)))
     if len(hosts) == 1:
+        library, why = kernel.find()
+        verdicts = allgather(None if library else why)[: len(seats)]
+        if host is not None and not any(verdicts):
+            host.use_kernel(library)
+        elif rank == 0 and not all(verdicts):
+            lacking = next(rank for rank, why in enumerate(verdicts) if why)
+            logger.warning(
+                "graphsync: no worker uses the C kernel, as worker %d cannot: %s",
+                *(lacking, verdicts[lacking]),
+            )
         return host
     everyone, leaders = network(range(len(seats))), network([ranks[0] for ranks in hosts])
     return None if everyone is None else TieredTransport(everyone, hosts, host, leaders)

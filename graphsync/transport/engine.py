@@ -12,6 +12,7 @@ when the workers are in step. After that a background thread takes over.
 from __future__ import annotations
 
 import collections
+import itertools
 import marshal
 import threading
 import time
@@ -22,6 +23,7 @@ from graphsync.log import Patience
 from graphsync.transport import arrays, exchange, reports
 from graphsync.transport.base import LONGEST_PAUSE_SECS, NOTICE_BYTES, Transport
 from graphsync.transport.request import Request
+from graphsync.transport.timeline import Recorder
 
 # A worker that waits under this key has ended its training loop, and will ask for nothing else.
 END_OF_TRAINING = "end of training"
@@ -40,6 +42,7 @@ class Engine:
         self.rank, self.size = transport.rank, transport.size
         self.failure: errors.RunError | None = None
         self.on_failure: Callable[[errors.RunError], None] = lambda error: None
+        self.recorder: Recorder | None = None
         self._timeout_secs = timeout_secs
         self._deadlock_secs = deadlock_secs
         transport.watch = self._watch
@@ -65,7 +68,18 @@ class Engine:
 
     def submit(self, request: Request) -> None:
         """Starts a request, and stays with it only as long as it looks about to complete."""
+        self.post(request)
+        self.attend(request)
+
+    def post(self, request: Request) -> None:
+        """The first half of `submit`. Requests posted together share their rounds."""
+        request.asked = time.monotonic()
         self._unsent.append(request)
+
+    def attend(self, request: Request) -> None:
+        """The second half."""
+        if request.done:
+            return
         self._last_submit = time.monotonic()
         driving = self._driving.acquire(self.size == 1)
         if not driving and self._serving:
@@ -130,7 +144,7 @@ class Engine:
                     break
                 completed = self._completed
                 if self._advance():
-                    if mine in self._sent and self._completed == completed:
+                    if mine in self._sent and not self._unsent and self._completed == completed:
                         break  # The peers wait for something else, and are not catching up.
                     began = time.monotonic()
                     continue
@@ -212,21 +226,34 @@ class Engine:
                     row[size] = self._offered[number]  # type: ignore[index]
                 if None not in row:
                     complete.append(key)
+        agreed, disputed = [], None
         for key in complete:
             *cells, request = table[key][0]
             signatures, notes = zip(*cells)
             if signatures.count(signatures[0]) < size:
-                self._refuse_mismatch(request)
+                disputed = request
                 break
-            with self._exact:
-                result = request.execute(self.transport, notes)
-            del table[key][0], self._sent[request]
+            agreed.append((request, notes))
+            del table[key][0]
             if not table[key]:
                 del table[key]
-            self._completed += 1
-            request.finish(result)
+        for kind, group in itertools.groupby(agreed, lambda pair: type(pair[0])):
+            self._execute(kind, list(group))
+        if disputed is not None:
+            self._refuse_mismatch(disputed)
         if table:
             self._settle_leftovers(messages)
+
+    def _execute(self, kind: type[Request], group: Sequence[tuple[Request, Any]]) -> None:
+        began = time.monotonic()
+        with self._exact:
+            results = kind.execute_all(self.transport, group)
+        self._completed += len(group)
+        if self.recorder is not None:
+            self.recorder.record([request for request, _ in group], began)
+        for (request, _), result in zip(group, results):
+            del self._sent[request]
+            request.finish(result)
 
     def _settle_leftovers(self, messages: Sequence[tuple[bool, list[bytes]]]) -> None:
         for request in self._offered or ():

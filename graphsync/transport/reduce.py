@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
 import sys
-from typing import Any, Sequence
+from typing import Any, Collection, Sequence
 
 import numpy as np
 
 from graphsync.transport import arrays
-from graphsync.transport.base import Transport
+from graphsync.transport.base import Pair, Transport
 from graphsync.transport.reports import describe_arrays
 from graphsync.transport.request import Request, Terms, digest
 
@@ -16,21 +17,29 @@ from graphsync.transport.request import Request, Terms, digest
 class ReducePlan:
     """What can be worked out once for arrays of given shapes and dtypes, and used at each step."""
 
-    def __init__(self, values: Sequence[np.ndarray], op: str, fuse_bytes: int) -> None:
+    def __init__(
+        self, values: Sequence[np.ndarray], op: str, fuse_bytes: int, ours: Collection[int] = ()
+    ) -> None:
+        """`ours` holds the positions of the arrays that may be overwritten with their results."""
         self.op = op
         self.shapes = [value.shape for value in values]
         self.terms = [("operation", f"allreduce {op}"), *describe_arrays(values)]
         self.signature = digest(self.terms)
+        self.nbytes = sum(value.nbytes for value in values)
         groups: dict[Any, list[int]] = {}
         for index, value in enumerate(values):
             groups.setdefault(value.dtype if value.nbytes < fuse_bytes else index, []).append(index)
-        # A transfer is one large array, or all the small ones of one dtype.
-        self.transfers = []
-        self.nbytes = 0
+        # A transfer is one large array, or all the small ones of one dtype. It has a span of the
+        # buffer for its result, unless it is reduced in place.
+        self.transfers: list[tuple[list[int], np.dtype, slice | None]] = []
+        self._buffer_bytes = 0
         for members in groups.values():
-            span = slice(self.nbytes, self.nbytes + sum(values[i].nbytes for i in members))
+            span = None
+            if len(members) > 1 or members[0] not in ours:
+                start = self._buffer_bytes
+                span = slice(start, start + sum(values[index].nbytes for index in members))
+                self._buffer_bytes = arrays.round_up(span.stop)
             self.transfers.append((members, values[members[0]].dtype, span))
-            self.nbytes = arrays.round_up(span.stop)
         self._spare: np.ndarray | None = None
 
     def buffer(self) -> np.ndarray:
@@ -40,7 +49,7 @@ class ReducePlan:
         reference to the memory's owner, so the count of those shows whether anything has.
         """
         if self._spare is None or sys.getrefcount(self._spare.base) > self._idle_count:
-            self._spare = arrays.aligned_bytes(self.nbytes)
+            self._spare = arrays.aligned_bytes(self._buffer_bytes)
             self._idle_count: int = sys.getrefcount(self._spare.base)
         return self._spare
 
@@ -56,19 +65,32 @@ class Reduce(Request):
         return self._plan.terms
 
     def note(self, room: int) -> list[bytes] | None:
-        if self._plan.nbytes > room:
+        if self._plan.nbytes > (room // 32 if self.in_a_crowd else room):
             return None
         return [self._flat(members).tobytes() for members, _, _ in self._plan.transfers]
 
-    def execute(self, transport: Transport, notes: Sequence[Any]) -> list[np.ndarray]:
+    @classmethod
+    def execute_all(cls, transport: Transport, group: Sequence[tuple[Any, Any]]) -> list[Any]:
+        results = []
+        for name, requests in itertools.groupby(group, lambda pair: pair[0]._plan.op):
+            op, divisor = ("sum", transport.size) if name == "mean" else (name, 1)
+            pairs: list[Pair] = []
+            results += [request._prepare(notes, op, divisor, pairs) for request, notes in requests]
+            if pairs:
+                transport.allreduce_many(pairs, op, divisor)
+        return results
+
+    def _prepare(
+        self, notes: Sequence[Any], op: str, divisor: int, pairs: list[Pair]
+    ) -> list[np.ndarray]:
+        """Returns the results. Those whose data was not in the notes are yet to be filled."""
         plan = self._plan
-        op, divisor = ("sum", transport.size) if plan.op == "mean" else (plan.op, 1)
         memory = plan.buffer()
         results = list(self._values)
         for number, (members, dtype, span) in enumerate(plan.transfers):
-            out = memory[span].view(dtype)
-            if notes[0] is None:
-                transport.allreduce(self._flat(members), out, op, divisor)
+            out = self._flat(members) if span is None else memory[span].view(dtype)
+            if None in notes:
+                pairs.append((out if span is None else self._flat(members), out))
             elif out.size:
                 parts = [np.frombuffer(note[number], dtype) for note in notes]
                 arrays.combine(parts, op, divisor, out)
@@ -82,6 +104,7 @@ class Reduce(Request):
 
     def _flat(self, members: Sequence[int]) -> np.ndarray:
         if len(members) == 1:
-            return self._values[members[0]].ravel()
+            flat = self._values[members[0]].ravel()
+            return flat if flat.flags.aligned else flat.copy()
         joined = np.concatenate([arrays.as_bytes(self._values[index]) for index in members])
         return joined.view(self._values[members[0]].dtype)

@@ -57,6 +57,8 @@ class Request(abc.ABC):
     updates: int | None = None  # For gradients: how often earlier results were applied.
     signature: Any  # Equal on two workers if `terms` is.
 
+    in_a_crowd = False  # Many others are likely to share its round.
+    asked = 0.0  # When it was submitted.
     result: Any = None
     error: RunError | None = None
     done = False
@@ -73,9 +75,14 @@ class Request(abc.ABC):
     def note(self, room: int) -> Any:
         """What to send along with the request: its data, if that fits in `room` bytes."""
 
-    @abc.abstractmethod
     def execute(self, transport: Transport, notes: Sequence[Any]) -> Any:
         """Moves the data and returns the result. All workers call it together."""
+        raise NotImplementedError
+
+    @classmethod
+    def execute_all(cls, transport: Transport, group: Sequence[tuple[Any, Any]]) -> list[Any]:
+        """The results of the (request, notes) that one round has completed."""
+        return [request.execute(transport, notes) for request, notes in group]
 
     def finish(self, result: Any = None, error: RunError | None = None) -> None:
         self.result, self.error, self.done = result, error, True

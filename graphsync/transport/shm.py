@@ -7,13 +7,14 @@ slots: nobody can be two steps ahead, so nothing is overwritten while a peer sti
 
 from __future__ import annotations
 
+import itertools
 import time
-from typing import Sequence
+from typing import Any, Sequence
 
 import numpy as np
 
-from graphsync.transport import arrays
-from graphsync.transport.base import LONGEST_PAUSE_SECS, Transport, yield_cpu
+from graphsync.transport import arrays, kernel
+from graphsync.transport.base import LONGEST_PAUSE_SECS, Pair, Transport, yield_cpu
 from graphsync.transport.segment import SEMAPHORE_BYTES, Semaphore
 
 _PAGE = 4096
@@ -23,13 +24,13 @@ _CROWDED_SPIN_SECS = 0.0002
 
 def _slot_bytes(size: int) -> int:
     """Small enough to stay in cache, and for all slots to fit Docker's 64 MB of /dev/shm."""
-    wanted = 1 << 18 if size == 2 else 1 << 20
+    wanted = 1 << 19 if size == 2 else 1 << 20
     return max(1 << 16, min(wanted, (16 << 20) // size // _PAGE * _PAGE))
 
 
 def _area_bytes(size: int) -> int:
-    """A worker's part: two slots, a notice, a flag, and semaphores (bell, notice, each peer)."""
-    return 2 * _slot_bytes(size) + _PAGE + -(-(size + 3) * SEMAPHORE_BYTES // _PAGE) * _PAGE
+    """A worker's part: two slots, a notice, and a cache line for each flag and semaphore."""
+    return 2 * _slot_bytes(size) + _PAGE + -(-(size + 4) * SEMAPHORE_BYTES // _PAGE) * _PAGE
 
 
 def segment_bytes(size: int) -> int:
@@ -45,8 +46,8 @@ class _Area:
         self.messages = (self.slots[0].data, self.slots[1].data)
         self.notice = memory[2 * slot : 2 * slot + _PAGE].data
         cells = memory[2 * slot + _PAGE :].reshape(-1, SEMAPHORE_BYTES)
-        self.asleep = cells[0].data
-        self.semaphores = [Semaphore(cell) for cell in cells[1 : size + 3]]
+        self.asleep = cells[1].data  # The first cell is the kernel's.
+        self.semaphores = [Semaphore(cell) for cell in cells[2 : size + 4]]
         self.bell, self.announced, *self.signal_from = self.semaphores
 
     def ring(self) -> None:
@@ -68,6 +69,7 @@ class ShmTransport(Transport):
 
     name = "shm"
     message_bytes = 60 << 10
+    reduces_in_place = True
     fuse_bytes = 1 << 16
 
     def __init__(self, memory: np.ndarray, rank: int, size: int, crowded: bool) -> None:
@@ -80,8 +82,25 @@ class ShmTransport(Transport):
         self._spin_secs = _CROWDED_SPIN_SECS if crowded else _SPIN_SECS
         self._slot_bytes = _slot_bytes(size)
         self._side = 0
+        self._memory = memory
+        self.kernel: kernel.Kernel | None = None
         self._absent = self.peers
         self._notices: dict[int, bytes] = {}
+
+    def use_kernel(self, library: Any) -> None:
+        """All workers of the host must, or none."""
+        self.kernel = kernel.Kernel(
+            library,
+            self._memory,
+            lambda: self.watch(),
+            area_bytes=_area_bytes(self.size),
+            slot_bytes=self._slot_bytes,
+            progress_offset=2 * self._slot_bytes + _PAGE,
+            share_bytes=self._slot_bytes // self.size // arrays.ALIGNMENT * arrays.ALIGNMENT,
+            rank=self.rank,
+            size=self.size,
+            spin_nanoseconds=int(self._spin_secs * 1e9),
+        )
 
     def offer(self, message: bytes) -> None:
         _write(self._mine.messages[self._side], message)
@@ -147,6 +166,15 @@ class ShmTransport(Transport):
                 result = out[start : start + count]
                 for slot, share in zip(reduced, shares):
                     result[share] = slot[share]
+
+    def allreduce_many(self, pairs: Sequence[Pair], op: str, divisor: int) -> None:
+        if self.kernel is None or op != "sum":
+            return super().allreduce_many(pairs, op, divisor)
+        for code, group in itertools.groupby(pairs, lambda pair: kernel.type_code(pair[0].dtype)):
+            if code is None:
+                super().allreduce_many(list(group), op, divisor)
+            else:
+                self._side = self.kernel.sum(list(group), divisor, self._side)
 
     def share(self, buffers: Sequence[np.ndarray]) -> None:
         length = self._slot_bytes

@@ -1,0 +1,146 @@
+"""The C kernel, reducing in place, and falling back to NumPy."""
+
+import os
+import shutil
+import unittest
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+import support
+import tensorflow.compat.v1 as tf
+from absl.testing import parameterized
+
+import graphsync as gs
+from graphsync import job, testing, tf_compat
+from graphsync.testing import multiprocess
+from graphsync.transport import arrays, kernel, shm
+
+needs_compiler = unittest.skipUnless(shutil.which("cc"), "needs a C compiler")
+SOURCE = Path(kernel.__file__).with_suffix(".c")
+STRICT = "-std=c11 -Wall -Wextra -Wpedantic -Wconversion -Werror".split()
+
+
+def uses_kernel():
+    return job.current().engine.transport.kernel is not None
+
+
+@needs_compiler
+class KernelTest(support.TestCase):
+    def compile(self, source, *flags):
+        output = Path(self.create_tempdir(), "built")
+        support.run(["cc", *STRICT, *flags, source, "-o", output]).succeeded()
+        return output
+
+    def test_a_million_steps_under_the_sanitizers(self):
+        flags = ["-O2", "-g", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
+        program = self.compile(support.PROGRAMS / "kernel_soak.c", *flags)
+        for workers, steps in [(2, 10**6), (3, 50000), (5, 20000)]:
+            self.assertIn(
+                "all sums are right", support.run([program, workers, steps], 300).succeeded()
+            )
+
+    def test_a_library_that_is_missing_broken_or_wrong_is_not_used(self):
+        wrong = self.create_tempfile(
+            "wrong.c", SOURCE.read_text().replace("]) + widen", "]) - widen")
+        )
+        for path, reason in [
+            ("/nonexistent.so", "not built"),
+            (self.create_tempfile("text.so", "text").full_path, "does not load"),
+            (self.compile(wrong.full_path, "-shared", "-fPIC"), "fails its self-test"),
+        ]:
+            with mock.patch.object(kernel, "LIBRARY", str(path)):
+                library, why = kernel.find()
+            self.assertIsNone(library)
+            self.assertIn(reason, why)
+
+    @parameterized.parameters(2, 3)
+    def test_it_gives_numpys_bits_for_every_16_bit_value(self, workers):
+        multiprocess(workers)(KernelTest.compare_with_numpy)(self)
+
+    def compare_with_numpy(self):
+        self.assertTrue(uses_kernel(), kernel.find()[1])
+        halves = [np.float16] + [tf.bfloat16.as_numpy_dtype] * (tf_compat.VERSION > (1, 15))
+        for dtype in [*halves, np.float32, np.float64]:
+            width = np.dtype(dtype).itemsize
+            given = [
+                np.random.RandomState(r)
+                .permutation(np.arange(1 << 18).astype(np.uint16))
+                .view(dtype)
+                for r in range(gs.size())
+            ]
+            for op, divisor in [("sum", 1), ("mean", gs.size())]:
+                wanted = np.empty_like(given[0])
+                with np.errstate(all="ignore"):
+                    arrays.combine(given, "sum", divisor, wanted)
+                    result = gs.allreduce(given[gs.rank()], op)
+                    is_nan = np.isnan(wanted.astype(np.float64))
+                    self.assertSame(np.isnan(result.astype(np.float64)), is_nan)
+                self.assertSame(
+                    result.view(f"u{width}")[~is_nan], wanted.view(f"u{width}")[~is_nan]
+                )
+
+    @multiprocess()
+    def test_workers_that_differ_agree_on_numpy(self):
+        with mock.patch.dict(os.environ, GRAPHSYNC_KERNEL=str(1 - gs.rank())):
+            with mock.patch("graphsync.log.logger.warning") as warning:
+                support.rejoin()
+        self.assertFalse(uses_kernel())
+        self.assertEqual("turns it off" in str(warning.call_args), gs.is_chief())
+        self.assertSame(gs.allreduce(np.ones(100000), "sum"), np.full(100000, 2))
+
+    @multiprocess()
+    def test_a_failure_in_the_middle_of_a_sum_reaches_the_other(self):
+        if gs.is_chief():
+            self.enter_context(mock.patch.object(kernel.Kernel, "sum", side_effect=MemoryError))
+        self.assertRaisesRegex(
+            gs.PeerFailedError, "worker 0 .*MemoryError", gs.allreduce, np.ones(100000)
+        )
+
+
+class InPlaceTest(support.TestCase):
+    @multiprocess()
+    def test_what_others_still_need_is_never_overwritten(self):
+        ones = np.ones(50000, np.float32)
+        mine = arrays.aligned_bytes(ones.nbytes).view(np.float32)  # TensorFlow adopts such a feed.
+        mine[:] = 1
+        fed = tf.placeholder(tf.float32, ones.shape)
+        made = [tf.Variable(ones, use_resource=kind) for kind in (False, True)]
+        computed = made[0] * 1.5 - 0.5
+        given = [tf.constant(ones), tf.ones(ones.shape), fed, *made, computed, computed]
+        totals = gs.reduce_gradients(given, "sum") + [gs.allreduce(value, "sum") for value in given]
+        with tf.control_dependencies(totals):
+            afterwards = [tf.convert_to_tensor(value) * 3 for value in given]
+        with tf.Session() as sess:
+            gs.initialize(sess)
+            for _ in range(3):
+                results, originals = sess.run([totals, afterwards], {fed: mine})
+                self.assertSame(results, [2 * ones] * 14)
+                self.assertSame(originals, [3 * ones] * 7)
+        self.assertSame(mine, ones)
+
+    @unittest.skipUnless(tf_compat.PY_FUNC_SHARES_INPUTS, "this TensorFlow copies for py_func")
+    @multiprocess()
+    def test_a_gradient_that_nobody_else_needs_is_reduced_where_it_is(self):
+        metadata = tf.RunMetadata()
+        gradient = tf.random_uniform([50000], name="gradient")
+        corner = gs.reduce_gradients([gradient])[0][0]
+        original = shm.ShmTransport.allreduce_many
+        with mock.patch.object(
+            shm.ShmTransport, "allreduce_many", autospec=True, side_effect=original
+        ) as call:
+            with tf.Session() as sess:
+                sess.run(corner, options=tf.RunOptions(trace_level=3), run_metadata=metadata)
+        [(source, out)] = call.call_args[0][1]
+        nodes = [node for device in metadata.step_stats.dev_stats for node in device.node_stats]
+        (born,) = [
+            n.output[0].tensor_description
+            for n in nodes
+            if n.node_name.startswith("gradient/Random") and n.output
+        ]
+        self.assertIs(out, source)
+        self.assertEqual(source.ctypes.data, born.allocation_description.ptr)
+
+
+if __name__ == "__main__":
+    testing.main()
