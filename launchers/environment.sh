@@ -28,7 +28,7 @@ find_python() {
 use_stack() {
   local pins=$root/third_party/stacks/$1.txt python stamp
   if [ ! -f "$pins" ]; then
-    echo "There is no stack '$1'. Choose newest, 2.15 or 1.15." >&2
+    echo "There is no stack '$1'. Choose one from third_party/stacks/." >&2
     return 2
   fi
   venv=$environments/$1

@@ -1,12 +1,12 @@
 #!/usr/bin/env bash
 # Installs what the tests need in a virtual environment, and runs them.
 #
-#   launchers/test.sh [--stack newest|2.15|1.15|all] [pytest arguments]
+#   launchers/test.sh [--stack newest|2.15|1.15|all|openmpi4|mpich] [pytest arguments]
 set -euo pipefail
 source "$(dirname "$0")/environment.sh"
 stacks=newest
 if [ "${1:-}" = --stack ]; then
-  stacks=${2:?--stack needs newest, 2.15, 1.15 or all}
+  stacks=${2:?--stack needs a name, or all}
   shift 2
 fi
 [ "$stacks" = all ] && stacks="newest 2.15 1.15"
@@ -14,6 +14,7 @@ cd "$root"
 for stack in $stacks; do
   (
     use_stack "$stack"
+    [ "$stack" != 2.15 ] || use_horovod
     python -m pytest "$@"
   )
 done

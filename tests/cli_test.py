@@ -65,6 +65,7 @@ class RunTest(support.TestCase):
         for name in ("worker-0.log", "worker-1.log"):
             self.assertEqual((folder / name).read_text(), "of 2, None ps: []\nto stderr\n")
 
+    @support.slow
     def test_restarts_end_with_the_weights_of_an_unbroken_run(self):
         folder = self.create_tempdir().full_path
         words = [
@@ -137,6 +138,7 @@ class HostsTest(support.TestCase):
 
 
 class DoctorTest(support.TestCase):
+    @support.slow
     def test_a_healthy_machine(self):
         status, text = in_process("doctor")
         self.assertEqual(status, 0, text)

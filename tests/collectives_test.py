@@ -1,10 +1,8 @@
 """How collectives fit into graphs: identity, control flow, gradients, limits and leaks."""
 
 import gc
-import os
 import threading
 import time
-import unittest
 import weakref
 from unittest import mock
 
@@ -166,8 +164,8 @@ class GraphTest(support.TestCase):
         gc.collect()
         self.assertIsNone(reference())
 
-    @unittest.skipUnless(os.environ.get("GRAPHSYNC_SLOW_TESTS"), "needs 9 GB of memory")
     @parameterized.parameters("shm", "mpi")
+    @support.slow
     def test_a_tensor_over_2_gib(self, backend):
         support.run(support.mpirun(2, support.PROGRAMS / "huge.py", backend), 300).succeeded()
 

@@ -37,6 +37,7 @@ class TrainTest(support.TestCase):
         self.assertRegex(output, r"(?s)4 worker\(s\), gradients by shm.*step +100 .* images/s")
         self.assertGreaterEqual(accuracy(output), 0.93)
 
+    @support.slow
     def test_a_checkpoint_goes_from_mode_to_mode(self):
         relay, unbroken = self.create_tempdir().full_path, self.create_tempdir().full_path
 
@@ -59,6 +60,7 @@ class TrainTest(support.TestCase):
         )
         self.assertGreater(accuracy(train(2, 30)), 0.7)  # It is at the last step already.
 
+    @support.slow
     def test_a_kill_during_a_save_leaves_the_last_checkpoint_good(self):
         folder = Path(self.create_tempdir())
         command = support.python(TRAIN, f"--checkpoint_dir={folder}", "--checkpoint_steps=1")

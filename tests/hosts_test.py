@@ -15,6 +15,7 @@ from graphsync import testing
 from graphsync.cluster import addresses
 
 
+@support.slow
 @unittest.skipUnless(namespaces.available(), namespaces.REQUIREMENT)
 class AcrossHostsTest(support.TestCase):
     def launch(self, slots, how):

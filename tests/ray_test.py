@@ -28,6 +28,7 @@ class RayTest(support.TestCase):
         output = self.run_offline(support.ROOT / "examples" / "ray_actors.py")
         self.assertIn("w = [-9.0, -9.0, -9.0, -9.0]", output)
 
+    @support.slow
     def test_groups_and_a_dead_actor(self):
         output = self.run_offline(support.PROGRAMS / "ray_groups.py")
         self.assertRegex(output, "twins: SetupError: .*two actors claim rank 0")

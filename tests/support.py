@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import unittest
 from pathlib import Path
 from unittest import mock
 
@@ -26,6 +27,7 @@ tf.logging.set_verbosity(tf.logging.ERROR)
 ROOT = Path(__file__).resolve().parent.parent
 PROGRAMS = ROOT / "tests" / "programs"
 eager_mode = context.eager_mode
+slow = unittest.skipUnless(os.environ.get("GRAPHSYNC_SLOW_TESTS"), "set GRAPHSYNC_SLOW_TESTS=1")
 
 
 class TestCase(testing.TestCase):

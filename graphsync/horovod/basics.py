@@ -8,17 +8,33 @@ import sys
 from typing import Any
 
 import graphsync as gs
-from graphsync import is_initialized, job, local_rank, local_size, rank, size
+from graphsync import is_initialized, job, local_rank, local_size, rank, shutdown, size
 from graphsync.cluster import gpus, launcher, world
 from graphsync.horovod.absent import refuse_process_set
 from graphsync.log import logger
 from graphsync.tf_compat import tf
 
 __all__ = [
-    *("init", "shutdown", "is_initialized", "rank", "size", "local_rank", "local_size"),
-    *("cross_rank", "cross_size", "is_homogeneous", "mpi_enabled", "mpi_threads_supported"),
-    *("mpi_built", "gloo_enabled", "gloo_built", "nccl_built", "ddl_built", "ccl_built"),
-    *("cuda_built", "rocm_built"),
+    "ccl_built",
+    "cross_rank",
+    "cross_size",
+    "cuda_built",
+    "ddl_built",
+    "gloo_built",
+    "gloo_enabled",
+    "init",
+    "is_homogeneous",
+    "is_initialized",
+    "local_rank",
+    "local_size",
+    "mpi_built",
+    "mpi_enabled",
+    "mpi_threads_supported",
+    "nccl_built",
+    "rank",
+    "rocm_built",
+    "shutdown",
+    "size",
 ]
 
 _places: list[tuple[int, int]] = []  # Every worker's local rank and local size.
