@@ -16,6 +16,7 @@ __all__ = ["tf"]
 VERSION = tuple(int(part) for part in tf.__version__.split(".")[:2])
 # Whether PyFunc hands Python the tensors' own memory. On 1.15 it hands over copies.
 PY_FUNC_SHARES_INPUTS = VERSION >= (2, 15)
+COLLECTIVE_DTYPES = [tf.float16] * (VERSION >= (2, 15)) + [tf.float32, tf.float64]
 TESTED_VERSIONS = [(1, 15), (2, 15), (2, 22)]
 
 # TensorFlow ships no type information; these say what is meant.

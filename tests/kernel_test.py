@@ -99,10 +99,12 @@ class KernelTest(support.TestCase):
 
 
 class InPlaceTest(support.TestCase):
+    @parameterized.parameters(([50000],), ([250, 200],))
     @multiprocess()
-    def test_what_others_still_need_is_never_overwritten(self):
-        ones = np.ones(50000, np.float32)
-        mine = arrays.aligned_bytes(ones.nbytes).view(np.float32)  # TensorFlow adopts such a feed.
+    def test_what_others_still_need_is_never_overwritten(self, shape):
+        ones = np.ones(shape, np.float32)
+        # TensorFlow adopts a feed that is aligned.
+        mine = arrays.aligned_bytes(ones.nbytes).view(np.float32).reshape(shape)
         mine[:] = 1
         fed = tf.placeholder(tf.float32, ones.shape)
         made = [tf.Variable(ones, use_resource=kind) for kind in (False, True)]

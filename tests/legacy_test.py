@@ -155,7 +155,9 @@ class StylesTest(support.TestCase):
     def test_bert_style_optimizer(self):
         def build(x, ids, wrap):
             step, loss = tf.train.get_or_create_global_step(), models.embedding(x, ids)
-            pairs = zip(tf.gradients(loss, tf.trainable_variables()), tf.trainable_variables())
+            pairs = zip(
+                tf.tuple(tf.gradients(loss, tf.trainable_variables())), tf.trainable_variables()
+            )
             return tf.group(
                 wrap(BertStyleAdam()).apply_gradients(pairs, global_step=step),
                 step.assign(step + 1),

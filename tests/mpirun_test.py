@@ -64,8 +64,10 @@ class StartingTest(support.TestCase):
         gs.init()
         gs.init(num_ps=0)
         self.assertRaisesRegex(gs.SetupError, "backend='auto'", gs.init, backend="mpi")
+        self.assertTrue(gs.is_initialized())
         gs.shutdown()
         gs.shutdown()
+        self.assertFalse(gs.is_initialized())
         self.assertRaisesRegex(gs.SetupError, "has left", gs.init)
         self.assertRaisesRegex(gs.Error, "has left", gs.barrier)
 
@@ -97,6 +99,16 @@ class StartingTest(support.TestCase):
             support.rejoin()
         self.assertEqual(
             ["--bind-to none" in c[0][0] for c in warning.call_args_list], [True] * (rank == 0)
+        )
+
+    @testing.multiprocess()
+    def test_an_untested_tensorflow_gets_one_warning(self):
+        with mock.patch("graphsync.tf_compat.VERSION", (2, 3)):
+            with mock.patch("graphsync.log.logger.warning") as warning:
+                support.rejoin()
+                gs.init()
+        self.assertEqual(
+            ["untested" in c[0][0] for c in warning.call_args_list], [True] * gs.is_chief()
         )
 
     def test_shared_memory_fits_in_a_container(self):

@@ -13,7 +13,7 @@ import tensorflow.compat.v1 as tf
 from tensorflow.python.framework import kernels
 
 import graphsync as gs
-from graphsync import job, testing
+from graphsync import job, testing, tf_compat
 from graphsync.cluster import gpus, server
 from graphsync.graph import nccl
 from graphsync.testing import multiprocess
@@ -46,7 +46,7 @@ class Reducing:
         given = [tf.cast(tf.fill([3], gs.rank() + 1.0), dtype) for dtype in dtypes] + [fed]
         totals = gs.reduce_gradients(given, "sum")
         (large,) = gs.reduce_gradients([tf.constant([6e4], tf.float16)])
-        self.assertLen(ops_of_type("CollectiveReduce"), 4)
+        self.assertLen(ops_of_type("CollectiveReduce"), 4 if tf_compat.VERSION > (1, 15) else 2)
         with gs.Session() as sess:
             for total in sess.run(totals, {fed: [gs.rank() + 1] * 3}):
                 self.assertSame(total.real.astype(np.float32), [3, 3, 3])

@@ -35,7 +35,7 @@ def find_launcher() -> Launcher | None:
     if "PMIX_RANK" in env:
         return Launcher("a PMIx launcher", int(step_tasks) if in_step else None)
     if in_step and int(step_tasks) > 1 and not env.get("TF_CONFIG", "").strip():
-        return Launcher("srun without PMI (try srun --mpi=pmix or --mpi=pmi2)", int(step_tasks))
+        return Launcher("srun", int(step_tasks))
     return None
 
 

@@ -62,7 +62,7 @@ class World:
                     f"{launcher.name} started {launcher.size} processes, but MPI sees "
                     f"{comm.Get_size()}, so each would train alone. The launcher and mpi4py come "
                     f"from different MPIs: mpi4py uses {library_name(mpi)}. Use that MPI's "
-                    "mpirun, or reinstall mpi4py for the launcher's."
+                    "mpirun, or reinstall mpi4py for the launcher's. Under srun, add --mpi=pmix."
                 )
         elif not isinstance(comm, mpi.Intracomm) or comm == mpi.COMM_NULL:
             raise TypeError(f"comm must be an mpi4py communicator that holds this rank: {comm!r}")

@@ -50,7 +50,8 @@ def _is_worth_owning(tensor: Tensor) -> bool:
     return (
         tf_compat.PY_FUNC_SHARES_INPUTS
         and job.current().reduces_in_place
-        and not tf_compat.is_eager_outside()
+        and not tf.executing_eagerly()
+        and tf_compat.is_at_top_level()
         and tensor.dtype.is_floating
         and variables.size_of(tensor) >= _OWN_BYTES
     )
@@ -59,14 +60,16 @@ def _is_worth_owning(tensor: Tensor) -> bool:
 def _owned(tensor: Tensor) -> Tensor:
     """The same values, in memory that nothing else uses, and so that we may overwrite.
 
-    A scatter takes over its input's buffer if it holds the only reference, and copies otherwise.
-    This one has no indices. They come from a random op, so that Grappler can neither turn the
-    result into a constant nor merge it with a twin.
+    Snapshot takes over its input's buffer if it holds the only reference, and copies otherwise.
+    Grappler must neither turn its result into a constant nor merge it with a twin, so the input
+    passes a switch on a random number. (A reshape to a random shape is seen through.)
     """
     with tf_compat.placed_on(job.current().cpu_device), tf.name_scope("graphsync_own"):
-        nowhere = tf.raw_ops.RandomUniformInt(shape=[0, 1], minval=0, maxval=1, seed=1)
-        nothing = tf.zeros([0, *tensor.shape.as_list()[1:]], tensor.dtype.base_dtype)
-        return tf.tensor_scatter_nd_update(tf.stop_gradient(tensor), nowhere, nothing)
+        always = (
+            tf.raw_ops.RandomUniform(shape=tf.constant([], tf.int32), dtype=tf.float32, seed=1) < 2
+        )
+        _, passed = tf.raw_ops.Switch(data=tf.stop_gradient(tensor), pred=always)
+        return tf.raw_ops.Snapshot(input=passed)
 
 
 def check_dtype(dtype: Any, op: str) -> None:

@@ -10,7 +10,7 @@ from graphsync.tf_compat import Tensor, tf
 from graphsync.transport.request import Request
 
 # A bucket starts as soon as its gradients exist. Smaller ones overlap more, and wait more often.
-BUCKET_BYTES = 16 << 20
+BUCKET_BYTES = 32 << 20
 # Below this, joining tensors in the graph costs less than handing each one to Python.
 FUSE_BYTES = 64 << 10
 

@@ -21,7 +21,7 @@ DEVICE_TYPE = "GPU"  # On "CPU" the same graph runs through TensorFlow's ring.
 BUCKET_BYTES = 16 << 20
 _GROUP_KEY = 0x6773796E  # MirroredStrategy counts its groups from 1.
 _FIRST_INSTANCE_KEY = 1 << 30
-_DTYPES = (tf.float16, tf.float32, tf.float64)
+_DTYPES = tf_compat.COLLECTIVE_DTYPES
 
 
 def takes(tensor: Tensor) -> bool:

@@ -28,5 +28,6 @@ for name in set(dir(theirs)) - set(INCIDENTAL.split()):
         assert "own API" not in str(error), name
     else:
         if callable(mine):
-            assert arguments(mine) == arguments(getattr(theirs, name)), name
+            original = theirs.mpi_ops._basics.init if name == "init" else getattr(theirs, name)
+            assert arguments(mine) == arguments(original), name
 assert arguments(ours.mpi_ops._allreduce) == arguments(theirs.mpi_ops._allreduce)
