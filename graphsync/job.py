@@ -9,6 +9,7 @@ from typing import Any, NoReturn, Sequence
 from graphsync import tf_compat
 from graphsync.cluster import launcher
 from graphsync.errors import SetupError
+from graphsync.joining import join
 from graphsync.log import logger
 from graphsync.membership import Job
 from graphsync.options import Options
@@ -92,8 +93,7 @@ def init(
             "`graphsync doctor` runs a small job to check it.",
             *(tf.__version__, tested),
         )
-    job = Job(options)
-    job.join()
+    job = join(options)
     _job, _owner = job, os.getpid()
     if is_ps() and block_ps:
         job.serve()

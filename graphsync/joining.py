@@ -1,0 +1,203 @@
+"""Finds out which job this process belongs to, and connects it to the other tasks."""
+
+from __future__ import annotations
+
+import functools
+import os
+from typing import Any, Callable, NamedTuple, Sequence
+
+from graphsync import errors
+from graphsync.cluster import addresses, description, gpus, host, launcher, world
+from graphsync.cluster.exits import ExitWatch
+from graphsync.cluster.layout import Layout
+from graphsync.cluster.mailbox import Mailbox
+from graphsync.cluster.queues import QueueCloser
+from graphsync.cluster.roster import Roster
+from graphsync.cluster.station import Station
+from graphsync.log import logger
+from graphsync.membership import Job
+from graphsync.options import Options
+from graphsync.transport import choice, reports, timeline
+from graphsync.transport.base import Transport
+from graphsync.transport.grpc import GrpcTransport
+from graphsync.transport.mpi import MpiTransport
+from graphsync.transport.tracing import Tracing
+
+
+class _Hello(NamedTuple):
+    seat: host.Seat
+    settings: str
+    interfaces: list[addresses.Interface]
+
+
+def join(options: Options) -> Job:
+    job = Job(options)
+    inherited = launcher.environment_is_claimed()
+    found = None if inherited else launcher.find_launcher()
+    described = None
+    if options.cluster is not None:
+        described = description.from_arguments(
+            options.cluster, options.job_name, options.task_index
+        )
+    elif options.comm is not None or found is not None:
+        job.launched = True
+    elif not inherited:
+        described = description.from_tf_config(os.environ.get("TF_CONFIG", ""))
+
+    if job.launched:
+        _join_mpi(job, found)
+    elif described is not None:
+        _join_cluster(job, described)
+    else:
+        _join_alone(job)
+    if not job.is_alone:
+        launcher.claim_environment()
+    if job.layout.me in job.layout.tasks and (job.layout.ps or options.servers):
+        job.spans_tasks = True
+    job.joined = True
+    return job
+
+
+def _join_alone(job: Job) -> None:
+    if job.options.wanted_ps:
+        logger.warning("graphsync: this process runs alone, so num_ps is ignored")
+    _refuse_backend(job, "mpi", "no MPI launcher started this process")
+    _refuse_backend(job, "grpc", "this process is in no cluster")
+    job.station = Station(job.layout, job.options, [])
+    _connect(job, [host.my_seat()], lambda value: [value])
+
+
+def _join_mpi(job: Job, found: launcher.Launcher | None) -> None:
+    options = job.options
+    ExitWatch(job.on_script_failure, job.on_exit)
+    job.world = ranks = world.World(options.comm, found, options.timeout_secs)
+    ranks.before_finalize(job.on_mpi_finalize)
+    hellos = _greet(job, ranks.allgather)
+    num_ps = options.wanted_ps or 0
+    if num_ps >= ranks.size:
+        raise errors.SetupError(
+            f"num_ps={num_ps} leaves no worker among {ranks.size} process(es). "
+            f"The ps tasks count too: use mpirun -n {num_ps + 1} or more."
+        )
+    job.layout = Layout.numbered(ranks.rank, ranks.size, num_ps)
+    if ranks.rank == 0 and host.is_pinned_to_one_core(hellos[0].seat):
+        logger.warning(
+            "graphsync: the launcher has pinned each rank to one core, so TensorFlow cannot "
+            "use the others. Add --bind-to none to mpirun (--cpu-bind=none to srun)."
+        )
+    seats = [hello.seat for hello in hellos]
+    job.station = Station(job.layout, options, seats)
+    talks_by_grpc = num_ps or options.servers or options.backend == "grpc"
+    if talks_by_grpc or _obstacle_to_nccl(job, seats) is None:
+        interfaces = {hello.seat.host: hello.interfaces for hello in hellos}
+        address = addresses.choose_address(seats[ranks.rank].host, interfaces)
+        everyone = ranks.allgather(f"{address}:{job.station.reserve_port()}")
+        job.layout.addresses = dict(zip(job.layout.tasks, everyone))
+    if talks_by_grpc:
+        _open_server(job)
+    _connect(job, seats, ranks.allgather)
+
+
+def _join_cluster(job: Job, layout: Layout) -> None:
+    wanted_ps = job.options.wanted_ps
+    if wanted_ps not in (None, len(layout.ps)):
+        raise errors.SetupError(
+            f"num_ps={wanted_ps}, but the cluster lists {len(layout.ps)} ps task(s). "
+            "Leave num_ps out, or make the two agree."
+        )
+    _refuse_backend(job, "mpi", "the cluster was not started by an MPI launcher")
+    job.layout = layout
+    mine = host.my_seat()
+    # The server's threads and card are fixed before the tasks can talk, so addresses must tell
+    # who shares this host.
+    seats = [mine._replace(host=layout.host_of(task)) for task in layout.tasks]
+    job.station = Station(layout, job.options, seats)
+    if layout.me not in layout.tasks:
+        return  # An evaluator.
+    ExitWatch(job.on_script_failure, job.on_exit)
+    roster = _open_server(job)
+    roster.watch_for_deaths()
+    _connect(job, [hello.seat for hello in _greet(job, roster.allgather)], roster.allgather)
+
+
+def _refuse_backend(job: Job, name: str, reason: str) -> None:
+    if job.options.backend == name:
+        raise errors.SetupError(f'backend="{name}" cannot run: {reason}. Use backend="auto".')
+
+
+def _greet(job: Job, allgather: Callable[[Any], list[Any]]) -> list[_Hello]:
+    options = job.options
+    settings = f"backend={options.backend!r}"
+    if job.launched:
+        settings += f", num_ps={options.wanted_ps or 0}, servers={bool(options.servers)}"
+    hellos = allgather(_Hello(host.my_seat(), settings, addresses.my_interfaces()))
+    if any(hello.settings != settings for hello in hellos):
+        sides = reports.sides([hello.settings for hello in hellos]).replace("worker", "rank")
+        raise errors.SetupError(f"every task must call init() alike, but:\n{sides}")
+    return hellos
+
+
+def _obstacle_to_nccl(job: Job, seats: Sequence[host.Seat]) -> str | None:
+    workers = seats[: job.size]
+    if job.options.backend not in ("auto", "nccl"):
+        return "another backend was asked for"
+    obstacle = gpus.obstacle_to_nccl([s.cards for s in workers], [s.host for s in workers])
+    return obstacle or ("there is only one worker" if job.size == 1 else None)
+
+
+def _open_server(job: Job) -> Roster:
+    target = job.station.target()
+    job.mailbox = Mailbox(job.layout, target)
+    job.mailbox.on("stop", lambda *_: job.stop_requested.set())
+    job.roster = Roster(job.layout, job.mailbox, job.options.timeout_secs, job.on_peer_failure)
+    if job.layout.me == job.layout.keeper:
+        job.queues = QueueCloser(job.layout, job.mailbox, target)
+        job.roster.on_workers_done.append(job.queues.close_all)
+    job.mailbox.open()
+    return job.roster
+
+
+def _connect(job: Job, seats: Sequence[host.Seat], allgather: Callable[[Any], list[Any]]) -> None:
+    options, layout, size = job.options, job.layout, job.size
+    job.station.take_seat(seats)
+    obstacle = _obstacle_to_nccl(job, seats)
+    if obstacle is not None and not (size == 1 and seats[0].cards):
+        _refuse_backend(job, "nccl", obstacle)
+    if size > 1:
+        _refuse_backend(job, "local", f"the job has {size} workers")
+    wanted = "auto" if options.backend in ("host", "nccl") else options.backend
+    transport = choice.connect(
+        wanted, layout.rank, seats[:size], allgather, functools.partial(_network, job)
+    )
+    if transport is not None:
+        job.start_engine(transport, with_nccl=obstacle is None)
+    path = timeline.wanted_path() if layout.rank == 0 and size > 1 else None
+    carrier, path = allgather((transport and transport.name, path))[0]  # Also: all are ready.
+    if path is not None:
+        job.tracing = Tracing(path, layout, job.engine if transport else None, job.mailbox)
+        allgather(None)
+    job.backend = "nccl" if obstacle is None else carrier
+    if layout.rank != 0:
+        return
+    if size == 1 and options.backend not in ("auto", "host", "local"):
+        logger.warning('graphsync: with one worker, backend="%s" is unused', options.backend)
+    elif size > 1 and obstacle and options.backend == "auto" and any(s.cards for s in seats[:size]):
+        logger.warning("graphsync: gradients go through the host and not NCCL: %s", obstacle)
+
+
+def _network(job: Job, ranks: Sequence[int]) -> Transport | None:
+    layout = job.layout
+    member = layout.rank in ranks
+    if job.world is not None and job.options.backend != "grpc":
+        if not job.world.allows_threads:
+            raise errors.SetupError(
+                "the MPI transport calls MPI from several threads, but MPI was started "
+                "without support for that. Call graphsync.init() before importing mpi4py.MPI, "
+                'or set mpi4py.rc.thread_level = "multiple".'
+            )
+        comm = job.world.subgroup(member)
+        return MpiTransport(comm) if member else None
+    assert job.mailbox is not None
+    tasks = [layout.workers[rank] for rank in ranks]
+    channel = f"among-{len(ranks)}"
+    return GrpcTransport(job.mailbox, tasks, layout.me, channel) if member else None
