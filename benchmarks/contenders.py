@@ -121,6 +121,8 @@ def ring() -> Iterator[Any]:
 ALL = {
     "no communication": nothing,
     "graphsync": graphsync,
+    "graphsync, NumPy": functools.partial(graphsync, GRAPHSYNC_KERNEL="0"),
+    "graphsync, timeline": functools.partial(graphsync, GRAPHSYNC_TIMELINE=os.devnull),
     "graphsync, mpi": functools.partial(graphsync, "mpi"),
     "graphsync, grpc": functools.partial(graphsync, "grpc"),
     "graphsync, op by op": functools.partial(graphsync, separately=True),

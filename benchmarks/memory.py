@@ -11,7 +11,7 @@ import common
 import tensorflow.compat.v1 as tf
 import workloads
 
-LARGE = "25.6 M in 161"
+MILLIONS = {"25.6 M in 161": 25.6, "deep MLP": 100.7}
 
 
 def shared_mb() -> float:
@@ -45,7 +45,7 @@ def measure(contender: str, workload: str, steps: int) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--millions", nargs="+", default=["25", "100", "250"], help="model sizes")
+    parser.add_argument("--millions", nargs="+", default=["25", "250"], help="model sizes")
     parser.add_argument("--steps", type=int, default=10000)
     parser.add_argument("--contenders", nargs="+", default=["graphsync", "Horovod"])
     parser.add_argument("--as-rank", nargs=2, help=argparse.SUPPRESS)
@@ -59,12 +59,12 @@ def main() -> None:
     common.print_machine()
     names = [n for n in args.contenders if n != "Horovod" or importlib.util.find_spec("horovod")]
     rows = []
-    for workload in [LARGE, *args.millions]:
-        millions = 25.6 if workload == LARGE else int(workload)
+    for workload in [*MILLIONS, *args.millions]:
+        millions = MILLIONS.get(workload) or int(workload)
         floor = run("no communication", workload)["peak"]
         for name in names:
             got = run(name, workload)
-            label = workload if workload == LARGE else f"{workload} M in 10"
+            label = workload if workload in MILLIONS else f"{workload} M in 10"
             rows.append(
                 [
                     label,

@@ -70,6 +70,14 @@ def mnist(rank: int, wrap: Wrap) -> tf.Operation:
     return _classify(_dense(tf.nn.relu(_dense(tf.nn.relu(_dense(x, 512)), 512)), 10), rank, wrap)
 
 
+def deep_mlp(rank: int, wrap: Wrap) -> tf.Operation:
+    """24 layers of 2048 x 2048, 101 M weights, on 8 rows a rank."""
+    x = tf.random_uniform([8, 2048], seed=rank)
+    for _ in range(24):
+        x = tf.tanh(_dense(x, 2048))
+    return _classify(x, rank, wrap)
+
+
 def convnet(rank: int, wrap: Wrap) -> tf.Operation:
     """Six 3 x 3 convolutions, 1.2 M weights, on 32 images of 32 x 32 a rank."""
     x = tf.random_uniform([32, 32, 32, 3], seed=rank)
@@ -104,7 +112,13 @@ def embedding(rank: int, wrap: Wrap) -> tf.Operation:
     return wrap(SGD(0.1)).minimize(tf.reduce_sum(tf.square(rows)))
 
 
-MODELS = {"MNIST": mnist, "convnet": convnet, "transformer": transformer, "embedding": embedding}
+MODELS = {
+    "MNIST": mnist,
+    "deep MLP": deep_mlp,
+    "convnet": convnet,
+    "transformer": transformer,
+    "embedding": embedding,
+}
 
 
 def build(name: str, rank: int, wrap: Wrap) -> tf.Operation:

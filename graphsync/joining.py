@@ -166,8 +166,9 @@ def _connect(job: Job, seats: Sequence[host.Seat], allgather: Callable[[Any], li
     if size > 1:
         _refuse_backend(job, "local", f"the job has {size} workers")
     wanted = "auto" if options.backend in ("host", "nccl") else options.backend
+    crowded = host.cores_for(seats[layout.tasks.index(layout.me)], seats) < 1
     transport = choice.connect(
-        wanted, layout.rank, seats[:size], allgather, functools.partial(_network, job)
+        wanted, layout.rank, seats[:size], crowded, allgather, functools.partial(_network, job)
     )
     if transport is not None:
         job.start_engine(transport, with_nccl=obstacle is None)

@@ -140,7 +140,9 @@ def register_callback(owner: Any, callback: Callable[..., Any]) -> str:
     return token
 
 
-def lowered_if(condition: Tensor, value: Tensor, if_true: Any, if_false: Any) -> Tensor:
+def lowered_if(
+    condition: Tensor, values: list[Tensor], if_true: Any, if_false: Any
+) -> list[Tensor]:
     """An If op on two `defun`s, which the Session inlines.
 
     Unlike `tf.cond` it is the same under both kinds of control flow, and all uses share the two
@@ -150,11 +152,15 @@ def lowered_if(condition: Tensor, value: Tensor, if_true: Any, if_false: Any) ->
         with tf.init_scope():  # A tf.function does not pass them on to the eager runtime.
             if_true.add_to_graph(None)
             if_false.add_to_graph(None)
-    (result,) = tf.raw_ops.If(
-        cond=condition, input=[value], Tout=[value.dtype], then_branch=if_true, else_branch=if_false
+    results = tf.raw_ops.If(
+        cond=condition,
+        input=values,
+        Tout=[v.dtype for v in values],
+        then_branch=if_true,
+        else_branch=if_false,
     )
-    result.op._set_attr("_lower_using_switch_merge", tf.AttrValue(b=True))
-    return result
+    results[0].op._set_attr("_lower_using_switch_merge", tf.AttrValue(b=True))
+    return list(results)
 
 
 def order_loop_iterations() -> list[Tensor]:

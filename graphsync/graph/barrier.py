@@ -25,4 +25,4 @@ def barrier(name: str | None = None, *, timeout_secs: float | None = None) -> No
 
 def barrier_op(kind: str) -> Operation:
     """An op that ends once every worker's control dependencies on it have run."""
-    return bridge.collective_op(kind, None, [], [], lambda _: Exchange(_TERMS))
+    return bridge.collective_op(kind, None, [], lambda _: Exchange(_TERMS))

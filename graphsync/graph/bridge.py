@@ -1,32 +1,26 @@
-"""Runs a request from inside a graph, without holding an inter-op thread while it waits.
+"""Runs a request from inside a graph.
 
-A collective is three ops. The first submits the request and waits briefly. If that was not
-enough, the second waits for it; it is a dataset op, which TensorFlow runs on a thread of its own.
-The third hands over the results, or raises: an error from inside a dataset would lose its type.
+A PyFunc submits the request, waits briefly, and returns the results. If that was not enough it
+returns a ticket and blanks, and the ops of waiting.py take over.
 """
 
 from __future__ import annotations
 
-import collections
 import ctypes
-import functools
-import itertools
 import threading
 from typing import Any, Callable, Sequence
 
 import numpy as np
 
-from graphsync import errors, job, tf_compat
+from graphsync import job, tf_compat
+from graphsync.graph import waiting
 from graphsync.graph.state import state_of
 from graphsync.tf_compat import Operation, Tensor, tf
 from graphsync.transport.request import Context, Request, digest, label_call
 
 MakeRequest = Callable[[Sequence[np.ndarray]], Request]
 
-_tickets = itertools.count(1)
-_requests: dict[int, Request] = {}
-_raised: collections.deque[errors.RunError] = collections.deque(maxlen=8)
-_FLAGS = (np.array(False), np.array(True))
+_NO_TICKET = np.array(0, np.int64)
 
 
 class _ThreadState(threading.local):
@@ -75,68 +69,64 @@ def collective(
     if tf.executing_eagerly():
         results = call_now(make_request([as_array(value.numpy()) for value in inputs]), kind, name)
         return [tf.convert_to_tensor(*pair) for pair in zip(results, output_dtypes)]
-    return list(collective_op(kind, name, inputs, output_dtypes, make_request).outputs)
+    _, *results = _build(kind, name, inputs, output_dtypes, make_request)
+    with tf_compat.placed_on(job.current().cpu_device):
+        return list(map(tf.stop_gradient, results))  # Gradients must not find a way into the If.
 
 
 def collective_op(
+    kind: str, name: str | None, inputs: Sequence[Tensor], make_request: MakeRequest
+) -> Operation:
+    """For a request that has no results."""
+    ticket = _build(kind, name, inputs, [], make_request)[0]
+    with tf_compat.placed_on(ticket.device):
+        return tf.identity(ticket).op
+
+
+def _build(
     kind: str,
     name: str | None,
     inputs: Sequence[Tensor],
     output_dtypes: Sequence[Any],
     make_request: MakeRequest,
-) -> Operation:
+) -> list[Tensor]:
     check_name(name)
-    member = job.current()
-    key, label = state_of().new_identity(name), label_call(kind, name)
+    member, state = job.current(), state_of()
+    key, label = state.new_identity(name), label_call(kind, name)
     counters = tf_compat.order_loop_iterations()
-    loops, wanted = len(counters), len(output_dtypes)
-    recent: collections.deque[int] = collections.deque()
-    state_of().allreduce_ops += kind == "allreduce"
-    in_a_crowd = (
-        kind == "allreduce" and state_of().allreduce_ops > 1 and tf_compat.is_at_top_level()
-    )
+    loops, outputs = len(counters), len(output_dtypes)
+    state.allreduce_ops += kind == "allreduce"
+    in_a_crowd = kind == "allreduce" and state.allreduce_ops > 1 and tf_compat.is_at_top_level()
+    cloakroom = waiting.Cloakroom(outputs)
+    blanks = [np.empty(0, dtype.as_numpy_dtype) for dtype in output_dtypes]
 
-    def start(run: float, *values: Any) -> tuple[int, np.ndarray]:
+    def post(run: float, values: Sequence[Any]) -> Request:
         _thread_state.kept  # noqa: B018
         request = make_request(
             [v if type(v) is np.ndarray else as_array(v) for v in values[loops:]]
         )
         request.key = (*key(), *map(int, values[:loops])) if loops else key()
-        request.label, request.run = label, float(run)
-        request.in_a_crowd = in_a_crowd
-        (member.engine.post if in_a_crowd else member.engine.submit)(request)
-        ticket = next(_tickets)
-        _requests[ticket] = request
-        recent.append(ticket)
-        if len(recent) > 16:  # A run that failed elsewhere never came for its result.
-            oldest = recent.popleft()
-            if oldest in _requests and _requests[oldest].run != request.run:
-                del _requests[oldest]
-        return ticket, _FLAGS[not request.done]
+        request.label, request.run, request.in_a_crowd = label, float(run), in_a_crowd
+        member.engine.post(request)
+        return request
 
-    def attend(ticket: int) -> np.ndarray:
-        request = _requests[int(ticket)]
+    def attend(request: Request) -> list[Any]:
         member.engine.attend(request)
-        return _FLAGS[not request.done]
+        if request.done:
+            return [_NO_TICKET, *waiting.results_of(request, outputs)]
+        return [cloakroom.keep(request), *blanks]
 
-    def finish(ticket: int) -> list[np.ndarray] | None:
-        request = _requests.pop(int(ticket))
-        if request.error is not None:
-            raise _for_tensorflow(request.error)
-        return request.result[:wanted] if wanted else None
-
-    marker = _run_marker()
+    given, answer = [_run_marker(), *counters, *inputs], [tf.int64, *output_dtypes]
     with tf_compat.placed_on(member.cpu_device), tf.name_scope("graphsync_" + kind):
-        ticket, pending = python_op(
-            start, [marker, *counters, *inputs], [tf.int64, tf.bool]
-        ).outputs
         if in_a_crowd:
+            posted = python_op(lambda run, *v: cloakroom.keep(post(run, v)), given, [tf.int64])
             with tf.control_dependencies([_lull()]):
-                (pending,) = python_op(attend, [ticket], [tf.bool]).outputs
+                op = python_op(lambda ticket: attend(waiting.take(ticket)), posted.outputs, answer)
+        else:
+            op = python_op(lambda run, *values: attend(post(run, values)), given, answer)
+        ticket, *results = op.outputs
         ticket.set_shape([])
-        pending.set_shape([])
-        ticket = tf_compat.lowered_if(pending, ticket, *_waiting_functions())
-        return python_op(finish, [ticket], output_dtypes)
+        return waiting.wait_if(ticket > 0, ticket, results)
 
 
 def python_op(
@@ -145,22 +135,6 @@ def python_op(
     token = tf_compat.register_callback(tf_compat.outermost_graph(), callback)
     result = tf.raw_ops.PyFunc(input=list(inputs), token=token, Tout=list(dtypes))
     return result[0].op if dtypes else result
-
-
-def original_error(error: tf.errors.OpError) -> errors.RunError | None:
-    """The graphsync error that `Session.run` has reported as `error`, if it was one."""
-    return next((ours for ours in reversed(list(_raised)) if str(ours) in error.message), None)
-
-
-def _for_tensorflow(error: errors.RunError) -> Exception:
-    """PyFunc picks its status by the exception's class, and knows only built-in ones."""
-    _raised.append(error)
-    message = f"graphsync.{type(error).__name__}: {error}"
-    if isinstance(error, tf.errors.OutOfRangeError):
-        return StopIteration(message)
-    if isinstance(error, tf.errors.InvalidArgumentError):
-        return ValueError(message)
-    return RuntimeError(message)
 
 
 def _run_marker() -> Tensor:
@@ -190,46 +164,6 @@ def _lull() -> Operation:
         with graph.control_dependencies(None), graph.name_scope(None), graph.name_scope(
             "graphsync_lull"
         ):
-            no_ticket = tf.constant(0, tf.int64)
-            built["lull"] = tf.identity(
-                tf_compat.lowered_if(marker > 0, no_ticket, *_waiting_functions())
-            ).op
+            (done,) = waiting.wait_if(marker > 0, tf.constant(_NO_TICKET), [])
+            built["lull"] = tf.identity(done).op
     return built["lull"]
-
-
-def _wait(ticket: int) -> int:
-    if ticket:
-        _requests[int(ticket)].wait()
-    return ticket
-
-
-@functools.lru_cache(maxsize=None)
-def _waiting_functions() -> tuple[Any, Any]:
-    with tf.Graph().as_default():  # A function keeps the device scope that it is defined under.
-        return _define_waiting_functions()
-
-
-def _define_waiting_functions() -> tuple[Any, Any]:
-    token = tf_compat.register_callback(_wait, _wait)
-    element = {"output_types": [tf.int64], "output_shapes": [[]]}
-
-    @tf_compat.defun(tf.int64)
-    def graphsync_block(ticket: Tensor) -> Tensor:
-        return tf.raw_ops.PyFunc(input=[ticket], token=token, Tout=[tf.int64])[0]
-
-    @tf_compat.defun(tf.int64)
-    def graphsync_wait(ticket: Tensor) -> Tensor:
-        dataset = tf.raw_ops.MapDataset(
-            input_dataset=tf.raw_ops.TensorDataset(components=[ticket], output_shapes=[[]]),
-            other_arguments=[],
-            f=graphsync_block,
-            use_inter_op_parallelism=False,
-            **element,
-        )
-        return tf.raw_ops.DatasetToSingleElement(dataset=dataset, **element)[0]
-
-    @tf_compat.defun(tf.int64)
-    def graphsync_ready(ticket: Tensor) -> Tensor:
-        return tf.identity(ticket)
-
-    return graphsync_wait, graphsync_ready

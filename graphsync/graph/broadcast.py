@@ -107,6 +107,6 @@ def _broadcast_batch(
         return request
 
     if not tf.executing_eagerly() and (is_root or not batch):
-        return bridge.collective_op("broadcast_variables", name, inputs, [], make)
+        return bridge.collective_op("broadcast_variables", name, inputs, make)
     results = bridge.collective("broadcast_variables", name, inputs, dtypes, make)
     return [variables.assign(variable, result) for variable, result in zip(batch, results)]

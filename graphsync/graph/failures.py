@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 
 from graphsync import errors, job
-from graphsync.graph import bridge
+from graphsync.graph import waiting
 from graphsync.tf_compat import tf
 
 _DIAGNOSIS_SECS = 2
@@ -20,7 +20,7 @@ _SYMPTOMS = (
 
 def explain(error: tf.errors.OpError) -> errors.RunError | None:
     """The graphsync error to raise in its place, if there is one."""
-    ours = bridge.original_error(error)
+    ours = waiting.original_error(error)
     if ours is not None:
         return ours.again()
     member = job.current()

@@ -75,7 +75,6 @@ def _reduce(
             "gradients",
             name,
             [on_server],
-            [],
             lambda v: annotate(Turn(turnstile, terms, bool(v[0]))),
         )
     with tf.control_dependencies([turn]):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from typing import Any, Callable, Sequence
 
-from graphsync.cluster.host import Seat, cores_for
+from graphsync.cluster.host import Seat
 from graphsync.errors import SetupError
 from graphsync.log import logger
 from graphsync.transport import kernel, segment, shm
@@ -18,6 +18,7 @@ def connect(
     wanted: str,
     rank: int | None,
     seats: Sequence[Seat],
+    crowded: bool,
     allgather: Callable[[Any], list[Any]],
     network: Callable[[Sequence[int]], Transport | None],
 ) -> Transport | None:
@@ -27,6 +28,7 @@ def connect(
         wanted: "auto", "shm", or the name of the network's transport.
         rank: This worker's.
         seats: Every worker's.
+        crowded: Whether this host has more tasks than cores.
         allgather: Returns every task's value, workers first.
         network: Connects the given ranks, and returns None in other tasks.
     """
@@ -43,7 +45,7 @@ def connect(
         return network(range(len(seats)))
 
     neighbours = [] if rank is None else by_host[seats[rank].host]
-    host, problem = _share_memory(rank, neighbours, seats, allgather)
+    host, problem = _share_memory(rank, neighbours, crowded, allgather)
     if problem is not None:
         message = f"shared memory in {segment.DIRECTORY} is not usable ({problem})"
         if wanted == "shm":
@@ -70,7 +72,7 @@ def connect(
 def _share_memory(
     rank: int | None,
     neighbours: Sequence[int],
-    seats: Sequence[Seat],
+    crowded: bool,
     allgather: Callable[[Any], list[Any]],
 ) -> tuple[shm.ShmTransport | None, str | None]:
     """This host's transport, and what went wrong on any host."""
@@ -86,7 +88,6 @@ def _share_memory(
         if shares and rank is not None and paths[neighbours[0]] is not None:
             try:
                 memory = segment.attach(paths[neighbours[0]])
-                crowded = cores_for(seats[rank], seats) < 1
                 place = neighbours.index(rank)
                 transport = shm.ShmTransport(memory, place, len(neighbours), crowded)
             except OSError as error:

@@ -28,7 +28,7 @@ from graphsync.transport.timeline import Recorder
 # A worker that waits under this key has ended its training loop, and will ask for nothing else.
 END_OF_TRAINING = "end of training"
 
-_INLINE_SECS = 0.002
+_INLINE_SECS = 0.02
 _HANDOVER_SECS = 0.0003
 _QUIET_SECS = 0.001  # A wait shorter than this does not look for trouble.
 _MARSHAL_VERSION = 2  # Readable by every Python.
@@ -66,18 +66,13 @@ class Engine:
         if self.size > 1:
             threading.Thread(target=self._serve, name="graphsync", daemon=True).start()
 
-    def submit(self, request: Request) -> None:
-        """Starts a request, and stays with it only as long as it looks about to complete."""
-        self.post(request)
-        self.attend(request)
-
     def post(self, request: Request) -> None:
-        """The first half of `submit`. Requests posted together share their rounds."""
+        """Enters a request. Those that are posted together share their rounds."""
         request.asked = time.monotonic()
         self._unsent.append(request)
 
     def attend(self, request: Request) -> None:
-        """The second half."""
+        """Stays with a posted request only as long as it looks about to complete."""
         if request.done:
             return
         self._last_submit = time.monotonic()
@@ -97,7 +92,8 @@ class Engine:
             self._work.set()
 
     def call(self, request: Request) -> Any:
-        self.submit(request)
+        self.post(request)
+        self.attend(request)
         try:
             request.wait()
         except BaseException as error:
@@ -217,8 +213,10 @@ class Engine:
                 key, signature, note = marshal.loads(record)
                 rows = table.setdefault(key, [])
                 # A row has a cell for each worker, and then our own request.
-                row = next((row for row in rows if row[rank] is None), None) if rows else None
-                if row is None:
+                for row in rows:
+                    if row[rank] is None:
+                        break
+                else:
                     row = [None] * (size + 1)
                     rows.append(row)
                 row[rank] = (signature, note)

@@ -36,6 +36,16 @@ def type_code(dtype: np.dtype) -> int | None:
     return _TYPES.get(dtype.name)
 
 
+def _address(array: Any) -> int:
+    try:
+        return ctypes.addressof(ctypes.c_char.from_buffer(array))  # Several times as fast.
+    except (
+        TypeError,
+        ValueError,
+    ):  # It is read-only, empty, or of a type that NumPy cannot export.
+        return array.ctypes.data
+
+
 class Kernel:
     """One worker's use of the library. `watch` is called during long waits, and may raise."""
 
@@ -51,8 +61,8 @@ class Kernel:
         """Sums each (source, out), all of one dtype. Returns the side for the next step."""
         fields = []
         for source, out in pairs:
-            start = source.ctypes.data
-            fields += [start, start if out is source else out.ctypes.data, source.nbytes]
+            start = _address(source)
+            fields += [start, start if out is source else _address(out), source.nbytes]
         table = struct.pack("PPq" * len(pairs), *fields)
         self._group.side = side
         if self._sum(self._group, table, len(pairs), type_code(pairs[0][0].dtype), divisor):

@@ -73,7 +73,7 @@ class ShmTransport(Transport):
     fuse_bytes = 1 << 16
 
     def __init__(self, memory: np.ndarray, rank: int, size: int, crowded: bool) -> None:
-        """`crowded` says that the host has more workers than cores."""
+        """`crowded` says that the host has more tasks than cores."""
         super().__init__(rank, size)
         self._areas = [_Area(part, size) for part in memory.reshape(size, -1)]
         self._mine = self._areas[rank]
