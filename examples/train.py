@@ -89,6 +89,7 @@ def main(argv: list[str]) -> None:
         with tf.control_dependencies([optimizer.minimize(loss, global_step)]):
             next_step = global_step.read_value()
 
+    accuracy = None  # It stays so if a signal stops the job.
     with gs.MonitoredTrainingSession(
         checkpoint_dir=FLAGS.checkpoint_dir,
         save_checkpoint_steps=FLAGS.checkpoint_steps,
@@ -124,7 +125,7 @@ def main(argv: list[str]) -> None:
         shard = slice(gs.rank(), None, gs.size())
         right = evaluate(correct, {images: test.images[shard], labels: test.labels[shard]})
         accuracy = gs.allreduce(right, "sum") / len(test.labels)
-    if gs.is_chief():
+    if gs.is_chief() and accuracy is not None:
         print(f"test accuracy: {accuracy:.4f}", flush=True)
 
 

@@ -33,6 +33,7 @@ def in_process(*words):
 
 class RunTest(support.TestCase):
     @parameterized.parameters(signal.SIGTERM, signal.SIGINT)
+    @support.slow
     def test_arguments_tags_and_signals(self, number):
         words = [
             "wait",

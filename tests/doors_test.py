@@ -17,6 +17,7 @@ KNOCK = "import socket, sys; socket.create_connection((sys.argv[1], int(sys.argv
 
 class DoorsTest(support.TestCase):
     @unittest.skipUnless(namespaces.available(), namespaces.REQUIREMENT)
+    @support.slow
     def test_only_the_jobs_hosts_get_in(self):
         with namespaces.Hosts(4) as hosts, contextlib.ExitStack() as running:
             first, second, guest, _ = hosts.addresses

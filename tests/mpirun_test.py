@@ -37,6 +37,7 @@ class EndingTest(support.TestCase):
 
 
 class StartingTest(support.TestCase):
+    @support.slow
     def test_a_users_comm_and_children(self):
         output = support.run(support.mpirun(3, support.PROGRAMS / "neighbours.py")).succeeded()
         for line in [

@@ -74,6 +74,7 @@ class PlacementTest(support.TestCase):
                 )
 
     @parameterized.parameters(1, 3)
+    @support.slow
     def test_a_checkpoint_restores_on_any_number_of_ps(self, count):
         multiprocess(1, count)(PlacementTest.restore)(self)
 

@@ -24,6 +24,7 @@ time.sleep(0.5 * gs.rank())
 
 class TimelineTest(support.TestCase):
     @parameterized.parameters(False, True)
+    @support.slow
     def test_one_trace_that_names_the_straggler(self, servers):
         path = Path(self.create_tempdir(), "new folder", "trace.json")
         command = support.mpirun(2, "-c", SCRIPT, str(servers))

@@ -163,7 +163,7 @@ def _job(mpirun: Mpirun, backend: str, workers: int) -> Finding:
     result = json.loads(answer[1])
     text = f"{result['size']} workers, right sum, {result['rate']:.2f} GB/s of gradients"
     if backend == "nccl":
-        if "NcclReduce" not in output:
+        if "AssignCollectiveType NcclReduce" not in output:
             fix = "Install a TensorFlow that is built with NCCL, as the Linux wheels are."
             return Finding(subject, text + ", but TensorFlow ran its ring and not NCCL", fix)
         text += ", NCCL really ran"
