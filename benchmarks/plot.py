@@ -28,6 +28,6 @@ for axes, (ranks, table) in zip(rows[0], tables.items()):
     axes.set_xticks(range(len(workloads)), workloads, fontsize=8)
     axes.set_title(f"{ranks} ranks")
 rows[0][0].set_ylabel("speed, in multiples of Horovod's")
-rows[0][-1].legend(fontsize=8)
+rows[0][0].legend(fontsize=8)
 figure.tight_layout()
 figure.savefig(sys.argv[2], dpi=110)
