@@ -14,7 +14,9 @@ VERSION = re.search(r'__version__ = "(.+)"', (HERE / "graphsync/__init__.py").re
 
 KERNEL = Extension(
     "graphsync.transport.libgraphsync",
-    ["graphsync/transport/kernel.c"],
+    [f"graphsync/transport/c/{name}.c" for name in ("sum", "door", "lane", "ops")],
+    depends=["graphsync/transport/c/graphsync.h"],
+    libraries=["m", "pthread"],
     # Fusing a multiply with an add would change the bits from one kind of processor to another.
     extra_compile_args=["-std=c11", "-O3", "-ffp-contract=off"],
     optional=True,
@@ -52,7 +54,7 @@ setup(
     long_description=(HERE / "README.md").read_text(encoding="utf-8"),
     long_description_content_type="text/markdown",
     packages=find_packages(include=["graphsync", "graphsync.*"]),
-    package_data={"graphsync": ["py.typed", "horovod/stand_in/horovod/*.py"]},
+    package_data={"graphsync": ["py.typed", "transport/c/*.h", "horovod/stand_in/horovod/*.py"]},
     ext_modules=[KERNEL] if sys.platform == "linux" else [],
     cmdclass={"build_ext": BuildPlainLibrary},
     python_requires=">=3.7",

@@ -52,6 +52,7 @@ def join(options: Options) -> Job:
         _join_alone(job)
     if not job.is_alone:
         launcher.claim_environment()
+        host.keep_freed_memory()
     if job.layout.me in job.layout.tasks and (job.layout.ps or options.servers):
         job.spans_tasks = True
     job.joined = True

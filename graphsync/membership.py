@@ -23,6 +23,7 @@ from graphsync.log import logger
 from graphsync.options import Options
 from graphsync.transport.base import Transport
 from graphsync.transport.engine import Engine
+from graphsync.transport.lane import Lane
 from graphsync.transport.tracing import Tracing
 from graphsync.transport.turns import Turnstile
 
@@ -91,6 +92,10 @@ class Job:
     @property
     def reduces_in_place(self) -> bool:
         return self._engine is not None and self._engine.transport.reduces_in_place
+
+    @property
+    def lane(self) -> Lane | None:
+        return None if self._engine is None else self._engine.transport.lane
 
     @property
     def device(self) -> str:

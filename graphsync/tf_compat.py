@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
+import os
 import uuid
-from typing import Any, Callable, Iterator, Sequence
+from typing import Any, Callable, ContextManager, Iterator, Sequence
 
 import tensorflow.compat.v1 as tf
 from tensorflow.python.distribute import values as distribute_values
-from tensorflow.python.framework import function, ops
+from tensorflow.python.framework import function, kernels, ops
 from tensorflow.python.ops import resource_variable_ops, script_ops, variables
 
 __all__ = ["tf"]
@@ -18,6 +20,7 @@ VERSION = tuple(int(part) for part in tf.__version__.split(".")[:2])
 PY_FUNC_SHARES_INPUTS = VERSION >= (2, 15)
 COLLECTIVE_DTYPES = [tf.float16] * (VERSION >= (2, 15)) + [tf.float32, tf.float64]
 TESTED_VERSIONS = [(1, 15), (2, 15), (2, 22)]
+_MAIN_LIBRARY = "_pywrap_tensorflow_internal.so"
 
 # TensorFlow ships no type information; these say what is meant.
 Tensor = Any
@@ -126,6 +129,19 @@ def set_device(op: Operation, device: str) -> None:
     op._set_device(device)
 
 
+def serial_number(op: Operation) -> int:
+    """Its graph's `version` just after it was built."""
+    return op._id
+
+
+def is_in_control_flow(op: Operation) -> bool:
+    return op._get_control_flow_context() is not None
+
+
+def add_control_inputs(op: Operation, before: Sequence[Operation]) -> None:
+    op._add_control_inputs(before)
+
+
 def register_callback(owner: Any, callback: Callable[..., Any]) -> str:
     """Returns a token for PyFunc ops that call `callback`, for as long as `owner` lives.
 
@@ -138,6 +154,29 @@ def register_callback(owner: Any, callback: Callable[..., Any]) -> str:
         owner._graphsync_callbacks = []
     owner._graphsync_callbacks.append(callback)
     return token
+
+
+def c_api() -> Any:
+    """Looks up symbols in TensorFlow's libraries, which are not in the global scope."""
+    path = os.path.join(os.path.dirname(os.path.dirname(ops.__file__)), _MAIN_LIBRARY)
+    return ctypes.CDLL(path, os.RTLD_NOLOAD | os.RTLD_LAZY)
+
+
+def label_kernel_builder(builder: int, label: str) -> None:
+    api, text = c_api(), ctypes.c_char_p(label.encode())
+    if hasattr(api, "TF_KernelBuilder_Label"):
+        api.TF_KernelBuilder_Label(ctypes.c_void_p(builder), text)
+    else:  # In the releases before that function, the C builder begins with the C++ one.
+        api._ZN10tensorflow16KernelDefBuilder5LabelEPKc(ctypes.c_void_p.from_address(builder), text)
+
+
+def kernel_labels(op_type: str) -> set[str]:
+    return {kernel.label for kernel in kernels.get_registered_kernels_for_op(op_type).kernel}
+
+
+def kernel_label(op_type: str, label: str) -> ContextManager[None]:
+    """Ops of this type that are built inside it run the kernel of that label."""
+    return tf.get_default_graph()._kernel_label_map({op_type: label})
 
 
 def lowered_if(

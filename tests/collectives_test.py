@@ -107,6 +107,8 @@ class GraphTest(support.TestCase):
 
     @multiprocess()
     def test_eager_tensors_and_functions(self):
+        with tf.Graph().as_default():
+            gs.allreduce(tf.constant(1), "max")  # What it defines is used again below.
         with support.eager_mode():
             x = tf.Variable([gs.rank() + 1.0], use_resource=True)
             with tf.GradientTape() as tape:

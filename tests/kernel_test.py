@@ -17,7 +17,8 @@ from graphsync.testing import multiprocess
 from graphsync.transport import arrays, kernel, shm
 
 needs_compiler = unittest.skipUnless(shutil.which("cc"), "needs a C compiler")
-SOURCE = Path(kernel.__file__).with_suffix(".c")
+SOURCES = Path(kernel.__file__).with_name("c")
+SANITIZED = "-O2 -g -fsanitize=address,undefined -fno-sanitize-recover=all".split()
 STRICT = "-std=c11 -Wall -Wextra -Wpedantic -Wconversion -Werror".split()
 
 
@@ -27,27 +28,39 @@ def uses_kernel():
 
 @needs_compiler
 class KernelTest(support.TestCase):
-    def compile(self, source, *flags):
+    def compile(self, *words):
         output = Path(self.create_tempdir(), "built")
-        support.run(["cc", *STRICT, *flags, source, "-o", output]).succeeded()
+        support.run(["cc", *STRICT, *words, "-lm", "-o", output]).succeeded()
         return output
 
     def test_a_million_steps_under_the_sanitizers(self):
-        flags = ["-O2", "-g", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
-        program = self.compile(support.PROGRAMS / "kernel_soak.c", *flags)
+        program = self.compile(support.PROGRAMS / "kernel_soak.c", *SANITIZED)
         for workers, steps in [(2, 10**6), (3, 50000), (5, 20000)]:
             self.assertIn(
                 "all sums are right", support.run([program, workers, steps], 300).succeeded()
             )
 
+    def test_the_ops_under_the_sanitizers(self):
+        library = self.compile(*SOURCES.glob("*.c"), "-shared", "-fPIC", *SANITIZED)
+        runtimes = [
+            support.run(["cc", f"-print-file-name={name}"]).succeeded().strip()
+            for name in ("libasan.so", "libstdc++.so")
+        ]
+        env = {"LD_PRELOAD": " ".join(runtimes), "ASAN_OPTIONS": "detect_leaks=0"}
+        command = support.python(support.PROGRAMS / "lane_soak.py", library)
+        self.assertEqual(support.run(command, 300, env=env).succeeded().count("all is right"), 2)
+
     def test_a_library_that_is_missing_broken_or_wrong_is_not_used(self):
         wrong = self.create_tempfile(
-            "wrong.c", SOURCE.read_text().replace("]) + widen", "]) - widen")
+            "wrong.c", (SOURCES / "sum.c").read_text().replace("]) + widen", "]) - widen")
         )
         for path, reason in [
             ("/nonexistent.so", "not built"),
             (self.create_tempfile("text.so", "text").full_path, "does not load"),
-            (self.compile(wrong.full_path, "-shared", "-fPIC"), "fails its self-test"),
+            (
+                self.compile(wrong.full_path, "-I", SOURCES, "-shared", "-fPIC"),
+                "fails its self-test",
+            ),
         ]:
             with mock.patch.object(kernel, "LIBRARY", str(path)):
                 library, why = kernel.find()
@@ -121,27 +134,34 @@ class InPlaceTest(support.TestCase):
                 self.assertSame(originals, [3 * ones] * 7)
         self.assertSame(mine, ones)
 
-    @unittest.skipUnless(tf_compat.PY_FUNC_SHARES_INPUTS, "this TensorFlow copies for py_func")
+    @parameterized.parameters("1", "0")
     @multiprocess()
-    def test_a_gradient_that_nobody_else_needs_is_reduced_where_it_is(self):
-        metadata = tf.RunMetadata()
+    def test_a_gradient_that_nobody_else_needs_is_reduced_where_it_is(self, with_kernel):
+        if with_kernel == "0" and not tf_compat.PY_FUNC_SHARES_INPUTS:
+            self.skipTest("this TensorFlow copies for py_func")
+        with mock.patch.dict(os.environ, GRAPHSYNC_KERNEL=with_kernel):
+            support.rejoin()
         gradient = tf.random_uniform([50000], name="gradient")
-        corner = gs.reduce_gradients([gradient])[0][0]
+        corner = tf.reshape(gs.reduce_gradients([gradient])[0], [-1, 2], name="result")
+        metadata = tf.RunMetadata()
         original = shm.ShmTransport.allreduce_many
-        with mock.patch.object(
+        spy = mock.patch.object(
             shm.ShmTransport, "allreduce_many", autospec=True, side_effect=original
-        ) as call:
-            with tf.Session() as sess:
-                sess.run(corner, options=tf.RunOptions(trace_level=3), run_metadata=metadata)
-        [(source, out)] = call.call_args[0][1]
+        )
+        with spy as by_numpy, tf.Session(config=support.threads(1)) as sess:
+            sess.run(corner, options=tf.RunOptions(trace_level=3), run_metadata=metadata)
         nodes = [node for device in metadata.step_stats.dev_stats for node in device.node_stats]
-        (born,) = [
-            n.output[0].tensor_description
-            for n in nodes
-            if n.node_name.startswith("gradient/Random") and n.output
+        born, result = [
+            node.output[0].tensor_description.allocation_description.ptr
+            for name in ("gradient/RandomUniform", "result")
+            for node in nodes
+            if node.node_name == name
         ]
-        self.assertIs(out, source)
-        self.assertEqual(source.ctypes.data, born.allocation_description.ptr)
+        if with_kernel == "0":  # TensorFlow gives no address for what a py_func returns.
+            [(_, out)] = by_numpy.call_args[0][1]
+            result = out.ctypes.data
+        self.assertTrue(born)
+        self.assertEqual(result, born)
 
 
 if __name__ == "__main__":

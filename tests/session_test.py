@@ -150,7 +150,7 @@ class InitializeTest(support.TestCase):
                 tf.train.Saver().save(sess, self.shared_dir + "/model")
                 tf.saved_model.simple_save(sess, self.shared_dir + "/export", {"x": x}, {"y": y})
                 command = [sys.executable, support.PROGRAMS / "predict.py", self.shared_dir]
-                self.assertIn("predictions: 198.0 198.0", support.run(command).succeeded())
+                self.assertIn("predictions: 198.0 198.0 198.0", support.run(command).succeeded())
 
 
 class Monitored:

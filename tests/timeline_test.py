@@ -13,11 +13,14 @@ from graphsync import testing
 from graphsync.transport import timeline
 
 SCRIPT = """
-import sys, time, numpy, graphsync as gs
+import sys, time, numpy, graphsync as gs, tensorflow.compat.v1 as tf
 gs.init(servers=sys.argv[1] == "True")
-for _ in range(5):
-    time.sleep(0.2 * gs.rank())
-    gs.allreduce(numpy.ones(100000), name="loss")
+with tf.Session() as sess:
+    total = gs.allreduce(tf.ones([100000]), name="loss")
+    for delay in (0.2, 0.2, 0, 0):
+        time.sleep(delay * gs.rank())
+        sess.run(total)
+gs.allreduce(numpy.ones(100000), name="loss")
 time.sleep(0.5 * gs.rank())
 """
 

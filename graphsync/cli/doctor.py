@@ -20,7 +20,7 @@ from graphsync.cli import probe
 from graphsync.cluster import gpus
 from graphsync.cluster.mpirun import Mpirun, find_mpirun
 from graphsync.tf_compat import tf
-from graphsync.transport import kernel, segment, shm
+from graphsync.transport import c_ops, kernel, segment, shm
 
 _TIMEOUT_SECS = 180
 # In a process of its own: MPI that fails to start takes the process with it.
@@ -132,7 +132,11 @@ def _shared_memory() -> Finding:
 
 def _kernel() -> Finding:
     library, why = kernel.find()
-    return Finding("C kernel", f"in use: {why}" if library else f"NumPy does its work, as {why}")
+    if not library:
+        return Finding("C kernel", f"NumPy does its work, as {why}")
+    obstacle = c_ops.obstacle(library)
+    way = f"through Python, as {obstacle}" if obstacle else "directly"
+    return Finding("C kernel", f"in use: {why}; graphs call it {way}")
 
 
 def _gpus(cards: Sequence[str]) -> Finding:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
 import socket
 from pathlib import Path
@@ -50,3 +51,14 @@ def is_pinned_to_one_core(seat: Seat) -> bool:
     cores = {_read(topology.format(cpu)) or cpu for cpu in seat.cpus}
     # Process 1 has all the cores that the machine or container allows.
     return len(cores) == 1 and len(_cpus_of(1)) > len(seat.cpus)
+
+
+def keep_freed_memory() -> None:
+    """Stops glibc from giving a step's buffers back to the system, to be faulted in again.
+
+    It keeps twice the largest block that it has seen freed, counting blocks up to 32 MB. So this
+    changes no setting, and does nothing under another allocator or a user's MALLOC_* variables.
+    """
+    libc = ctypes.CDLL(None)
+    libc.malloc.restype = ctypes.c_void_p
+    libc.free(ctypes.c_void_p(libc.malloc(31 << 20)))

@@ -34,6 +34,10 @@ class Station:
             self._cores = host.cores_for(workers[rank], workers)
             self._cards = len(workers[rank].cards)
 
+    @property
+    def has_cards(self) -> bool:
+        return self._cards > 0
+
     def configure(self, config: Any) -> Any:
         """Fills in what the user has left open."""
         if self._cores is not None:

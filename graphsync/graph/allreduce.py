@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Any, Callable, Collection, Sequence
+from typing import Any, Collection, Sequence
 
 import numpy as np
 
 from graphsync import job, tf_compat
-from graphsync.graph import bridge, provenance, variables
+from graphsync.graph import bridge, express, provenance, variables
 from graphsync.graph.operands import Operands, with_gradient
 from graphsync.options import check_choice
 from graphsync.tf_compat import Tensor, tf
@@ -110,16 +110,25 @@ def reduce_tensors(
     name: str | None,
     tensors: Sequence[Tensor],
     op: str,
-    annotate: Callable[[Request], Request] = lambda request: request,
+    reduction: provenance.Reduction | None = None,
+    on_built: bridge.OnBuilt | None = None,
 ) -> list[Tensor]:
     if job.current().size == 1:
         bridge.check_name(name)
         return [tf.stop_gradient(tensor) for tensor in tensors]
-    ours = {index for index, tensor in enumerate(tensors) if _is_worth_owning(tensor)}
+    in_the_lane = express.takes(tensors, op)
+    ours = {i for i, tensor in enumerate(tensors) if in_the_lane or _is_worth_owning(tensor)}
     make = request_maker(op, ours)
-    inputs = [_owned(tensor) if index in ours else tensor for index, tensor in enumerate(tensors)]
-    dtypes = [tensor.dtype.base_dtype for tensor in tensors]
-    results = bridge.collective(kind, name, inputs, dtypes, lambda values: annotate(make(values)))
+
+    def make_request(values: Sequence[np.ndarray]) -> Request:
+        return make(values) if reduction is None else reduction.annotate(make(values))
+
+    if in_the_lane:
+        results = express.reduce(kind, name, tensors, op, make_request, reduction, on_built)
+    else:
+        inputs = [_owned(tensor) if i in ours else tensor for i, tensor in enumerate(tensors)]
+        dtypes = [tensor.dtype.base_dtype for tensor in tensors]
+        results = bridge.collective(kind, name, inputs, dtypes, make_request, on_built)
     for result, tensor in zip(results, tensors):
         result.set_shape(tensor.shape)
     return results

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import ctypes
 import threading
-from typing import Any, Callable, Sequence
+from typing import Any, Callable, NamedTuple, Sequence
 
 import numpy as np
 
@@ -19,6 +19,17 @@ from graphsync.tf_compat import Operation, Tensor, tf
 from graphsync.transport.request import Context, Request, digest, label_call
 
 MakeRequest = Callable[[Sequence[np.ndarray]], Request]
+
+
+class Stages(NamedTuple):
+    """How far a collective has come."""
+
+    posted: Operation | None  # Only in the express lane is that an op of its own.
+    attended: Operation  # It has ended, unless the peers were late.
+    ended: Tensor
+
+
+OnBuilt = Callable[[Stages], None]
 
 _NO_TICKET = np.array(0, np.int64)
 
@@ -64,12 +75,15 @@ def collective(
     inputs: Sequence[Tensor],
     output_dtypes: Sequence[Any],
     make_request: MakeRequest,
+    on_built: OnBuilt | None = None,
 ) -> list[Tensor]:
     """Builds the ops, and returns the request's results. In eager mode it runs at once."""
     if tf.executing_eagerly():
         results = call_now(make_request([as_array(value.numpy()) for value in inputs]), kind, name)
         return [tf.convert_to_tensor(*pair) for pair in zip(results, output_dtypes)]
-    _, *results = _build(kind, name, inputs, output_dtypes, make_request)
+    ticket, *results = _build(kind, name, inputs, output_dtypes, make_request)
+    if on_built is not None:
+        on_built(Stages(None, ticket.op.inputs[1].op, ticket))
     with tf_compat.placed_on(job.current().cpu_device):
         return list(map(tf.stop_gradient, results))  # Gradients must not find a way into the If.
 
@@ -92,11 +106,10 @@ def _build(
 ) -> list[Tensor]:
     check_name(name)
     member, state = job.current(), state_of()
-    key, label = state.new_identity(name), label_call(kind, name)
+    key, label = state.new_identity(name).key, label_call(kind, name)
     counters = tf_compat.order_loop_iterations()
     loops, outputs = len(counters), len(output_dtypes)
-    state.allreduce_ops += kind == "allreduce"
-    in_a_crowd = kind == "allreduce" and state.allreduce_ops > 1 and tf_compat.is_at_top_level()
+    in_a_crowd = joins_a_crowd(kind)
     cloakroom = waiting.Cloakroom(outputs)
     blanks = [np.empty(0, dtype.as_numpy_dtype) for dtype in output_dtypes]
 
@@ -116,11 +129,11 @@ def _build(
             return [_NO_TICKET, *waiting.results_of(request, outputs)]
         return [cloakroom.keep(request), *blanks]
 
-    given, answer = [_run_marker(), *counters, *inputs], [tf.int64, *output_dtypes]
+    given, answer = [run_marker(), *counters, *inputs], [tf.int64, *output_dtypes]
     with tf_compat.placed_on(member.cpu_device), tf.name_scope("graphsync_" + kind):
         if in_a_crowd:
             posted = python_op(lambda run, *v: cloakroom.keep(post(run, v)), given, [tf.int64])
-            with tf.control_dependencies([_lull()]):
+            with tf.control_dependencies([lull()]):
                 op = python_op(lambda ticket: attend(waiting.take(ticket)), posted.outputs, answer)
         else:
             op = python_op(lambda run, *values: attend(post(run, values)), given, answer)
@@ -137,7 +150,7 @@ def python_op(
     return result[0].op if dtypes else result
 
 
-def _run_marker() -> Tensor:
+def run_marker() -> Tensor:
     """A value that all collectives of one run share. No stock op gives the step's own id."""
     if not tf_compat.can_capture_outer_tensors():
         return tf.timestamp()
@@ -150,7 +163,14 @@ def _run_marker() -> Tensor:
     return state.run_marker
 
 
-def _lull() -> Operation:
+def joins_a_crowd(kind: str) -> bool:
+    """Counts a new collective in, and says whether it should wait for the lull."""
+    state = state_of()
+    state.allreduce_ops += kind == "allreduce"
+    return kind == "allreduce" and state.allreduce_ops > 1 and tf_compat.is_at_top_level()
+
+
+def lull() -> Operation:
     """An op that tends to run once everything else that is ready has.
 
     TensorFlow starts independent ops in an order that differs from process to process, so among
@@ -160,7 +180,7 @@ def _lull() -> Operation:
     """
     built = state_of().built
     if "lull" not in built:
-        marker, graph = _run_marker(), tf.get_default_graph()
+        marker, graph = run_marker(), tf.get_default_graph()
         with graph.control_dependencies(None), graph.name_scope(None), graph.name_scope(
             "graphsync_lull"
         ):

@@ -2,34 +2,40 @@
 
 from __future__ import annotations
 
-from typing import Any, Callable, Sequence
+from typing import Any, Sequence
 
-from graphsync.graph import variables
+from graphsync.graph import express, variables
 from graphsync.graph.allreduce import reduce_tensors
+from graphsync.graph.pacing import Pace
+from graphsync.graph.provenance import Reduction
 from graphsync.tf_compat import Tensor, tf
-from graphsync.transport.request import Request
 
-# A bucket starts as soon as its gradients exist. Smaller ones overlap more, and wait more often.
-BUCKET_BYTES = 32 << 20
+# A bucket starts as soon as its gradients exist. Small ones save memory, but wait more often.
+BUCKET_BYTES = 8 << 20
 # Below this, joining tensors in the graph costs less than handing each one to Python.
 FUSE_BYTES = 64 << 10
 
 
 def reduce_dense(
-    tensors: Sequence[Tensor], op: str, name: str | None, annotate: Callable[[Request], Request]
+    tensors: Sequence[Tensor], op: str, name: str | None, reduction: Reduction
 ) -> list[Tensor]:
     results: list[Tensor] = [None] * len(tensors)
+    fuse_bytes = 0 if express.takes(tensors, op) else FUSE_BYTES
+    pace = Pace()
     for bucket in buckets(tensors, BUCKET_BYTES):
         groups: dict[Any, list[int]] = {}
         for index in bucket:
             tensor = tensors[index]
-            small = tensor.shape.is_fully_defined() and variables.size_of(tensor) < FUSE_BYTES
+            small = tensor.shape.is_fully_defined() and variables.size_of(tensor) < fuse_bytes
             groups.setdefault(tensor.dtype.name if small else index, []).append(index)
         members = [[tensors[index] for index in group] for group in groups.values()]
-        reduced = reduce_tensors("gradients", name, [join(m) for m in members], op, annotate)
+        sent = [join(like) for like in members]
+        with pace.next_bucket(sent) as on_built:
+            reduced = reduce_tensors("gradients", name, sent, op, reduction, on_built)
         for group, like, joined in zip(groups.values(), members, reduced):
             for index, result in zip(group, split(joined, like)):
                 results[index] = result
+    pace.hold_back()
     return results
 
 

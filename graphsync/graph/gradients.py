@@ -12,7 +12,6 @@ from graphsync.graph.allreduce import check_dtype, request_maker
 from graphsync.graph.state import state_of
 from graphsync.options import check_choice
 from graphsync.tf_compat import Tensor, Variable, tf
-from graphsync.transport.request import Request
 
 _COMPRESSION = {None: None, "fp16": tf.float16, "bf16": tf.bfloat16}
 
@@ -194,14 +193,11 @@ def _over_workers(
     reduction: provenance.Reduction,
 ) -> list[Any]:
     # Every bucket carries the whole list, so that none is applied if the workers' lists differ.
-    context = variables.manifest(owners, [_describe(gradient) for gradient in gradients])
-
-    def annotate(request: Request) -> Request:
-        request.context, request.updates = context, reduction.updates
-        return request
+    reduction.context = variables.manifest(owners, [_describe(gradient) for gradient in gradients])
+    annotate = reduction.annotate
 
     def through_host(tensors: Sequence[Tensor]) -> list[Tensor]:
-        return dense.reduce_dense(tensors, recipe.op, recipe.name, annotate)
+        return dense.reduce_dense(tensors, recipe.op, recipe.name, reduction)
 
     def on_devices(tensors: Sequence[Tensor]) -> list[Tensor]:
         return nccl.reduce_on_devices(tensors, recipe.op, recipe.name, annotate)

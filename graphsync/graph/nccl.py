@@ -60,7 +60,7 @@ def _reduce(
     turnstile = member.turnstile
     assert turnstile is not None
     # Instance keys belong to the Server, and so must never repeat, even in another graph.
-    key = int.from_bytes(digest(state_of().new_identity(name)()), "little") % (1 << 29)
+    key = int.from_bytes(digest(state_of().new_identity(name).key()), "little") % (1 << 29)
     while key in member.instance_keys:
         key += 1
     member.instance_keys.add(key)

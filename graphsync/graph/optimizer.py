@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any, Iterable, Sequence
 
 from graphsync import job, tf_compat
-from graphsync.graph import bridge, provenance, variables
+from graphsync.graph import bridge, express, pacing, provenance, variables
 from graphsync.graph.barrier import barrier_op
 from graphsync.graph.gradients import Recipe, reduce_all, scaled
 from graphsync.graph.state import state_of
@@ -63,12 +63,13 @@ class DistributedOptimizer(tf.train.Optimizer):
 
     def compute_gradients(self, *args: Any, **kwargs: Any) -> list[tuple[Any, Variable]]:
         """The wrapped optimizer's gradients, reduced. Clipping them clips the whole batch's."""
-        pairs = list(self._wrapped.compute_gradients(*args, **kwargs))
-        gradients, owners = [gradient for gradient, _ in pairs], [owner for _, owner in pairs]
-        if tf_compat.loss_was_divided_by_replicas():
-            gradients = [scaled(gradient, 1 / _replicas()) for gradient in gradients]
-        self._computed_eagerly = tf.executing_eagerly()
-        return list(zip(reduce_all(gradients, owners, self._recipe), owners))
+        with pacing.own_gradients(args, kwargs):
+            pairs = list(self._wrapped.compute_gradients(*args, **kwargs))
+            gradients, owners = [gradient for gradient, _ in pairs], [owner for _, owner in pairs]
+            if tf_compat.loss_was_divided_by_replicas():
+                gradients = [scaled(gradient, 1 / _replicas()) for gradient in gradients]
+            self._computed_eagerly = tf.executing_eagerly()
+            return list(zip(reduce_all(gradients, owners, self._recipe), owners))
 
     def apply_gradients(
         self,
@@ -99,14 +100,9 @@ class DistributedOptimizer(tf.train.Optimizer):
             return self._apply(gradients, owners, kwargs)
 
         _, reductions = provenance.trace([_values(g) for g in gradients if g is not None])
-
-        def count() -> None:
-            for reduction in reductions:
-                reduction.updates += 1
-
         update = (self._apply_once if on_ps else self._apply)(gradients, owners, kwargs)
         with tf_compat.placed_on(job.current().cpu_device), tf.control_dependencies([update]):
-            counted = bridge.python_op(count, [], [])
+            counted = _count_update(reductions)
         train_ops = tf.get_collection_ref(tf.GraphKeys.TRAIN_OP)
         train_ops[:] = [counted if op is update else op for op in train_ops]
         return counted
@@ -184,6 +180,17 @@ class DistributedOptimizer(tf.train.Optimizer):
         train_ops = tf.get_collection_ref(tf.GraphKeys.TRAIN_OP)
         train_ops[:] = [applied if op is update else op for op in train_ops]
         return applied
+
+
+def _count_update(reductions: Sequence[provenance.Reduction]) -> Operation:
+    if reductions and express.is_open() and all(r.site is not None for r in reductions):
+        return tf.group([express.count_update(reduction) for reduction in reductions])
+
+    def count() -> None:
+        for reduction in reductions:
+            reduction.updates.value += 1
+
+    return bridge.python_op(count, [], [])
 
 
 def _replicas() -> int:

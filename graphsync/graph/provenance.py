@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import collections
+import ctypes
 import re
 from typing import Any, Iterable, NamedTuple, Sequence
 
 from graphsync import tf_compat
 from graphsync.graph.state import state_of
 from graphsync.tf_compat import Tensor, tf
+from graphsync.transport.request import Context, Request
 
 ALLREDUCE = "allreduce"  # The origin of what the user has reduced by hand.
 
@@ -21,7 +23,13 @@ class Reduction:
     """One call of the reducer, and how often this worker has applied its results."""
 
     def __init__(self) -> None:
-        self.updates = 0
+        self.updates = ctypes.c_int64()  # The express lane reads it too.
+        self.context = Context()  # Its list of variables.
+        self.site: int | None = None  # The handle of one of its allreduces in the lane.
+
+    def annotate(self, request: Request) -> Request:
+        request.context, request.updates = self.context, self.updates.value
+        return request
 
 
 class Sources(NamedTuple):

@@ -9,7 +9,7 @@ from __future__ import annotations
 import collections
 import functools
 import itertools
-from typing import Any, Sequence
+from typing import Any, Callable, Sequence
 
 from graphsync import errors, tf_compat
 from graphsync.tf_compat import Tensor, tf
@@ -61,12 +61,6 @@ def original_error(error: tf.errors.OpError) -> errors.RunError | None:
     return next((ours for ours in reversed(list(_raised)) if str(ours) in error.message), None)
 
 
-def wait_if(condition: Tensor, ticket: Tensor, results: Sequence[Tensor]) -> list[Tensor]:
-    """The ticket and its request's results, once there; or without `condition`, what was given."""
-    functions = _functions(tuple(result.dtype for result in results))
-    return tf_compat.lowered_if(condition, [ticket, *results], *functions)
-
-
 def _block(ticket: int) -> int:
     if ticket:
         _held[int(ticket)][0].wait()
@@ -77,19 +71,38 @@ def _hand_over(ticket: int) -> Sequence[Any]:
     return [ticket, *(results_of(*_held.pop(int(ticket))) if ticket else ())]
 
 
+def wait_if(
+    condition: Tensor,
+    ticket: Tensor,
+    results: Sequence[Tensor],
+    block: Callable[[int], int] = _block,
+    hand_over: Callable[[int], Sequence[Any]] = _hand_over,
+) -> list[Tensor]:
+    """The ticket and its request's results, once there; or without `condition`, what was given.
+
+    `block` may take any time, and returns the ticket. `hand_over` follows it, and may raise.
+    """
+    dtypes = tuple(result.dtype for result in results)
+    functions = _functions(dtypes, block, hand_over, tf_compat.is_eager_outside())
+    return tf_compat.lowered_if(condition, [ticket, *results], *functions)
+
+
 @functools.lru_cache(maxsize=None)
 def _token(callback: Any) -> str:
     return tf_compat.register_callback(callback, callback)
 
 
 @functools.lru_cache(maxsize=None)
-def _functions(dtypes: tuple[tf.DType, ...]) -> tuple[Any, Any]:
+def _functions(
+    dtypes: tuple[tf.DType, ...], block: Any, hand_over: Any, is_eager: bool
+) -> tuple[Any, Any]:
+    """Eager mode needs functions of its own, as it hears only of those that are defined in it."""
     element = {"output_types": [tf.int64], "output_shapes": [[]]}
     with tf.Graph().as_default():  # A function keeps the device scope that it is defined under.
 
         @tf_compat.defun(tf.int64)
         def graphsync_block(ticket: Tensor) -> Tensor:
-            return tf.raw_ops.PyFunc(input=[ticket], token=_token(_block), Tout=[tf.int64])[0]
+            return tf.raw_ops.PyFunc(input=[ticket], token=_token(block), Tout=[tf.int64])[0]
 
         @tf_compat.defun(tf.int64, *dtypes)
         def graphsync_wait(ticket: Tensor, *_: Tensor) -> list[Tensor]:
@@ -101,7 +114,7 @@ def _functions(dtypes: tuple[tf.DType, ...]) -> tuple[Any, Any]:
                 **element,
             )
             done = tf.raw_ops.DatasetToSingleElement(dataset=dataset, **element)
-            return tf.raw_ops.PyFunc(input=done, token=_token(_hand_over), Tout=[tf.int64, *dtypes])
+            return tf.raw_ops.PyFunc(input=done, token=_token(hand_over), Tout=[tf.int64, *dtypes])
 
         @tf_compat.defun(tf.int64, *dtypes)
         def graphsync_ready(ticket: Tensor, *results: Tensor) -> list[Tensor]:

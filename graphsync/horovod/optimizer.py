@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any, Callable, Sequence
 
 import graphsync as gs
+from graphsync.graph import pacing
 from graphsync.graph.gradients import scaled
 from graphsync.horovod import mpi_ops
 from graphsync.horovod.absent import refuse_process_set
@@ -53,11 +54,12 @@ class DistributedOptimizer(gs.DistributedOptimizer):
         self._is_due: Tensor | None = None
 
     def compute_gradients(self, *args: Any, **kwargs: Any) -> list[tuple[Any, Variable]]:
-        pairs = list(self._optimizer.compute_gradients(*args, **kwargs))
-        owners = [variable for _, variable in pairs]
-        gradients = [gradient for gradient, _ in pairs]
-        reduce = self._reduce if self._passes == 1 else self._accumulate
-        return list(zip(reduce(gradients, owners), owners))
+        with pacing.own_gradients(args, kwargs):
+            pairs = list(self._optimizer.compute_gradients(*args, **kwargs))
+            owners = [variable for _, variable in pairs]
+            gradients = [gradient for gradient, _ in pairs]
+            reduce = self._reduce if self._passes == 1 else self._accumulate
+            return list(zip(reduce(gradients, owners), owners))
 
     def apply_gradients(self, grads_and_vars: Any, *args: Any, **kwargs: Any) -> Operation:
         pairs = list(grads_and_vars)

@@ -8,6 +8,8 @@ from typing import Callable, Sequence, Tuple
 
 import numpy as np
 
+from graphsync.transport.lane import Lane
+
 # Through ctypes the call releases the GIL, which os.sched_yield does not before Python 3.12.
 yield_cpu = ctypes.CDLL(None).sched_yield
 
@@ -28,6 +30,7 @@ class Transport(abc.ABC):
     name: str
     message_bytes: int  # The longest message that `offer` takes.
     reduces_in_place = False
+    lane: Lane | None = None
     fuse_bytes: int  # Arrays shorter than this are cheaper to reduce joined together.
 
     def __init__(self, rank: int, size: int) -> None:

@@ -5,10 +5,12 @@ from __future__ import annotations
 import os
 from typing import Any, Callable, Sequence
 
+import numpy as np
+
 from graphsync.cluster.host import Seat
 from graphsync.errors import SetupError
 from graphsync.log import logger
-from graphsync.transport import kernel, segment, shm
+from graphsync.transport import c_ops, kernel, lane, segment, shm
 from graphsync.transport.base import Transport
 from graphsync.transport.local import LocalTransport
 from graphsync.transport.tiered import TieredTransport
@@ -45,7 +47,8 @@ def connect(
         return network(range(len(seats)))
 
     neighbours = [] if rank is None else by_host[seats[rank].host]
-    host, problem = _share_memory(rank, neighbours, crowded, allgather)
+    length = shm.segment_bytes(len(neighbours) or 1)
+    memory, problem = _share_memory(rank, neighbours, length, allgather)
     if problem is not None:
         message = f"shared memory in {segment.DIRECTORY} is not usable ({problem})"
         if wanted == "shm":
@@ -53,47 +56,62 @@ def connect(
         if rank == 0:
             logger.warning("graphsync: %s, so gradients take a slower way", message)
         return network(range(len(seats)))
+    host = None
+    if memory is not None and rank is not None:
+        host = shm.ShmTransport(memory, neighbours.index(rank), len(neighbours), crowded)
     if len(hosts) == 1:
-        library, why = kernel.find()
-        verdicts = allgather(None if library else why)[: len(seats)]
-        if host is not None and not any(verdicts):
-            host.use_kernel(library)
-        elif rank == 0 and not all(verdicts):
-            lacking = next(rank for rank, why in enumerate(verdicts) if why)
-            logger.warning(
-                "graphsync: no worker uses the C kernel, as worker %d cannot: %s",
-                *(lacking, verdicts[lacking]),
-            )
+        _speed_up(host, len(seats), allgather)
         return host
     everyone, leaders = network(range(len(seats))), network([ranks[0] for ranks in hosts])
     return None if everyone is None else TieredTransport(everyone, hosts, host, leaders)
 
 
+def _speed_up(
+    host: shm.ShmTransport | None, size: int, allgather: Callable[[Any], list[Any]]
+) -> None:
+    """Brings in as much of the C library as every worker can use."""
+    rank = None if host is None else host.rank
+
+    def all_can(what: str, obstacle: str | None) -> bool:
+        obstacles = allgather(obstacle)[:size]
+        if rank == 0 and any(obstacles) and not all(obstacles):
+            lacking = next(rank for rank, why in enumerate(obstacles) if why)
+            message = "graphsync: no worker uses %s, as worker %d cannot: %s"
+            logger.warning(message, what, lacking, obstacles[lacking])
+        return not any(obstacles)
+
+    library, why = (None, "") if host is None else kernel.find()
+    if not all_can("the C kernel", None if library else why):
+        return
+    if host is not None:
+        host.use_kernel(library)
+    if all_can("the C kernel's ops", library and c_ops.obstacle(library)):
+        length = lane.memory_bytes(library, size) if library else 0
+        memory, problem = _share_memory(rank, range(size if host else 0), length, allgather)
+        if host is not None and memory is not None and problem is None:
+            host.open_lane(library, memory)
+
+
 def _share_memory(
-    rank: int | None,
-    neighbours: Sequence[int],
-    crowded: bool,
-    allgather: Callable[[Any], list[Any]],
-) -> tuple[shm.ShmTransport | None, str | None]:
-    """This host's transport, and what went wrong on any host."""
-    made = transport = problem = None
+    rank: int | None, neighbours: Sequence[int], length: int, allgather: Callable[[Any], list[Any]]
+) -> tuple[np.ndarray | None, str | None]:
+    """A block for this host's workers, and what went wrong on any host."""
+    made = memory = problem = None
     shares = len(neighbours) > 1
     try:
         if shares and rank == neighbours[0]:
-            made = segment.create(shm.segment_bytes(len(neighbours)))
+            made = segment.create(length)
     except (OSError, AttributeError) as error:  # macOS lacks posix_fallocate, and much else.
         problem = str(error)
     try:
         paths = allgather(made)
-        if shares and rank is not None and paths[neighbours[0]] is not None:
+        if shares and paths[neighbours[0]] is not None:
             try:
                 memory = segment.attach(paths[neighbours[0]])
-                place = neighbours.index(rank)
-                transport = shm.ShmTransport(memory, place, len(neighbours), crowded)
             except OSError as error:
                 problem = str(error)
         problems = allgather(problem)
     finally:
         if made is not None:
             os.unlink(made)  # The memory now lasts exactly as long as the workers do.
-    return transport, next((text for text in problems if text is not None), None)
+    return memory, next((text for text in problems if text is not None), None)

@@ -46,6 +46,10 @@ class Engine:
         self._timeout_secs = timeout_secs
         self._deadlock_secs = deadlock_secs
         transport.watch = self._watch
+        self._lane = transport.lane
+        self._lane_patience = Patience(timeout_secs)
+        if self._lane is not None:
+            self._lane.watch = self._watch_lane
 
         self._unsent: collections.deque[Request] = collections.deque()
         self._work = threading.Event()
@@ -102,10 +106,23 @@ class Engine:
             raise
         return request.outcome()
 
+    def take_over(self, request: Request, asked: float) -> None:
+        """Sees a request through that the lane has left. The calling thread is free to wait."""
+        breakage = self._lane and self._lane.breakage
+        if breakage:
+            is_ours = isinstance(breakage, errors.RunError)
+            self.fail(breakage if is_ours else self._own_failure(breakage))  # type: ignore[arg-type]
+        request.asked = asked
+        self._unsent.append(request)
+        self.attend(request)
+        request.wait()
+
     def fail(self, error: errors.RunError) -> None:
         """Makes every pending and later request raise `error`. Any thread may call it."""
         if self.failure is None:
             self.failure = error
+            if self._lane is not None:
+                self._lane.close()
             self._work.set()
             self.transport.wake()
 
@@ -150,6 +167,10 @@ class Engine:
                 at_most = LONGEST_PAUSE_SECS if mine is None else _INLINE_SECS - waited
                 if at_most <= 0:
                     break
+                if mine is not None and self._lane is not None:
+                    if self._lane.has_visitors():
+                        break  # They may be waiting for an op that needs this thread.
+                    at_most = min(at_most, _QUIET_SECS)
                 self.transport.pause(waited, at_most)
         except errors.RunError as error:
             self.fail(error)
@@ -283,6 +304,8 @@ class Engine:
         A failed `Session.run` waits for its other ops and may still start some. Their partners
         may never start, so everything else from those runs is refused as well.
         """
+        if self._lane is not None:
+            self._lane.begin_epoch()
         for key in [key for key in self._table if key != keep]:
             for *_, request in self._table.pop(key):
                 if request is not None:
@@ -318,6 +341,17 @@ class Engine:
             if time.monotonic() - self._last_news > self._deadlock_secs:
                 rows = [row for rows in self._table.values() for row in rows]
                 self._stuck = all(any(row[rank] for row in rows) for rank in range(self.size))
+
+    def _watch_lane(self, is_new: bool) -> None:
+        """As `_watch`, for a thread in the middle of one of the lane's sums."""
+        if self.failure is not None:
+            raise self.failure.again()
+        for rank, _, reason in self._read_notices():
+            text = f"worker {rank} left in the middle of an allreduce"
+            raise errors.PeerFailedError(reason.decode(errors="ignore") if reason else text)
+        if is_new:
+            self._lane_patience = Patience(self._timeout_secs)
+        self._lane_patience.check(lambda: "the other workers' data: one of them may be frozen")
 
     def _describe_wait(self, request: Request, transferring: bool) -> str:
         if transferring:

@@ -1,4 +1,4 @@
-"""Loads and tests kernel.c, the optional fast path of the shared-memory transport."""
+"""Loads and tests the C library, the optional fast path of the shared-memory transport."""
 
 from __future__ import annotations
 
@@ -12,18 +12,21 @@ from typing import Any, Callable, Sequence
 
 import numpy as np
 
+from graphsync.tf_compat import tf
 from graphsync.transport import arrays
 
 SWITCH = "GRAPHSYNC_KERNEL"
 LIBRARY = os.path.join(os.path.dirname(__file__), "libgraphsync.so")
 
-_INTERFACE_VERSION = 1
-_TYPES = {"float32": 0, "float64": 1, "float16": 2, "bfloat16": 3}
-_GiveUp = ctypes.CFUNCTYPE(ctypes.c_int)
+_INTERFACE_VERSION = 2
+_FLOATS = (tf.float16, tf.bfloat16, tf.float32, tf.float64)
+DTYPES = {dtype.as_datatype_enum: np.dtype(dtype.as_numpy_dtype) for dtype in _FLOATS}
+_TYPE_CODES = {dtype.name: dtype.as_datatype_enum for dtype in _FLOATS}
+_GiveUp = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_int)
 _SIZES = "area_bytes slot_bytes progress_offset share_bytes rank size spin_nanoseconds side"
 
 
-class _Group(ctypes.Structure):
+class Group(ctypes.Structure):
     _fields_ = [
         ("memory", ctypes.c_void_p),
         *((name, ctypes.c_int64) for name in _SIZES.split()),
@@ -31,50 +34,79 @@ class _Group(ctypes.Structure):
     ]
 
 
+class Array(ctypes.Structure):
+    _fields_ = [
+        *((name, ctypes.c_void_p) for name in ("source", "out")),
+        *((name, ctypes.c_int64) for name in ("bytes", "type", "divisor")),
+    ]
+
+
+class Watcher:
+    """Has C call `watch` during a long wait, with whether the wait is new. It raises to end it."""
+
+    def __init__(self, watch: Callable[[bool], None]) -> None:
+        self.error: BaseException | None = None
+
+        def give_up(naps: int) -> bool:
+            try:
+                watch(naps == 0)
+            except BaseException as error:  # ctypes would print it, and carry on.
+                self.error = error
+                return True
+            return False
+
+        self.callback = _GiveUp(give_up)
+
+
+def group(
+    memory: np.ndarray,
+    area_bytes: int,
+    slot_bytes: int,
+    progress_offset: int,
+    rank: int,
+    size: int,
+    spin_secs: float,
+    watcher: Watcher,
+) -> Group:
+    share_bytes = slot_bytes // size // arrays.ALIGNMENT * arrays.ALIGNMENT
+    sizes = (area_bytes, slot_bytes, progress_offset, share_bytes, rank, size)
+    return Group(memory.ctypes.data, *sizes, int(spin_secs * 1e9), 0, watcher.callback)
+
+
 @functools.lru_cache(maxsize=None)
 def type_code(dtype: np.dtype) -> int | None:
-    return _TYPES.get(dtype.name)
+    return _TYPE_CODES.get(dtype.name)
 
 
 def _address(array: Any) -> int:
     try:
         return ctypes.addressof(ctypes.c_char.from_buffer(array))  # Several times as fast.
-    except (
-        TypeError,
-        ValueError,
-    ):  # It is read-only, empty, or of a type that NumPy cannot export.
+    except (TypeError, ValueError):  # It is read-only, empty, or of a type NumPy cannot export.
         return array.ctypes.data
 
 
 class Kernel:
-    """One worker's use of the library. `watch` is called during long waits, and may raise."""
+    """Sums NumPy arrays. `watch` is called during long waits, and may raise."""
 
     def __init__(
-        self, library: Any, memory: np.ndarray, watch: Callable[[], None], **sizes: int
+        self, library: Any, memory: np.ndarray, watch: Callable[[], None], **layout: Any
     ) -> None:
-        self._sum = library.graphsync_sum
-        self._memory, self._watch = memory, watch
-        self._error: BaseException | None = None
-        self._group = _Group(memory.ctypes.data, give_up=_GiveUp(self._give_up), **sizes)
+        self._sum, self._memory = library.graphsync_sum, memory
+        self._watcher = Watcher(lambda _: watch())
+        self._group = group(memory, watcher=self._watcher, **layout)
 
     def sum(self, pairs: Sequence[tuple[np.ndarray, np.ndarray]], divisor: int, side: int) -> int:
-        """Sums each (source, out), all of one dtype. Returns the side for the next step."""
-        fields = []
+        """Sums each (source, out). Returns the side for the next step."""
+        fields: list[Any] = []
         for source, out in pairs:
             start = _address(source)
-            fields += [start, start if out is source else _address(out), source.nbytes]
-        table = struct.pack("PPq" * len(pairs), *fields)
+            fields += [start, start if out is source else _address(out)]
+            fields += [source.nbytes, type_code(source.dtype), divisor]
         self._group.side = side
-        if self._sum(self._group, table, len(pairs), type_code(pairs[0][0].dtype), divisor):
-            raise self._error or KeyboardInterrupt()
+        gave_up = self._sum(self._group, struct.pack("PPqqq" * len(pairs), *fields), len(pairs))
+        if gave_up or self._watcher.error:
+            raise self._watcher.error or KeyboardInterrupt()
         return self._group.side
-
-    def _give_up(self) -> bool:
-        try:
-            self._watch()
-        except BaseException as error:  # ctypes would print it, and carry on.
-            self._error = error
-        return self._error is not None
 
 
 def find() -> tuple[Any, str]:
@@ -92,10 +124,7 @@ def _load(path: str) -> tuple[Any, str]:
         library = ctypes.CDLL(path)
         if library.graphsync_interface_version() != _INTERFACE_VERSION:
             return None, "it is from another version of graphsync; reinstall"
-        int64 = ctypes.c_int64
-        library.graphsync_sum.argtypes = [
-            *(ctypes.POINTER(_Group), ctypes.c_char_p, int64, ctypes.c_int, int64)
-        ]
+        library.graphsync_sum.argtypes = [ctypes.POINTER(Group), ctypes.c_char_p, ctypes.c_int64]
     except (OSError, AttributeError) as error:
         return None, f"it does not load ({error}); reinstall graphsync"
     if not _passes_test(library):
@@ -116,13 +145,9 @@ def _passes_test(library: Any) -> bool:
     def work(rank: int) -> None:
         sizes = {"area_bytes": 4096, "slot_bytes": 1024, "progress_offset": 2048}
         watch: Any = patience.__next__
-        kernel, side = (
-            Kernel(library, memory, watch, share_bytes=512, rank=rank, size=2, **sizes),
-            0,
-        )
+        kernel = Kernel(library, memory, watch, rank=rank, size=2, spin_secs=0, **sizes)
         with contextlib.suppress(StopIteration):
-            for array in given[rank]:
-                side = kernel.sum([(array, array)], 2, side)
+            kernel.sum([(array, array) for array in given[rank]], 2, 0)
 
     helper = threading.Thread(target=work, args=(1,))
     helper.start()

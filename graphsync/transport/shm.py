@@ -8,6 +8,7 @@ slots: nobody can be two steps ahead, so nothing is overwritten while a peer sti
 from __future__ import annotations
 
 import itertools
+import threading
 import time
 from typing import Any, Sequence
 
@@ -15,6 +16,7 @@ import numpy as np
 
 from graphsync.transport import arrays, kernel
 from graphsync.transport.base import LONGEST_PAUSE_SECS, Pair, Transport, yield_cpu
+from graphsync.transport.lane import Lane
 from graphsync.transport.segment import SEMAPHORE_BYTES, Semaphore
 
 _PAGE = 4096
@@ -86,6 +88,7 @@ class ShmTransport(Transport):
         self.kernel: kernel.Kernel | None = None
         self._absent = self.peers
         self._notices: dict[int, bytes] = {}
+        self._reading_notices = threading.Lock()
 
     def use_kernel(self, library: Any) -> None:
         """All workers of the host must, or none."""
@@ -96,11 +99,14 @@ class ShmTransport(Transport):
             area_bytes=_area_bytes(self.size),
             slot_bytes=self._slot_bytes,
             progress_offset=2 * self._slot_bytes + _PAGE,
-            share_bytes=self._slot_bytes // self.size // arrays.ALIGNMENT * arrays.ALIGNMENT,
             rank=self.rank,
             size=self.size,
-            spin_nanoseconds=int(self._spin_secs * 1e9),
+            spin_secs=self._spin_secs,
         )
+
+    def open_lane(self, library: Any, memory: np.ndarray) -> None:
+        """All workers of the job must, or none."""
+        self.lane = Lane(library, memory, self.rank, self.size, self._spin_secs)
 
     def offer(self, message: bytes) -> None:
         _write(self._mine.messages[self._side], message)
@@ -137,10 +143,11 @@ class ShmTransport(Transport):
             area.ring()
 
     def notices(self) -> dict[int, bytes]:
-        for peer in self.peers:
-            if peer not in self._notices and self._areas[peer].announced.take():
-                self._notices[peer] = _read(self._areas[peer].notice)
-        return self._notices
+        with self._reading_notices:  # The lane's threads look too.
+            for peer in self.peers:
+                if peer not in self._notices and self._areas[peer].announced.take():
+                    self._notices[peer] = _read(self._areas[peer].notice)
+            return dict(self._notices)
 
     def allreduce(self, source: np.ndarray, out: np.ndarray | None, op: str, divisor: int) -> None:
         """With `out=None` this worker contributes, and skips reading the result."""
@@ -170,8 +177,8 @@ class ShmTransport(Transport):
     def allreduce_many(self, pairs: Sequence[Pair], op: str, divisor: int) -> None:
         if self.kernel is None or op != "sum":
             return super().allreduce_many(pairs, op, divisor)
-        for code, group in itertools.groupby(pairs, lambda pair: kernel.type_code(pair[0].dtype)):
-            if code is None:
+        for by_numpy, group in itertools.groupby(pairs, lambda p: not kernel.type_code(p[0].dtype)):
+            if by_numpy:
                 super().allreduce_many(list(group), op, divisor)
             else:
                 self._side = self.kernel.sum(list(group), divisor, self._side)

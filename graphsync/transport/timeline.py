@@ -10,10 +10,11 @@ from typing import Any, Sequence, Tuple
 
 from graphsync.errors import SetupError
 from graphsync.log import logger
+from graphsync.transport.lane import Lane
 from graphsync.transport.request import Request
 
 VARIABLE = "GRAPHSYNC_TIMELINE"
-_MOST_EVENTS = 200_000  # The latest are kept.
+_MOST_EVENTS = 200_000  # The latest are kept, by the engine and by the lane.
 
 # A label, and when the collective was asked for, when all had arrived, and when it ended.
 Event = Tuple[str, float, float, float]
@@ -36,7 +37,10 @@ def wanted_path() -> str | None:
 class Recorder:
     """All workers make theirs as they leave a barrier, which sets their clocks alike."""
 
-    def __init__(self) -> None:
+    def __init__(self, lane: Lane | None) -> None:
+        self._lane = lane
+        if lane is not None:
+            lane.record(_MOST_EVENTS)
         self._origin = time.monotonic()
         self._events: collections.deque[Event] = collections.deque(maxlen=_MOST_EVENTS)
 
@@ -48,7 +52,9 @@ class Recorder:
             self._events.append((request.label, request.asked - self._origin, start, start + part))
 
     def events(self) -> list[Event]:
-        return list(self._events)
+        """The engine's, and then the lane's: only within each do all workers share one order."""
+        origin, express = self._origin, self._lane.events() if self._lane else []
+        return [*self._events, *((n, a - origin, b - origin, c - origin) for n, a, b, c in express)]
 
 
 def write(path: str, workers: Sequence[Sequence[Event]]) -> None:

@@ -1,0 +1,142 @@
+/* The optional C library. It includes no header of TensorFlow, MPI or Python, and links to none
+ * of them, so one build serves every version.
+ *
+ *   sum.c    sums arrays over the workers of one host, through shared memory
+ *   door.c   lets those workers agree what to sum, or that they cannot agree yet
+ *   lane.c   does both for the allreduces of a graph, with no call into Python
+ *   ops.c    the TensorFlow kernels through which a graph uses the lane
+ */
+#ifndef GRAPHSYNC_H
+#define GRAPHSYNC_H
+
+#define _GNU_SOURCE
+#include <limits.h>
+#include <linux/futex.h>
+#include <sched.h>
+#include <stdatomic.h>
+#include <stdbool.h>
+#include <stdint.h>
+#include <string.h>
+#include <sys/syscall.h>
+#include <time.h>
+#include <unistd.h>
+
+enum { INTERFACE_VERSION = 2, CACHE_LINE = 64, MILLISECOND = 1000 * 1000 };
+enum { FLOAT32 = 1, FLOAT64 = 2, BFLOAT16 = 14, FLOAT16 = 19 }; /* As TensorFlow numbers them. */
+
+/* A word of shared memory that workers can wait on. */
+typedef struct {
+  _Atomic uint32_t value, sleepers;
+} Signal;
+
+/* kernel.py mirrors these two. */
+typedef struct {
+  char *memory; /* An area for each worker: two slots, and further on a count of its steps. */
+  int64_t area_bytes, slot_bytes, progress_offset, share_bytes;
+  int64_t rank, size, spin_nanoseconds;
+  int64_t side;             /* The slot for the next step. */
+  int (*give_up)(int naps); /* Asked now and then during a long wait. */
+} Group;
+
+typedef struct {
+  const char *source;
+  char *out; /* Either `source` itself, or apart from it. */
+  int64_t bytes, type, divisor;
+} Array;
+
+/* All workers, two or more, call it with like arrays. Nonzero: it gave up. */
+int graphsync_sum(Group *group, const Array *arrays, int64_t count);
+
+enum { MOST_TAGS = 1023, DETOUR_FLAGS = 1024 };
+
+typedef struct {
+  uint64_t count, tags[MOST_TAGS]; /* In ascending order. */
+} Offer;
+
+/* In shared memory. It begins as zeros. */
+typedef struct {
+  Signal state; /* The meetings held, in the upper half; in the lower, the workers waiting. */
+  _Atomic uint32_t closed;
+  _Alignas(CACHE_LINE) _Atomic bool detours[DETOUR_FLAGS];
+  Offer offers[][2]; /* By rank, and by the parity of the meeting. */
+} Door;
+
+/* Waits for all workers, then keeps in `offer` only the tags that all have brought. It leaves
+ * at the deadline, or once `detour` is set, and returns false: then nobody has met with it. */
+bool graphsync_meet(const Group *group, Door *door, Offer *offer, int64_t deadline,
+                    const _Atomic bool *detour);
+
+/* lane.py mirrors these three, and the beginning of the fourth. It owns the memory of the three. */
+typedef struct {
+  int64_t site, posted, began, ended;
+} Event;
+
+typedef struct {
+  Group group;
+  Door *door;
+  Event *events; /* A ring for the timeline, or NULL. */
+  int64_t most_events, event_count;
+  uint64_t epoch;
+  double epoch_began;
+  bool broken; /* A sum has been given up. */
+} Lane;
+
+/* An allreduce in a graph. */
+typedef struct {
+  Lane *lane;
+  int64_t handle;          /* A random upper half, so that it means nothing in another process. */
+  uint64_t place, context; /* Digests of its identity, and of what else the workers must share. */
+  int64_t *graph, *updates;
+  int64_t divisor, calls;
+} Site;
+
+typedef struct Tensor Tensor;
+
+/* One execution of it. */
+typedef struct Call {
+  Site *site;
+  int64_t count, shapes_length, posted;
+  Array *arrays;
+  int64_t *shapes; /* For each array its rank, and then its dimensions. */
+  double run;      /* When its Session.run began. */
+
+  Tensor **tensors; /* The inputs; then for each the tensor for its sums, unless it is its own. */
+  struct Call *next;
+  int64_t ticket;
+  uint64_t tag; /* A digest of all that must be equal in its partners. */
+  _Atomic bool *detour;
+  _Atomic int state, users; /* It is not dropped while it has users. */
+} Call;
+
+enum { POSTED, DETOURED, SUMMED };
+
+int64_t graphsync_post(Call *call, int64_t site); /* Its ticket, or 0 if there is no such site. */
+bool graphsync_attend(int64_t ticket);            /* Whether it has been summed. */
+Call *graphsync_collect(int64_t ticket);
+bool graphsync_count_update(int64_t site);
+bool graphsync_find_room(Call *call); /* Sets each array's `out`. */
+void graphsync_free_call(Call *call);
+
+static inline int64_t now(void) {
+  struct timespec time;
+  clock_gettime(CLOCK_MONOTONIC, &time);
+  return time.tv_sec * INT64_C(1000000000) + time.tv_nsec;
+}
+
+/* These two are sequentially consistent: a waker sees us asleep, or we see its new value. */
+static inline void nap(Signal *signal, uint32_t seen, long nanoseconds) {
+  atomic_fetch_add(&signal->sleepers, 1);
+  if (atomic_load(&signal->value) == seen) {
+    struct timespec limit = {0, nanoseconds};
+    syscall(SYS_futex, &signal->value, FUTEX_WAIT, seen, &limit, NULL, 0);
+  }
+  atomic_fetch_sub(&signal->sleepers, 1);
+}
+
+static inline void wake(Signal *signal) {
+  if (atomic_load(&signal->sleepers)) {
+    syscall(SYS_futex, &signal->value, FUTEX_WAKE, INT_MAX, NULL, NULL, 0);
+  }
+}
+
+#endif

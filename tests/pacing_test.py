@@ -1,0 +1,86 @@
+"""The backward pass does not run far ahead of the reductions."""
+
+import time
+from unittest import mock
+
+import numpy as np
+import support
+import tensorflow.compat.v1 as tf
+from absl.testing import parameterized
+
+import graphsync as gs
+import graphsync.horovod as hvd
+from graphsync import testing
+from graphsync.graph import dense
+from graphsync.testing import multiprocess
+
+
+def sgd():
+    return tf.train.GradientDescentOptimizer(1.0)
+
+
+class PacingTest(support.TestCase):
+    def setUp(self):
+        super().setUp()
+        self.enter_context(mock.patch.object(dense, "BUCKET_BYTES", 1))
+
+    @parameterized.parameters("graphsync", "horovod")
+    @multiprocess()
+    def test_gradients_wait_for_a_late_worker(self, api):
+        computed = []
+
+        @tf.custom_gradient
+        def noted(value):
+            def note(gradient):
+                computed.append(time.monotonic())
+                return gradient
+
+            return tf.identity(value), lambda g: tf.reshape(tf.py_func(note, [g], tf.float32), [])
+
+        weights = [tf.Variable(0.0) for _ in range(10)]
+        loss = tf.add_n([noted(w * 1) * (i + gs.rank()) for i, w in enumerate(weights)])
+        wrap = gs.DistributedOptimizer if api == "graphsync" else hvd.DistributedOptimizer
+        train = wrap(sgd()).minimize(loss)
+        with tf.Session(config=support.threads(4)) as sess:
+            gs.initialize(sess)
+            time.sleep(1.5 * gs.rank())
+            began = time.monotonic()
+            sess.run(train)
+            self.assertSame(sess.run(weights), -np.arange(10) - 0.5)
+        last_began = max(gs.allgather_object(began))
+        self.assertLen(computed, 10)
+        self.assertLessEqual(sum(moment < last_began for moment in computed), 2)
+
+    @parameterized.parameters(False, True)
+    @multiprocess(deadlock_secs=2)
+    def test_the_users_own_tensors_start_no_collective(self, v2):
+        if v2:
+            tf.enable_control_flow_v2()
+            self.addCleanup(tf.disable_control_flow_v2)
+        weights = [tf.Variable(1.0, use_resource=True) for _ in range(4)]
+        loss = tf.constant(gs.rank() + 1.0)
+        for weight in weights:
+            step = lambda i, y, weight=weight: (i + 1, y * weight)  # noqa: E731
+            loss = tf.while_loop(lambda i, _: i < 2, step, [0, loss])[1]
+        own = tf.gradients(loss, weights)
+        gs.reduce_gradients(own)
+
+        class Showing(tf.train.GradientDescentOptimizer):
+            def compute_gradients(self, *args, **kwargs):
+                pairs = super().compute_gradients(*args, **kwargs)
+                tf.summary.scalar("gradient", pairs[0][0])
+                return pairs
+
+        gs.DistributedOptimizer(Showing(1.0)).minimize(loss)
+        train = gs.DistributedOptimizer(sgd()).minimize(loss)
+        with gs.Session(support.threads(1)) as sess:
+            gs.initialize(sess)
+            if gs.is_chief():
+                self.assertEqual(sess.run([loss, own, tf.summary.merge_all()])[:2], [1, [2] * 4])
+            gs.barrier()
+            sess.run(train)
+            self.assertEqual(sess.run(weights), [-2] * 4)
+
+
+if __name__ == "__main__":
+    testing.main()
