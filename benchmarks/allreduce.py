@@ -16,8 +16,8 @@ import tensorflow.compat.v1 as tf
 import workloads
 
 CONTENDERS = (
-    "no communication;graphsync;graphsync, NumPy;graphsync, mpi;graphsync, grpc;"
-    "graphsync, op by op;Horovod;Horovod, cycle 0 ms;Horovod, cycle 0.5 ms;"
+    "no communication;graphsync;graphsync, timeline;graphsync, NumPy;graphsync, mpi;"
+    "graphsync, grpc;graphsync, op by op;Horovod;Horovod, cycle 0 ms;Horovod, cycle 0.5 ms;"
     "TensorFlow ring;flat MPI.Allreduce"
 )
 

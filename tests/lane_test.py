@@ -43,6 +43,20 @@ class LaneTest(support.TestCase):
         calls = [n.op for g in metadata.partition_graphs for n in g.node if "graphsync" in n.op]
         self.assertEmpty(calls, "the functions round the ops were not inlined")
 
+    @multiprocess()
+    def test_without_grappler(self):
+        weight = tf.Variable(1.0)
+        optimizer = gs.DistributedOptimizer(tf.train.GradientDescentOptimizer(1.0), "sum")
+        train = optimizer.minimize(weight * (gs.rank() + 1))
+        config = support.threads(1)
+        config.graph_options.rewrite_options.disable_meta_optimizer = True
+        with tf.Session(config=config) as sess:
+            gs.initialize(sess)
+            for step in range(10):
+                time.sleep(0.05 * (step == gs.rank()))
+                sess.run(train)
+            self.assertEqual(sess.run(weight), -29)
+
     @multiprocess(workers=3)
     def test_a_detour_gives_the_same_bits(self):
         random = np.random.RandomState(gs.rank())

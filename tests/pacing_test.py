@@ -51,6 +51,22 @@ class PacingTest(support.TestCase):
         self.assertLen(computed, 10)
         self.assertLessEqual(sum(moment < last_began for moment in computed), 2)
 
+    @multiprocess(timeout_secs=30)
+    def test_a_long_loop_that_gives_several_buckets(self):
+        weights = [tf.Variable([1.0]) for _ in range(4)]
+        # With shapes unknown, the backward loop begins from zeros that have to be computed.
+        factors = [tf.placeholder_with_default(weight, None) for weight in weights]
+
+        def step(i, y):
+            return i + 1, y + tf.reshape(tf.add_n(factors), [])
+
+        _, loss = tf.while_loop(lambda i, _: i < 100, step, [0, 0.0])
+        train = gs.DistributedOptimizer(sgd()).minimize(loss)
+        with tf.Session() as sess:
+            gs.initialize(sess)
+            sess.run(train)
+            self.assertSame(sess.run(weights), [[-99]] * 4)
+
     @parameterized.parameters(False, True)
     @multiprocess(deadlock_secs=2)
     def test_the_users_own_tensors_start_no_collective(self, v2):

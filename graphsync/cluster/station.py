@@ -33,6 +33,10 @@ class Station:
             self.local_rank, self.local_size = neighbours.index(rank), len(neighbours)
             self._cores = host.cores_for(workers[rank], workers)
             self._cards = len(workers[rank].cards)
+        elif self._layout.me in self._layout.ps:
+            mine = seats[self._layout.tasks.index(self._layout.me)]
+            if any(seat.host == mine.host for seat in workers):
+                self._cores = host.cores_for(mine, seats)
 
     @property
     def has_cards(self) -> bool:

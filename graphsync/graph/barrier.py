@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from graphsync.graph import bridge
+from graphsync import job, tf_compat
+from graphsync.graph import bridge, express
+from graphsync.graph.allreduce import reduce_tensors
 from graphsync.options import check_seconds
-from graphsync.tf_compat import Operation
+from graphsync.tf_compat import Operation, tf
 from graphsync.transport.exchange import Exchange
 
 _TERMS = [("operation", "barrier")]
@@ -25,4 +27,7 @@ def barrier(name: str | None = None, *, timeout_secs: float | None = None) -> No
 
 def barrier_op(kind: str) -> Operation:
     """An op that ends once every worker's control dependencies on it have run."""
+    if express.is_open():
+        with tf_compat.placed_on(job.current().cpu_device):
+            return reduce_tensors(kind, None, [tf.constant([], tf.float32)], "sum")[0].op
     return bridge.collective_op(kind, None, [], lambda _: Exchange(_TERMS))

@@ -18,7 +18,7 @@ from graphsync.graph import bridge, waiting
 from graphsync.graph.provenance import Reduction
 from graphsync.graph.state import state_of
 from graphsync.tf_compat import Operation, Tensor, tf
-from graphsync.transport import c_ops, kernel
+from graphsync.transport import c_ops
 from graphsync.transport.lane import Detour
 from graphsync.transport.request import Request, label_call
 
@@ -27,6 +27,7 @@ _DTYPES = (tf.float16, tf.bfloat16, tf.float32, tf.float64)
 _detours: weakref.WeakValueDictionary[int, Callable[[Detour], Request]] = (
     weakref.WeakValueDictionary()
 )
+_failed: dict[int, Request] = {}
 
 
 def is_open() -> bool:
@@ -100,11 +101,9 @@ def count_update(reduction: Reduction) -> Operation:
     return c_ops.call("count", [tf.constant(reduction.site, tf.int64)], [tf.int64])[0].op
 
 
-_failed: dict[int, Request] = {}
-
-
 def _take_detour(ticket: Any) -> Any:
-    call, summed = Detour(kernel.find()[0], int(ticket)), False
+    """Runs on a dataset's thread, where an error would lose its type. So that is raised later."""
+    call, summed = Detour(int(ticket)), False
     try:
         request = _detours[call.site](call)
         if request.error is not None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any, Iterable, Sequence
 
 from graphsync import job, tf_compat
-from graphsync.graph import bridge, express, pacing, provenance, variables
+from graphsync.graph import bridge, dense, express, pacing, provenance, variables
 from graphsync.graph.barrier import barrier_op
 from graphsync.graph.gradients import Recipe, reduce_all, scaled
 from graphsync.graph.state import state_of
@@ -173,7 +173,7 @@ class DistributedOptimizer(tf.train.Optimizer):
             # Until the last bucket is in, a worker may still need a variable's old value.
             all_in = tf.group([_values(g) for g in gradients if g is not None])
             with tf.control_dependencies([all_in]):
-                gradients = [_copy(gradient) for gradient in gradients]
+                gradients = _sent_together([_copy(gradient) for gradient in gradients], owners)
         update = self._apply(gradients, owners, kwargs)  # Everyone needs the same slots.
         with tf.control_dependencies([update if job.is_chief() else all_in]):
             applied = barrier_op("update")
@@ -215,6 +215,23 @@ def _copy(gradient: Any) -> Any:
             tf.identity(gradient.values), gradient.indices, gradient.dense_shape
         )
     return None if gradient is None else tf.identity(gradient)
+
+
+def _sent_together(gradients: Sequence[Any], owners: Sequence[Variable]) -> list[Any]:
+    """Joins the small gradients for each ps, and splits them there: each tensor costs an RPC."""
+    groups: dict[tuple[str, str], list[int]] = {}
+    for index, (gradient, owner) in enumerate(zip(gradients, owners)):
+        if isinstance(gradient, tf.Tensor) and gradient.shape.is_fully_defined():
+            if variables.size_of(gradient) < dense.FUSE_BYTES:
+                groups.setdefault((owner.device, gradient.dtype.name), []).append(index)
+    results = list(gradients)
+    for (device, _), group in groups.items():
+        members = [gradients[index] for index in group]
+        joined = dense.join(members)
+        with tf_compat.placed_on(device):
+            for index, piece in zip(group, dense.split(joined, members)):
+                results[index] = piece
+    return results
 
 
 def _are_on_ps(var_list: Sequence[Variable]) -> bool:

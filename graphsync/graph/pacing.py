@@ -71,15 +71,18 @@ class Pace:
         seen: set[Operation] = set()
         needs = [_new_ancestors([tensor.op for tensor in bucket], seen) for bucket in buckets]
         # The gradient of a loop adds ops to the forward pass, so an old op can need a new one.
-        old = [op for op in seen if tf_compat.serial_number(op) <= version]
-        public = set(_new_ancestors(old, set()))
+        # And a loop stalls until all its inputs have entered, whichever bucket they are for.
+        urgent = [
+            op for op in seen if tf_compat.serial_number(op) <= version or op.type.endswith("Enter")
+        ]
+        never_held = set(_new_ancestors(urgent, set()))
         for number in range(1, len(buckets)):
             gates = self._gates(number)
             held: set[Operation] = set()
             for op in needs[number]:
                 if any(source in held for source in _sources(op)):
                     held.add(op)
-                elif op not in public and _may_be_large(op):
+                elif op not in never_held and _may_be_large(op):
                     tf_compat.add_control_inputs(op, gates)
                     held.add(op)
 

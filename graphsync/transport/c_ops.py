@@ -97,7 +97,7 @@ def trial() -> None:
     alone, updates = lane.Lane(library, memory, 0, 2, 0), ctypes.c_int64()
 
     def negate(ticket: Any, is_late: Any) -> Any:
-        detour = lane.Detour(library, int(ticket))
+        detour = lane.Detour(int(ticket))
         for value in detour.values:
             value *= -1
         detour.end(bool(is_late))

@@ -113,11 +113,11 @@ def find() -> tuple[Any, str]:
     """The library, or None; and why."""
     if os.environ.get(SWITCH, "").strip().lower() in ("0", "off", "no", "false"):
         return None, f"{SWITCH} turns it off"
-    return _load(LIBRARY)
+    return load(LIBRARY)
 
 
 @functools.lru_cache(maxsize=None)
-def _load(path: str) -> tuple[Any, str]:
+def load(path: str) -> tuple[Any, str]:
     if not os.path.exists(path):
         return None, "it was not built; reinstall graphsync where there is a C compiler"
     try:

@@ -154,11 +154,11 @@ class Lane:
 class Detour:
     """A call that Python has to finish. `values` are to be overwritten with their results."""
 
-    def __init__(self, library: Any, ticket: int) -> None:
-        self._library = library
-        self._call = library.graphsync_begin_detour(ticket)
+    def __init__(self, ticket: int) -> None:
+        self._library = kernel.load(kernel.LIBRARY)[0]
+        self._call = self._library.graphsync_begin_detour(ticket)
         if not self._call:
-            raise MemoryError("graphsync has run out of memory")
+            raise MemoryError("out of memory, or one op is running in too many threads at once")
         call = self._call.contents
         self.site, self.run, self.posted = call.site.contents.handle, call.run, call.posted / 1e9
         self.values = []
