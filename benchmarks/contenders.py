@@ -126,7 +126,8 @@ ALL = {
     "graphsync, mpi": functools.partial(graphsync, "mpi"),
     "graphsync, grpc": functools.partial(graphsync, "grpc"),
     "graphsync, op by op": functools.partial(graphsync, separately=True),
-    "Horovod": horovod,
+    # Its default is spelled out, as Horovod keeps the last cycle time from one init to the next.
+    "Horovod": functools.partial(horovod, HOROVOD_CYCLE_TIME="1"),
     **{
         f"Horovod, cycle {ms} ms": functools.partial(horovod, HOROVOD_CYCLE_TIME=ms)
         for ms in ("0", "0.1", "0.5", "5")

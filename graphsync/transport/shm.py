@@ -151,6 +151,8 @@ class ShmTransport(Transport):
 
     def allreduce(self, source: np.ndarray, out: np.ndarray | None, op: str, divisor: int) -> None:
         """With `out=None` this worker contributes, and skips reading the result."""
+        if self.size == 2:
+            return self._allreduce_in_a_pair(source, out, op, divisor)
         slots = [[area.slots[side].view(source.dtype) for area in self._areas] for side in (0, 1)]
         length = self._slot_bytes // source.itemsize
         for start in range(0, source.size, length):
@@ -158,11 +160,6 @@ class ShmTransport(Transport):
             count = chunk.size
             slots[self._side][self.rank][:count] = chunk
             given = slots[self._step()]
-            if self.size == 2:
-                if out is not None:
-                    parts = [given[0][:count], given[1][:count]]
-                    arrays.combine(parts, op, divisor, out[start : start + count])
-                continue
             # Each worker reduces one share, so its work does not grow with the number of workers.
             shares = arrays.split_evenly(count, self.size)
             mine = shares[self.rank]
@@ -173,6 +170,25 @@ class ShmTransport(Transport):
                 result = out[start : start + count]
                 for slot, share in zip(reduced, shares):
                     result[share] = slot[share]
+
+    def _allreduce_in_a_pair(
+        self, source: np.ndarray, out: np.ndarray | None, op: str, divisor: int
+    ) -> None:
+        """Each writes to the slot that it has just read, whose cache lines its core now holds."""
+        side, length = self._side, self._slot_bytes // source.itemsize
+        slots = [area.slots[side].view(source.dtype) for area in self._areas]
+        mine, theirs = slots[self.rank], slots[1 - self.rank]
+        for start in range(0, source.size, length):
+            chunk = source[start : start + length]
+            mine[: chunk.size] = chunk
+            self._step()
+            if out is not None:
+                parts = [chunk, theirs[: chunk.size]]
+                arrays.combine(
+                    parts[:: 1 - 2 * self.rank], op, divisor, out[start : start + length]
+                )
+            mine, theirs = theirs, mine
+            self._side = side ^ 1  # Whatever comes next must keep off the slots in use.
 
     def allreduce_many(self, pairs: Sequence[Pair], op: str, divisor: int) -> None:
         if self.kernel is None or op != "sum":
