@@ -1,6 +1,7 @@
 """How collectives fit into graphs: identity, control flow, gradients, limits and leaks."""
 
 import gc
+import itertools
 import threading
 import time
 import weakref
@@ -12,7 +13,7 @@ import tensorflow.compat.v1 as tf
 from absl.testing import parameterized
 
 import graphsync as gs
-from graphsync import log, testing
+from graphsync import job, log, testing
 from graphsync.testing import multiprocess
 
 
@@ -193,6 +194,17 @@ class WaitingTest(support.TestCase):
         with mock.patch.object(log, "WARN_AFTER_SECS", 0.3), self.assertLogs("graphsync") as logs:
             gs.barrier()
         self.assertIn("for worker 0 to join worker 1 in barrier", logs.output[0])
+
+    @multiprocess()
+    def test_a_failure_is_never_taken_for_a_finish(self):
+        engine = job.current().engine
+        if gs.rank() == 1:
+            return engine.leave(gs.PeerFailedError("out of luck"))
+        while not engine.transport.notices():
+            time.sleep(0.01)
+        arriving = itertools.chain([{}], itertools.repeat(engine.transport.notices()))
+        with mock.patch.object(engine.transport, "notices", side_effect=arriving):
+            self.assertRaisesRegex(gs.PeerFailedError, "out of luck", gs.barrier)
 
     @multiprocess(job_timeout_secs=2)
     def test_the_jobs_timeout_ends_a_run(self):

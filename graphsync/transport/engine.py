@@ -391,4 +391,5 @@ class Engine:
 
     def _finished_peers(self) -> list[int]:
         """Those that left before the current round; one that completed it has done its part."""
-        return [rank for rank, rounds, _ in self._read_notices() if rounds <= self._rounds]
+        notices = self._read_notices()  # One may be new since they were searched for failures.
+        return [rank for rank, rounds, why in notices if why is None and rounds <= self._rounds]

@@ -103,37 +103,37 @@ static inline uint16_t to_float16(float value) {
 
 /* Sums `count` values of each of the parts, and divides. The result goes to `out` in place of
  * part `me`, and replaces each of the others. */
-#define DEFINE_SUM(name, Stored, Wide, widen, narrow)                                     \
-  VECTORIZED static void name(char *const *parts, int64_t size, int64_t me, int64_t count, \
-                              int64_t divisor, char *out) {                               \
-    Wide total[BLOCK], by = (Wide)divisor, inverse = 1 / by;                              \
-    if (size == 2) { /* In one pass. The divisor is 1 or 2, and the order is no matter. */ \
-      const Stored *own = (const Stored *)parts[me];                                      \
-      Stored *restrict other = (Stored *)parts[1 - me], *result = (Stored *)out;          \
-      _Pragma("GCC ivdep") for (int64_t i = 0; i < count; i++) {                          \
-        result[i] = other[i] = narrow((widen(own[i]) + widen(other[i])) * inverse);       \
-      }                                                                                   \
-      return;                                                                             \
-    }                                                                                     \
-    for (int64_t start = 0; start < count; start += BLOCK) {                              \
-      int64_t n = count - start < BLOCK ? count - start : BLOCK;                          \
-      const Stored *a = (const Stored *)parts[0] + start;                                 \
-      const Stored *b = (const Stored *)parts[1] + start;                                 \
-      for (int64_t i = 0; i < n; i++) total[i] = widen(a[i]) + widen(b[i]);               \
-      for (int64_t rank = 2; rank < size; rank++) {                                       \
-        const Stored *next = (const Stored *)parts[rank] + start;                         \
-        for (int64_t i = 0; i < n; i++) total[i] += widen(next[i]);                       \
-      }                                                                                   \
-      Stored *result = (Stored *)out + start;                                             \
-      if (divisor & (divisor - 1)) {                                                      \
-        for (int64_t i = 0; i < n; i++) result[i] = narrow(total[i] / by);                \
-      } else {                                                                            \
-        for (int64_t i = 0; i < n; i++) result[i] = narrow(total[i] * inverse);           \
-      }                                                                                   \
-      for (int64_t rank = 0; rank < size; rank++) {                                       \
+#define DEFINE_SUM(name, Stored, Wide, widen, narrow)                                         \
+  VECTORIZED static void name(char *const *parts, int64_t size, int64_t me, int64_t count,    \
+                              int64_t divisor, char *out) {                                   \
+    Wide total[BLOCK], by = (Wide)divisor, inverse = 1 / by;                                  \
+    if (size == 2) { /* In one pass. The divisor is 1 or 2, and a + b is b + a. */            \
+      const Stored *own = (const Stored *)parts[me];                                          \
+      Stored *restrict other = (Stored *)parts[1 - me], *result = (Stored *)out;              \
+      _Pragma("GCC ivdep") for (int64_t i = 0; i < count; i++) {                              \
+        result[i] = other[i] = narrow((widen(own[i]) + widen(other[i])) * inverse);           \
+      }                                                                                       \
+      return;                                                                                 \
+    }                                                                                         \
+    for (int64_t start = 0; start < count; start += BLOCK) {                                  \
+      int64_t n = count - start < BLOCK ? count - start : BLOCK;                              \
+      const Stored *a = (const Stored *)parts[0] + start;                                     \
+      const Stored *b = (const Stored *)parts[1] + start;                                     \
+      for (int64_t i = 0; i < n; i++) total[i] = widen(a[i]) + widen(b[i]);                   \
+      for (int64_t rank = 2; rank < size; rank++) {                                           \
+        const Stored *next = (const Stored *)parts[rank] + start;                             \
+        for (int64_t i = 0; i < n; i++) total[i] += widen(next[i]);                           \
+      }                                                                                       \
+      Stored *result = (Stored *)out + start;                                                 \
+      if (divisor & (divisor - 1)) {                                                          \
+        for (int64_t i = 0; i < n; i++) result[i] = narrow(total[i] / by);                    \
+      } else {                                                                                \
+        for (int64_t i = 0; i < n; i++) result[i] = narrow(total[i] * inverse);               \
+      }                                                                                       \
+      for (int64_t rank = 0; rank < size; rank++) {                                           \
         if (rank != me) memcpy((Stored *)parts[rank] + start, result, (size_t)n * sizeof *a); \
-      }                                                                                   \
-    }                                                                                     \
+      }                                                                                       \
+    }                                                                                         \
   }
 
 DEFINE_SUM(sum_float32, float, float, AS_IS, AS_IS)
