@@ -15,7 +15,7 @@ from graphsync.transport import timeline
 SCRIPT = """
 import sys, time, numpy, graphsync as gs, tensorflow.compat.v1 as tf
 gs.init(servers=sys.argv[1] == "True")
-with tf.Session() as sess:
+with tf.Graph().as_default(), gs.Session() as sess:
     total = gs.allreduce(tf.ones([100000]), name="loss")
     for delay in (0.2, 0.2, 0, 0):
         time.sleep(delay * gs.rank())
