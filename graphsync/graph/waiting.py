@@ -9,12 +9,15 @@ from __future__ import annotations
 import collections
 import functools
 import itertools
+import threading
 from typing import Any, Callable, Sequence
 
 from graphsync import errors, tf_compat
 from graphsync.tf_compat import Tensor, tf
 from graphsync.transport.request import Request
 
+# A Defun is defined at its first use, and two threads that do so at once can crash TensorFlow.
+_defining = threading.Lock()
 _tickets = itertools.count(1)
 _held: dict[int, tuple[Request, int]] = {}
 _raised: collections.deque[errors.RunError] = collections.deque(maxlen=8)
@@ -83,8 +86,9 @@ def wait_if(
     `block` may take any time, and returns the ticket. `hand_over` follows it, and may raise.
     """
     dtypes = tuple(result.dtype for result in results)
-    functions = _functions(dtypes, block, hand_over, tf_compat.is_eager_outside())
-    return tf_compat.lowered_if(condition, [ticket, *results], *functions)
+    with _defining:
+        functions = _functions(dtypes, block, hand_over, tf_compat.is_eager_outside())
+        return tf_compat.lowered_if(condition, [ticket, *results], *functions)
 
 
 @functools.lru_cache(maxsize=None)
