@@ -33,6 +33,7 @@ class KernelTest(support.TestCase):
         support.run(["cc", *STRICT, *words, "-lm", "-o", output]).succeeded()
         return output
 
+    @support.slow
     def test_a_million_steps_under_the_sanitizers(self):
         program = self.compile(support.PROGRAMS / "kernel_soak.c", *SANITIZED)
         for workers, steps in [(2, 10**6), (3, 50000), (5, 20000)]:
@@ -40,6 +41,7 @@ class KernelTest(support.TestCase):
                 "all sums are right", support.run([program, workers, steps], 300).succeeded()
             )
 
+    @support.slow
     def test_the_ops_under_the_sanitizers(self):
         library = self.compile(*SOURCES.glob("*.c"), "-shared", "-fPIC", *SANITIZED)
         runtimes = [
