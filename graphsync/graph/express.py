@@ -19,10 +19,9 @@ from graphsync.graph.provenance import Reduction
 from graphsync.graph.state import state_of
 from graphsync.tf_compat import Operation, Tensor, tf
 from graphsync.transport import c_ops
+from graphsync.transport.kernel import FLOATS
 from graphsync.transport.lane import Detour
 from graphsync.transport.request import Request, label_call
-
-_DTYPES = (tf.float16, tf.bfloat16, tf.float32, tf.float64)
 
 _detours: weakref.WeakValueDictionary[int, Callable[[Detour], Request]] = (
     weakref.WeakValueDictionary()
@@ -41,7 +40,7 @@ def is_open() -> bool:
 
 def takes(tensors: Sequence[Tensor], op: str) -> bool:
     dtypes = [tensor.dtype.base_dtype for tensor in tensors]
-    return is_open() and op in ("mean", "sum") and bool(dtypes) and set(dtypes) <= set(_DTYPES)
+    return is_open() and op in ("mean", "sum") and bool(dtypes) and set(dtypes) <= set(FLOATS)
 
 
 def reduce(

@@ -70,9 +70,9 @@ class Engine:
         if self.size > 1:
             threading.Thread(target=self._serve, name="graphsync", daemon=True).start()
 
-    def post(self, request: Request) -> None:
+    def post(self, request: Request, asked: float | None = None) -> None:
         """Enters a request. Those that are posted together share their rounds."""
-        request.asked = time.monotonic()
+        request.asked = time.monotonic() if asked is None else asked
         self._unsent.append(request)
 
     def attend(self, request: Request) -> None:
@@ -112,8 +112,7 @@ class Engine:
         if breakage:
             is_ours = isinstance(breakage, errors.RunError)
             self.fail(breakage if is_ours else self._own_failure(breakage))  # type: ignore[arg-type]
-        request.asked = asked
-        self._unsent.append(request)
+        self.post(request, asked)
         self.attend(request)
         request.wait()
 

@@ -19,9 +19,9 @@ SWITCH = "GRAPHSYNC_KERNEL"
 LIBRARY = os.path.join(os.path.dirname(__file__), "libgraphsync.so")
 
 _INTERFACE_VERSION = 2
-_FLOATS = (tf.float16, tf.bfloat16, tf.float32, tf.float64)
-DTYPES = {dtype.as_datatype_enum: np.dtype(dtype.as_numpy_dtype) for dtype in _FLOATS}
-_TYPE_CODES = {dtype.name: dtype.as_datatype_enum for dtype in _FLOATS}
+FLOATS = (tf.float16, tf.bfloat16, tf.float32, tf.float64)
+DTYPES = {dtype.as_datatype_enum: np.dtype(dtype.as_numpy_dtype) for dtype in FLOATS}
+_TYPE_CODES = {dtype.name: dtype.as_datatype_enum for dtype in FLOATS}
 _GiveUp = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_int)
 _SIZES = "area_bytes slot_bytes progress_offset share_bytes rank size spin_nanoseconds side"
 

@@ -183,10 +183,9 @@ class ShmTransport(Transport):
             mine[: chunk.size] = chunk
             self._step()
             if out is not None:
-                parts = [chunk, theirs[: chunk.size]]
-                arrays.combine(
-                    parts[:: 1 - 2 * self.rank], op, divisor, out[start : start + length]
-                )
+                other = theirs[: chunk.size]
+                parts = [chunk, other] if self.rank == 0 else [other, chunk]
+                arrays.combine(parts, op, divisor, out[start : start + length])
             mine, theirs = theirs, mine
             self._side = side ^ 1  # Whatever comes next must keep off the slots in use.
 
