@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import importlib.util
 import json
 import math
 import statistics
 import sys
 from pathlib import Path
-from typing import Any
+from typing import Any, Callable, Iterator
 
 import common
 import tensorflow.compat.v1 as tf
@@ -28,8 +29,8 @@ def add_arguments(parser: argparse.ArgumentParser, contenders: str, sets: list[s
 
     parser.add_argument("--contenders", type=names, default=contenders, help="separated by ;")
     parser.add_argument("--workloads", type=names, default=sets, help="separated by ;")
-    parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--seconds", type=float, default=0.7, help="for each measurement")
+    parser.add_argument("--repeats", type=int, default=15)
+    parser.add_argument("--seconds", type=float, default=0.15, help="for each turn")
 
 
 def rank_command(args: argparse.Namespace) -> list[str]:
@@ -41,37 +42,47 @@ def rank_command(args: argparse.Namespace) -> list[str]:
 
 
 def measure(args: argparse.Namespace) -> None:
+    """Turns are short and many, so that a slow spell of the machine falls on all alike."""
     import contenders
 
     world = contenders.WORLD
     tf.disable_v2_behavior()
-    for _ in range(args.repeats):
-        for name in args.contenders:
-            with contenders.ALL[name]() as (wrap, target):
-                for workload in args.workloads:
-                    config = common.one_thread()
-                    device = f"/job:worker/task:{world.rank}" if target else ""
-                    config.device_filters.extend([device] if target else [])
-                    with tf.Graph().as_default(), tf.device(device), tf.container("benchmark"):
-                        step = workloads.build(workload, world.rank, wrap)
-                        with tf.Session(target, config=config) as sess:
-                            sess.run(tf.global_variables_initializer())
-                            ms = common.median_ms(
-                                lambda: sess.run(step),  # noqa: B023
-                                args.seconds,
-                                lambda value: max(world.allgather(value)),
-                            )
-                            sums = world.allgather(
-                                float(sess.run(tf.trainable_variables()[0]).sum())
-                            )
-                    if name != "no communication" and not math.isclose(
-                        min(sums), max(sums), rel_tol=1e-6
-                    ):
-                        raise AssertionError(f"{name} let the ranks drift apart on {workload}")
-                    if target:
-                        tf.Session.reset(target, ["benchmark"], config)
+    with contextlib.ExitStack() as stack:
+        field = {name: stack.enter_context(contenders.ALL[name]()) for name in args.contenders}
+        for workload in args.workloads:
+            with contextlib.ExitStack() as sessions:
+                steps = {
+                    name: sessions.enter_context(prepared(name, contender, workload, world))
+                    for name, contender in field.items()
+                }
+                for name in args.contenders * args.repeats:
+                    with field[name].turn():
+                        ms = common.median_ms(
+                            steps[name], args.seconds, lambda value: max(world.allgather(value))
+                        )
                     if world.rank == 0:
                         common.report(contender=name, workload=workload, ms=ms)
+
+
+@contextlib.contextmanager
+def prepared(name: str, contender: Any, workload: str, world: Any) -> Iterator[Callable[[], Any]]:
+    """Gives a function that takes a step. Afterwards it checks that the ranks still agree."""
+    target, config = contender.target, common.one_thread()
+    device = f"/job:worker/task:{world.rank}" if target else ""
+    config.device_filters.extend([device] if target else [])
+    with contender.turn(), tf.Graph().as_default(), tf.device(device), tf.container("benchmark"):
+        step = workloads.build(workload, world.rank, contender.wrap)
+        weights = tf.trainable_variables()[0]
+        sess = tf.Session(target, config=config)
+        sess.run(tf.global_variables_initializer())
+        sess.run(step)
+    with contextlib.closing(sess):
+        yield lambda: sess.run(step)
+        sums = world.allgather(float(sess.run(weights).sum()))
+    if name != "no communication" and not math.isclose(min(sums), max(sums), rel_tol=1e-6):
+        raise AssertionError(f"{name} let the ranks drift apart on {workload}")
+    if target:
+        tf.Session.reset(target, ["benchmark"], config)
 
 
 def summarize(title: str, results: list[dict[str, Any]]) -> dict[str, dict[str, float]]:

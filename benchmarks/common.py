@@ -47,7 +47,10 @@ def median_ms(step: Callable[[], Any], seconds: float, slowest: Callable[[float]
     for _ in range(3):
         began = time.perf_counter()
         step()
-    count = max(5, min(2000, int(seconds / slowest(time.perf_counter() - began))))
+        took = slowest(time.perf_counter() - began)
+        if took > 2 * seconds:
+            break
+    count = max(3, min(2000, int(seconds / took)))
     times = []
     for _ in range(count):
         began = time.perf_counter()

@@ -1,7 +1,7 @@
 """The ways of averaging gradients that the benchmarks compare.
 
-Each is a context manager that gives a wrapper for optimizers and a Session target. Outside it,
-it has no thread that takes CPU time from the others.
+Each is a context manager that gives a Contender. Outside its turns, it has no thread that takes
+CPU time from the others.
 """
 
 from __future__ import annotations
@@ -10,7 +10,7 @@ import contextlib
 import functools
 import itertools
 import os
-from typing import Any, Callable, Iterator
+from typing import Any, Callable, ContextManager, Iterator, NamedTuple
 from unittest import mock
 
 import numpy as np
@@ -27,6 +27,12 @@ from graphsync.graph.dense import join, split
 
 WORLD = MPI.COMM_WORLD
 _instance_keys = itertools.count(1)
+
+
+class Contender(NamedTuple):
+    wrap: Callable[[Any], Any]  # For an optimizer.
+    turn: Callable[[], ContextManager[Any]] = contextlib.nullcontext  # Build and run inside one.
+    target: str = ""
 
 
 def _reducing(reduce: Callable[[list[Any]], list[Any]]) -> Callable[[Any], Any]:
@@ -52,40 +58,46 @@ def _flat(reduce: Callable[[tf.Tensor], tf.Tensor]) -> Callable[[Any], Any]:
 
 
 @contextlib.contextmanager
-def nothing() -> Iterator[Any]:
-    yield (lambda optimizer: optimizer), ""
+def nothing() -> Iterator[Contender]:
+    yield Contender(lambda optimizer: optimizer)
 
 
 @contextlib.contextmanager
-def graphsync(backend: str = "auto", separately: bool = False, **env: str) -> Iterator[Any]:
+def graphsync(backend: str = "auto", separately: bool = False, **env: str) -> Iterator[Contender]:
     job.forget()
     with mock.patch.dict(os.environ, env):
         gs.init(backend=backend)
     one_by_one = _reducing(lambda gradients: [gs.allreduce(g) for g in gradients])
-    yield one_by_one if separately else gs.DistributedOptimizer, ""
-    gs.shutdown()
+    turn = functools.partial(mock.patch.object, job, "_job", job.current())
+    yield Contender(one_by_one if separately else gs.DistributedOptimizer, turn)
+    with turn():
+        gs.shutdown()
 
 
 @contextlib.contextmanager
-def horovod(**env: str) -> Iterator[Any]:
+def horovod(**env: str) -> Iterator[Contender]:
     import horovod.tensorflow as hvd
 
-    with mock.patch.dict(os.environ, env):
-        hvd.init()
-    yield hvd.DistributedOptimizer, ""
-    WORLD.Barrier()
-    hvd.shutdown()
+    @contextlib.contextmanager
+    def turn() -> Iterator[None]:
+        with mock.patch.dict(os.environ, env):
+            hvd.init()
+        yield
+        WORLD.Barrier()
+        hvd.shutdown()
+
+    yield Contender(hvd.DistributedOptimizer, turn)
 
 
 @contextlib.contextmanager
-def flat_mpi() -> Iterator[Any]:
+def flat_mpi() -> Iterator[Contender]:
     def mean(values: np.ndarray) -> np.ndarray:
         total = np.empty_like(values)
         WORLD.Allreduce(values, total)
         total /= WORLD.size
         return total
 
-    yield _flat(lambda joined: tf.py_func(mean, [joined], tf.float32)), ""
+    yield Contender(_flat(lambda joined: tf.py_func(mean, [joined], tf.float32)))
 
 
 @functools.lru_cache(maxsize=None)
@@ -102,7 +114,7 @@ def _ring_server() -> Any:
 
 
 @contextlib.contextmanager
-def ring() -> Iterator[Any]:
+def ring() -> Iterator[Contender]:
     def mean(joined: tf.Tensor) -> tf.Tensor:
         return tf.raw_ops.CollectiveReduceV2(
             input=joined,
@@ -115,7 +127,7 @@ def ring() -> Iterator[Any]:
             communication_hint="ring",
         )
 
-    yield _flat(mean), _ring_server().target
+    yield Contender(_flat(mean), target=_ring_server().target)
 
 
 ALL = {

@@ -24,7 +24,7 @@ def measure(contender: str, workload: str, steps: int) -> None:
 
     world = contenders.WORLD
     tf.disable_v2_behavior()
-    with contenders.ALL[contender]() as (wrap, _):
+    with contenders.ALL[contender]() as (wrap, turn, _), turn():
         if workload.isdigit():
             step = workloads.gradient_set([[int(workload) * 10**5]] * 10, world.rank, wrap)
         else:
