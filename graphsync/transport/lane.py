@@ -71,7 +71,8 @@ def _declare(library: Any) -> Any:
 
 
 def _slot_bytes(size: int) -> int:
-    return arrays.round_up(max(1 << 15, 64 * size, min(size << 18, (4 << 20) // size)))
+    """A chunk and its slot should fit a core's own cache, even if two workers share the core."""
+    return arrays.round_up(max(1 << 15, 64 * size, min(1 << 18, (4 << 20) // size)))
 
 
 def _area_bytes(size: int) -> int:
