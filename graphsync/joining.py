@@ -167,7 +167,7 @@ def _connect(job: Job, seats: Sequence[host.Seat], allgather: Callable[[Any], li
     if size > 1:
         _refuse_backend(job, "local", f"the job has {size} workers")
     wanted = "auto" if options.backend in ("host", "nccl") else options.backend
-    crowded = host.cores_for(seats[layout.tasks.index(layout.me)], seats) < 1
+    crowded = host.is_crowded(seats[layout.tasks.index(layout.me)].host, seats)
     transport = choice.connect(
         wanted, layout.rank, seats[:size], crowded, allgather, functools.partial(_network, job)
     )

@@ -46,6 +46,12 @@ def cores_for(seat: Seat, everyone: Sequence[Seat]) -> float:
     return len(seat.cpus) / max(rivals, 1)
 
 
+def is_crowded(host: str, everyone: Sequence[Seat]) -> bool:
+    """Whether some task there has less than a core."""
+    local = [seat for seat in everyone if seat.host == host]
+    return any(cores_for(seat, local) < 1 for seat in local)
+
+
 def is_pinned_to_one_core(seat: Seat) -> bool:
     topology = "/sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
     cores = {_read(topology.format(cpu)) or cpu for cpu in seat.cpus}

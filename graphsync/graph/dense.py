@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any, Sequence
 
+from graphsync import job
 from graphsync.graph import express, variables
 from graphsync.graph.allreduce import reduce_tensors
 from graphsync.graph.pacing import Pace
@@ -12,6 +13,9 @@ from graphsync.tf_compat import Tensor, tf
 
 # A bucket starts as soon as its gradients exist. Small ones save memory, but wait more often.
 BUCKET_BYTES = 8 << 20
+# In the lane a bucket costs little, and a small one stays in cache until it has been applied.
+# Where workers share cores there is less cache for each, and one that waits wastes no core.
+_LANE_BUCKET_BYTES, _CROWDED_BUCKET_BYTES = 4 << 20, 1 << 20
 # Below this, joining tensors in the graph costs less than handing each one to Python.
 FUSE_BYTES = 64 << 10
 
@@ -20,9 +24,12 @@ def reduce_dense(
     tensors: Sequence[Tensor], op: str, name: str | None, reduction: Reduction
 ) -> list[Tensor]:
     results: list[Tensor] = [None] * len(tensors)
-    fuse_bytes = 0 if express.takes(tensors, op) else FUSE_BYTES
+    bucket_bytes, fuse_bytes, lane = BUCKET_BYTES, FUSE_BYTES, job.current().lane
+    if lane is not None and express.takes(tensors, op):
+        in_cache = _CROWDED_BUCKET_BYTES if lane.crowded else _LANE_BUCKET_BYTES
+        bucket_bytes, fuse_bytes = min(bucket_bytes, in_cache), 0
     pace = Pace()
-    for bucket in buckets(tensors, BUCKET_BYTES):
+    for bucket in buckets(tensors, bucket_bytes):
         groups: dict[Any, list[int]] = {}
         for index in bucket:
             tensor = tensors[index]

@@ -94,7 +94,7 @@ def trial() -> None:
     _register(library)
     memory = arrays.aligned_bytes(lane.memory_bytes(library, 2))
     memory[:] = 0
-    alone, updates = lane.Lane(library, memory, 0, 2, 0), ctypes.c_int64()
+    alone, updates = lane.Lane(library, memory, 0, 2, 0, False), ctypes.c_int64()
 
     def negate(ticket: Any, is_late: Any) -> Any:
         detour = lane.Detour(int(ticket))

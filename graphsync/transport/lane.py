@@ -87,8 +87,15 @@ class Lane:
     """`memory` is shared by all workers, and begins as zeros."""
 
     def __init__(
-        self, library: Any, memory: np.ndarray, rank: int, size: int, spin_secs: float
+        self,
+        library: Any,
+        memory: np.ndarray,
+        rank: int,
+        size: int,
+        spin_secs: float,
+        crowded: bool,
     ) -> None:
+        self.crowded = crowded  # The same on all workers.
         self._library, self._memory = _declare(library), memory
         # Called now and then while a sum waits, with whether the wait is new. It raises to end it.
         self.watch: Callable[[bool], None] = lambda is_new: None

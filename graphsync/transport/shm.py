@@ -81,6 +81,7 @@ class ShmTransport(Transport):
         self._mine = self._areas[rank]
         for semaphore in self._mine.semaphores:
             semaphore.initialize()
+        self._crowded = crowded
         self._spin_secs = _CROWDED_SPIN_SECS if crowded else _SPIN_SECS
         self._slot_bytes = _slot_bytes(size)
         self._side = 0
@@ -106,7 +107,7 @@ class ShmTransport(Transport):
 
     def open_lane(self, library: Any, memory: np.ndarray) -> None:
         """All workers of the job must, or none."""
-        self.lane = Lane(library, memory, self.rank, self.size, self._spin_secs)
+        self.lane = Lane(library, memory, self.rank, self.size, self._spin_secs, self._crowded)
 
     def offer(self, message: bytes) -> None:
         _write(self._mine.messages[self._side], message)
