@@ -26,7 +26,7 @@ class Stages(NamedTuple):
 
     posted: Operation | None  # Only in the express lane is that an op of its own.
     attended: Operation  # It has ended, unless the peers were late.
-    ended: Tensor
+    ended: Operation
 
 
 OnBuilt = Callable[[Stages], None]
@@ -82,9 +82,10 @@ def collective(
         results = call_now(make_request([as_array(value.numpy()) for value in inputs]), kind, name)
         return [tf.convert_to_tensor(*pair) for pair in zip(results, output_dtypes)]
     ticket, *results = _build(kind, name, inputs, output_dtypes, make_request)
-    if on_built is not None:
-        on_built(Stages(None, ticket.op.inputs[1].op, ticket))
     with tf_compat.placed_on(job.current().cpu_device):
+        if on_built is not None:
+            # The If itself would count as done as soon as it had chosen a branch.
+            on_built(Stages(None, ticket.op.inputs[1].op, tf.identity(ticket).op))
         return list(map(tf.stop_gradient, results))  # Gradients must not find a way into the If.
 
 

@@ -88,7 +88,9 @@ def reduce(
         late.set_shape([])
         (ticket,) = waiting.wait_if(late, posted, [], _take_detour, _raise_or_go_on)
         if on_built is not None:
-            on_built(bridge.Stages(posted.op, late.op, ticket))
+            ended = tf.identity(ticket)
+            on_built(bridge.Stages(posted.op, late.op, ended.op))
+            ticket = tf.expand_dims(ended, 0)  # Likewise for `collect`.
         with tf.control_dependencies([posted, late]):
             results = c_ops.call("collect", [ticket], dtypes)
         with tf.control_dependencies([tf.group(results)]):

@@ -88,18 +88,11 @@ class Pace:
 
     def _gates(self, number: int) -> list[Operation]:
         last, both = self._stages[number - 1], [*self._buckets[number - 1], *self._buckets[number]]
-        gates = [
-            last.attended if sum(map(variables.size_of, both)) > _OVERLAP_BYTES else last.posted
-        ]
-        if number > 1:
-            gates.append(_after(self._stages[number - 2].ended))
-        return [gate for gate in gates if gate is not None]
-
-
-def _after(tensor: Tensor) -> Operation:
-    """The If that gives `tensor` would count as done as soon as it had chosen a branch."""
-    with tf_compat.placed_on(tensor.device):
-        return tf.identity(tensor).op
+        if sum(map(variables.size_of, both)) > _OVERLAP_BYTES:
+            gates = [last.ended]
+        else:
+            gates = [] if last.posted is None else [last.posted]
+        return gates + [self._stages[number - 2].ended] if number > 1 else gates
 
 
 def _sources(op: Operation) -> list[Operation]:
