@@ -1,5 +1,6 @@
 """The backward pass does not run far ahead of the reductions."""
 
+import re
 import time
 from unittest import mock
 
@@ -11,7 +12,7 @@ from absl.testing import parameterized
 import graphsync as gs
 import graphsync.horovod as hvd
 from graphsync import testing
-from graphsync.graph import dense
+from graphsync.graph import dense, pacing
 from graphsync.testing import multiprocess
 
 
@@ -50,6 +51,35 @@ class PacingTest(support.TestCase):
         last_began = max(gs.allgather_object(began))
         self.assertLen(computed, 10)
         self.assertLessEqual(sum(moment < last_began for moment in computed), 2)
+
+    @multiprocess()
+    def test_large_gradients_are_applied_one_by_one(self):
+        self.enter_context(mock.patch.object(pacing, "_OVERLAP_BYTES", 0))
+        x = tf.random_uniform([8, 256])
+        for _ in range(12):
+            x = tf.tanh(tf.matmul(x, tf.Variable(tf.random_normal([256, 256], stddev=0.1))))
+        train = gs.DistributedOptimizer(tf.train.MomentumOptimizer(0.1, 0.9)).minimize(x)
+
+        def most_alive(sess, late):
+            gs.barrier()
+            time.sleep(0.3 * late)
+            trace = tf.RunMetadata()
+            sess.run(train, options=tf.RunOptions(trace_level="FULL_TRACE"), run_metadata=trace)
+            starts = {
+                node.node_name: node.all_start_micros
+                for device in trace.step_stats.dev_stats
+                for node in device.node_stats
+                if re.search(r"ApplyMomentum$|_grad/MatMul_1$", node.node_name)
+            }
+            self.assertLen(starts, 24)
+            names = sorted(starts, key=starts.get)
+            return max(np.cumsum([-1 if "Apply" in name else 1 for name in names]))
+
+        with tf.Session(config=support.threads(1)) as sess:
+            gs.initialize(sess)
+            # TensorFlow promises no order, so one good step of a few is enough.
+            for late in (0, gs.rank()):
+                self.assertEqual(min(most_alive(sess, late) for _ in range(3)), 1)
 
     @multiprocess(timeout_secs=30)
     def test_a_long_loop_that_gives_several_buckets(self):

@@ -28,8 +28,8 @@ def reduce_dense(
     if lane is not None and express.takes(tensors, op):
         in_cache = _CROWDED_BUCKET_BYTES if lane.crowded else _LANE_BUCKET_BYTES
         bucket_bytes, fuse_bytes = min(bucket_bytes, in_cache), 0
-    pace = Pace()
-    for bucket in buckets(tensors, bucket_bytes):
+    pace, planned = Pace(), buckets(tensors, bucket_bytes)
+    for bucket in planned:
         groups: dict[Any, list[int]] = {}
         for index in bucket:
             tensor = tensors[index]
@@ -38,7 +38,8 @@ def reduce_dense(
         members = [[tensors[index] for index in group] for group in groups.values()]
         sent = [join(like) for like in members]
         with pace.next_bucket(sent) as on_built:
-            reduced = reduce_tensors("gradients", name, sent, op, reduction, on_built)
+            paced = on_built if len(planned) > 1 else None
+            reduced = reduce_tensors("gradients", name, sent, op, reduction, paced)
         for group, like, joined in zip(groups.values(), members, reduced):
             for index, result in zip(group, split(joined, like)):
                 results[index] = result

@@ -13,7 +13,7 @@ from typing import Any, Iterator, Sequence
 
 from graphsync import job, tf_compat
 from graphsync.graph import variables
-from graphsync.graph.bridge import OnBuilt, Stages
+from graphsync.graph.bridge import OnBuilt, Stages, lull
 from graphsync.graph.state import state_of
 from graphsync.tf_compat import Operation, Tensor, tf
 
@@ -49,12 +49,14 @@ class Pace:
 
     def __init__(self) -> None:
         self._buckets: list[Sequence[Tensor]] = []
+        self._sizes: list[int] = []
         self._stages: list[Stages] = []
 
     @contextlib.contextmanager
     def next_bucket(self, tensors: Sequence[Tensor]) -> Iterator[OnBuilt]:
         """Build its collective inside."""
         self._buckets.append(tensors)
+        self._sizes.append(sum(map(variables.size_of, tensors)))
         with tf.control_dependencies([stages.attended for stages in self._stages[-1:]]):
             yield self._stages.append
 
@@ -87,12 +89,19 @@ class Pace:
                     held.add(op)
 
     def _gates(self, number: int) -> list[Operation]:
-        last, both = self._stages[number - 1], [*self._buckets[number - 1], *self._buckets[number]]
-        if sum(map(variables.size_of, both)) > _OVERLAP_BYTES:
+        last = self._stages[number - 1]
+        if sum(self._sizes[number - 1 : number + 1]) > _OVERLAP_BYTES:
             gates = [last.ended]
         else:
             gates = [] if last.posted is None else [last.posted]
-        return gates + [self._stages[number - 2].ended] if number > 1 else gates
+        if number > 1:
+            gates.append(self._stages[number - 2].ended)
+        elif sum(self._sizes) > _OVERLAP_BYTES:
+            # The ops that give the updates their slots are queued from the start. Left under all
+            # later work, they would keep each reduced gradient alive until the end of the step.
+            with tf_compat.placed_on(job.current().cpu_device):
+                gates.append(lull())
+        return gates
 
 
 def _sources(op: Operation) -> list[Operation]:
