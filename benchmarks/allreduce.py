@@ -57,9 +57,7 @@ def measure(args: argparse.Namespace) -> None:
                 }
                 for name in args.contenders * args.repeats:
                     with field[name].turn():
-                        ms = common.median_ms(
-                            steps[name], args.seconds, lambda value: max(world.allgather(value))
-                        )
+                        ms = common.median_ms(steps[name], args.seconds, world)
                     if world.rank == 0:
                         common.report(contender=name, workload=workload, ms=ms)
 
@@ -77,9 +75,9 @@ def prepared(name: str, contender: Any, workload: str, world: Any) -> Iterator[C
         sess.run(tf.global_variables_initializer())
         sess.run(step)
     with contextlib.closing(sess):
-        yield lambda: sess.run(step)
+        yield lambda: (sess.run(step), contender.after_step())
         sums = world.allgather(float(sess.run(weights).sum()))
-    if name != "no communication" and not math.isclose(min(sums), max(sums), rel_tol=1e-6):
+    if contender.averages and not math.isclose(min(sums), max(sums), rel_tol=1e-6):
         raise AssertionError(f"{name} let the ranks drift apart on {workload}")
     if target:
         tf.Session.reset(target, ["benchmark"], config)

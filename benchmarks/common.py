@@ -42,12 +42,12 @@ def launch(ranks: int, *words: str, **environment: str) -> list[dict[str, Any]]:
     return collect([*find_mpirun().command(ranks), sys.executable, *words], **environment)
 
 
-def median_ms(step: Callable[[], Any], seconds: float, slowest: Callable[[float], float]) -> float:
-    """`slowest` gives the largest of all ranks' values, so that they take as many steps."""
+def median_ms(step: Callable[[], Any], seconds: float, world: Any) -> float:
+    """The mean over the ranks of each one's median. All take as many steps."""
     for _ in range(3):
         began = time.perf_counter()
         step()
-        took = slowest(time.perf_counter() - began)
+        took = max(world.allgather(time.perf_counter() - began))
         if took > 2 * seconds:
             break
     count = max(3, min(2000, int(seconds / took)))
@@ -59,7 +59,7 @@ def median_ms(step: Callable[[], Any], seconds: float, slowest: Callable[[float]
     # Blocks of steps, as ranks that share a core take turns, and one step alone says little.
     size = max(1, count // 10)
     blocks = [statistics.mean(times[at : at + size]) for at in range(0, count - size + 1, size)]
-    return slowest(statistics.median(blocks)) * 1000
+    return statistics.mean(world.allgather(statistics.median(blocks))) * 1000
 
 
 def resident_mb(field: str = "VmRSS") -> float:

@@ -33,6 +33,8 @@ class Contender(NamedTuple):
     wrap: Callable[[Any], Any]  # For an optimizer.
     turn: Callable[[], ContextManager[Any]] = contextlib.nullcontext  # Build and run inside one.
     target: str = ""
+    averages: bool = True
+    after_step: Callable[[], Any] = lambda: None
 
 
 def _reducing(reduce: Callable[[list[Any]], list[Any]]) -> Callable[[Any], Any]:
@@ -58,8 +60,8 @@ def _flat(reduce: Callable[[tf.Tensor], tf.Tensor]) -> Callable[[Any], Any]:
 
 
 @contextlib.contextmanager
-def nothing() -> Iterator[Contender]:
-    yield Contender(lambda optimizer: optimizer)
+def nothing(**fields: Any) -> Iterator[Contender]:
+    yield Contender(lambda optimizer: optimizer, averages=False, **fields)
 
 
 @contextlib.contextmanager
@@ -132,6 +134,8 @@ def ring() -> Iterator[Contender]:
 
 ALL = {
     "no communication": nothing,
+    # No synchronous step can be faster: it takes as long as that of the slowest rank.
+    "barrier only": functools.partial(nothing, after_step=WORLD.Barrier),
     "graphsync": graphsync,
     "graphsync, NumPy": functools.partial(graphsync, GRAPHSYNC_KERNEL="0"),
     "graphsync, timeline": functools.partial(graphsync, GRAPHSYNC_TIMELINE=os.devnull),

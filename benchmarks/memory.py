@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import ctypes
 import importlib.util
 import re
 from pathlib import Path
@@ -24,15 +25,16 @@ def measure(contender: str, workload: str, steps: int) -> None:
 
     world = contenders.WORLD
     tf.disable_v2_behavior()
-    with contenders.ALL[contender]() as (wrap, turn, _), turn():
+    with contenders.ALL[contender]() as (wrap, turn, *_), turn():
         if workload.isdigit():
             step = workloads.gradient_set([[int(workload) * 10**5]] * 10, world.rank, wrap)
         else:
             step = workloads.build(workload, world.rank, wrap)
         with tf.Session(config=common.one_thread()) as sess:
             sess.run(tf.global_variables_initializer())
+            ctypes.CDLL(None).malloc_trim(0)  # What the initializers have left would hide a step.
             Path("/proc/self/clear_refs").write_text("5")  # Forgets the peak so far.
-            ms = common.median_ms(lambda: sess.run(step), 1, lambda x: max(world.allgather(x)))
+            ms = common.median_ms(lambda: sess.run(step), 1, world)
             before = common.resident_mb()
             for _ in range(steps):
                 sess.run(step)
