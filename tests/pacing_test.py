@@ -69,7 +69,7 @@ class PacingTest(support.TestCase):
                 node.node_name: node.all_start_micros
                 for device in trace.step_stats.dev_stats
                 for node in device.node_stats
-                if re.search(r"ApplyMomentum$|_grad/MatMul_1$", node.node_name)
+                if re.search(r"/ApplyMomentum$|_grad/MatMul_1$", node.node_name)
             }
             self.assertLen(starts, 24)
             names = sorted(starts, key=starts.get)
