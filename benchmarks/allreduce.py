@@ -1,4 +1,4 @@
-"""Times a training step under graphsync and its peers, in turn and repeatedly, in one launch."""
+"""Times a training step under graphsync and its peers, in many short turns."""
 
 from __future__ import annotations
 
@@ -10,16 +10,17 @@ import math
 import statistics
 import sys
 from pathlib import Path
-from typing import Any, Callable, Iterator
+from typing import Any, Callable, Iterator, Sequence
 
 import common
+import teams
 import tensorflow.compat.v1 as tf
 import workloads
 
+from graphsync.cluster.mpirun import find_mpirun
+
 CONTENDERS = (
-    "no communication;graphsync;graphsync, timeline;graphsync, NumPy;graphsync, mpi;"
-    "graphsync, grpc;graphsync, op by op;Horovod;Horovod, cycle 0 ms;Horovod, cycle 0.5 ms;"
-    "TensorFlow ring;flat MPI.Allreduce"
+    "no communication;graphsync;graphsync, NumPy;Horovod;Horovod, cycle 0 ms;Horovod, cycle 0.5 ms"
 )
 
 
@@ -33,63 +34,75 @@ def add_arguments(parser: argparse.ArgumentParser, contenders: str, sets: list[s
     parser.add_argument("--seconds", type=float, default=0.15, help="for each turn")
 
 
-def rank_command(args: argparse.Namespace) -> list[str]:
+def compare(
+    args: argparse.Namespace, launcher: Sequence[str], ranks: int, **environment: str
+) -> dict[str, dict[str, list[float]]]:
+    """Milliseconds a step in each turn, by contender and workload."""
+    names = args.contenders
     if importlib.util.find_spec("horovod") is None:
         print("Horovod is not installed, and is left out. benchmarks/run.sh installs it.")
-        args.contenders = [name for name in args.contenders if not name.startswith("Horovod")]
-    lists = [f"--{key}={';'.join(getattr(args, key))}" for key in ("contenders", "workloads")]
-    return [__file__, "--as-rank", f"--repeats={args.repeats}", f"--seconds={args.seconds}", *lists]
+        names = [name for name in names if not name.startswith("Horovod")]
+    samples: dict[str, dict[str, list[float]]] = {name: {} for name in names}
+    with contextlib.ExitStack() as stack:
+        ask = {
+            name: stack.enter_context(
+                teams.team([*launcher, __file__, "--as-rank", name], ranks, **environment)
+            )
+            for name in names
+        }
+        for workload in args.workloads:
+            for name in names:
+                ask[name](workload)
+            for name in names * args.repeats:
+                samples[name].setdefault(workload, []).append(ask[name](args.seconds))
+    return samples
 
 
-def measure(args: argparse.Namespace) -> None:
-    """Turns are short and many, so that a slow spell of the machine falls on all alike."""
+def compete(name: str, address: str) -> None:
+    """A request is the name of the next workload, or the seconds for which to time it."""
     import contenders
 
-    world = contenders.WORLD
     tf.disable_v2_behavior()
-    with contextlib.ExitStack() as stack:
-        field = {name: stack.enter_context(contenders.ALL[name]()) for name in args.contenders}
-        for workload in args.workloads:
-            with contextlib.ExitStack() as sessions:
-                steps = {
-                    name: sessions.enter_context(prepared(name, contender, workload, world))
-                    for name, contender in field.items()
-                }
-                for name in args.contenders * args.repeats:
-                    with field[name].turn():
-                        ms = common.median_ms(steps[name], args.seconds, world)
-                    if world.rank == 0:
-                        common.report(contender=name, workload=workload, ms=ms)
+    with contenders.ALL[name]() as contender, contextlib.ExitStack() as session:
+        step: Any = None
+
+        def answer(request: str | float) -> float | None:
+            nonlocal step
+            with contender.turn():
+                if not isinstance(request, str):
+                    return common.median_ms(step, request, contenders.WORLD)
+                session.close()
+                step = session.enter_context(prepared(contender, request, contenders.WORLD))
+                return None
+
+        teams.serve(address, answer)
 
 
 @contextlib.contextmanager
-def prepared(name: str, contender: Any, workload: str, world: Any) -> Iterator[Callable[[], Any]]:
+def prepared(contender: Any, workload: str, world: Any) -> Iterator[Callable[[], Any]]:
     """Gives a function that takes a step. Afterwards it checks that the ranks still agree."""
     target, config = contender.target, common.one_thread()
     device = f"/job:worker/task:{world.rank}" if target else ""
     config.device_filters.extend([device] if target else [])
-    with contender.turn(), tf.Graph().as_default(), tf.device(device), tf.container("benchmark"):
+    with tf.Graph().as_default(), tf.device(device), tf.container("benchmark"):
         step = workloads.build(workload, world.rank, contender.wrap)
         weights = tf.trainable_variables()[0]
         sess = tf.Session(target, config=config)
         sess.run(tf.global_variables_initializer())
         sess.run(step)
-    with contextlib.closing(sess):
-        yield lambda: (sess.run(step), contender.after_step())
-        sums = world.allgather(float(sess.run(weights).sum()))
+    yield lambda: (sess.run(step), contender.after_step())
+    sums = world.allgather(float(sess.run(weights).sum()))
+    sess.close()
     if contender.averages and not math.isclose(min(sums), max(sums), rel_tol=1e-6):
-        raise AssertionError(f"{name} let the ranks drift apart on {workload}")
+        raise AssertionError(f"the ranks have drifted apart on {workload}")
     if target:
         tf.Session.reset(target, ["benchmark"], config)
 
 
-def summarize(title: str, results: list[dict[str, Any]]) -> dict[str, dict[str, float]]:
+def summarize(
+    title: str, samples: dict[str, dict[str, list[float]]]
+) -> dict[str, dict[str, float]]:
     """Prints median milliseconds a step, and returns them by contender and workload."""
-    samples: dict[str, dict[str, list[float]]] = {}
-    for result in results:
-        samples.setdefault(result["contender"], {}).setdefault(result["workload"], []).append(
-            result["ms"]
-        )
     table = {
         name: {w: statistics.median(s) for w, s in row.items()} for name, row in samples.items()
     }
@@ -106,7 +119,7 @@ def summarize(title: str, results: list[dict[str, Any]]) -> dict[str, dict[str, 
             mean = math.exp(statistics.mean(math.log(table["Horovod"][w] / row[w]) for w in sets))
             print(f"{name}: {mean:.2f} times Horovod's speed, as a geometric mean of the sets")
     spread = max(max(s) / min(s) for row in samples.values() for s in row.values())
-    print(f"Repeats differ by a factor of up to {spread:.2f}.")
+    print(f"Turns differ by a factor of up to {spread:.2f}.")
     return table
 
 
@@ -115,13 +128,15 @@ def main() -> None:
     add_arguments(parser, CONTENDERS, [*workloads.GRADIENT_SETS, "MNIST"])
     parser.add_argument("--ranks", type=int, nargs="+", default=[2, 4])
     parser.add_argument("--json", type=Path, help="also write the medians here")
-    parser.add_argument("--as-rank", action="store_true", help=argparse.SUPPRESS)
+    parser.add_argument("--as-rank", nargs=2, help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.as_rank:
-        return measure(args)
+        return compete(*args.as_rank)
     common.print_machine()
-    command = rank_command(args)
-    tables = {n: summarize(f"{n} ranks, ms a step", common.launch(n, *command)) for n in args.ranks}
+    tables = {}
+    for ranks in args.ranks:
+        samples = compare(args, [*find_mpirun().command(ranks), sys.executable], ranks)
+        tables[ranks] = summarize(f"{ranks} ranks, ms a step", samples)
     if args.json:
         args.json.write_text(json.dumps(tables, indent=1))
 

@@ -19,8 +19,7 @@ from common import one_thread
 from mpi4py import MPI
 
 import graphsync as gs
-from graphsync import job
-from graphsync.cluster import server
+from graphsync.cluster import host, server
 from graphsync.cluster.addresses import reserve_port
 from graphsync.cluster.layout import Layout
 from graphsync.graph.dense import join, split
@@ -61,19 +60,17 @@ def _flat(reduce: Callable[[tf.Tensor], tf.Tensor]) -> Callable[[Any], Any]:
 
 @contextlib.contextmanager
 def nothing(**fields: Any) -> Iterator[Contender]:
+    host.keep_freed_memory()  # As graphsync does, so that this is a floor for it.
     yield Contender(lambda optimizer: optimizer, averages=False, **fields)
 
 
 @contextlib.contextmanager
 def graphsync(backend: str = "auto", separately: bool = False, **env: str) -> Iterator[Contender]:
-    job.forget()
     with mock.patch.dict(os.environ, env):
         gs.init(backend=backend)
     one_by_one = _reducing(lambda gradients: [gs.allreduce(g) for g in gradients])
-    turn = functools.partial(mock.patch.object, job, "_job", job.current())
-    yield Contender(one_by_one if separately else gs.DistributedOptimizer, turn)
-    with turn():
-        gs.shutdown()
+    yield Contender(one_by_one if separately else gs.DistributedOptimizer)
+    gs.shutdown()
 
 
 @contextlib.contextmanager
@@ -102,7 +99,6 @@ def flat_mpi() -> Iterator[Contender]:
     yield Contender(_flat(lambda joined: tf.py_func(mean, [joined], tf.float32)))
 
 
-@functools.lru_cache(maxsize=None)
 def _ring_server() -> Any:
     layout = Layout.numbered(WORLD.rank, WORLD.size, 0)
     config = one_thread()
@@ -129,7 +125,8 @@ def ring() -> Iterator[Contender]:
             communication_hint="ring",
         )
 
-    yield Contender(_flat(mean), target=_ring_server().target)
+    started = _ring_server()
+    yield Contender(_flat(mean), target=started.target)
 
 
 ALL = {
@@ -142,8 +139,7 @@ ALL = {
     "graphsync, mpi": functools.partial(graphsync, "mpi"),
     "graphsync, grpc": functools.partial(graphsync, "grpc"),
     "graphsync, op by op": functools.partial(graphsync, separately=True),
-    # Its default is spelled out, as Horovod keeps the last cycle time from one init to the next.
-    "Horovod": functools.partial(horovod, HOROVOD_CYCLE_TIME="1"),
+    "Horovod": horovod,
     **{
         f"Horovod, cycle {ms} ms": functools.partial(horovod, HOROVOD_CYCLE_TIME=ms)
         for ms in ("0", "0.1", "0.5", "5")

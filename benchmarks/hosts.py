@@ -24,10 +24,10 @@ def main() -> None:
     common.print_machine()
     with namespaces.Hosts(2) as hosts:
         run = [sys.executable, "-m", "graphsync", "run", "-n", "4", "-H", ",".join(hosts.addresses)]
-        command = [*hosts.on(0), *run, *allreduce.rank_command(args)]
         # Open MPI counts two ranks on each host, and would spin as if each had a core.
-        results = common.collect(command, OMPI_MCA_mpi_yield_when_idle="1", **hosts.mpi_environment)
-    allreduce.summarize("2 hosts x 2 workers, ms a step", results)
+        environment = dict(hosts.mpi_environment, OMPI_MCA_mpi_yield_when_idle="1")
+        samples = allreduce.compare(args, [*hosts.on(0), *run], 4, **environment)
+    allreduce.summarize("2 hosts x 2 workers, ms a step", samples)
 
 
 if __name__ == "__main__":
