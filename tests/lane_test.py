@@ -12,6 +12,7 @@ from absl.testing import parameterized
 
 import graphsync as gs
 from graphsync import job, testing, tf_compat
+from graphsync.cluster import host
 from graphsync.testing import multiprocess
 from graphsync.transport import c_ops, engine, kernel
 
@@ -130,6 +131,15 @@ class LaneTest(support.TestCase):
         self.assertIsNone(job.current().lane)
         with tf.Session() as sess:
             self.assertEqual(sess.run(gs.allreduce(tf.constant(2.0 * gs.rank()))), 1)
+
+    @multiprocess(workers=3)
+    def test_workers_cut_the_same_buckets_when_only_some_share_a_core(self):
+        seat = host.my_seat()._replace(cpus=frozenset([gs.rank() // 2]))
+        with mock.patch.object(host, "my_seat", return_value=seat):
+            support.rejoin()
+        means = gs.reduce_gradients([tf.fill([1 << 18], float(i + gs.rank())) for i in range(3)])
+        with gs.Session() as sess:
+            self.assertSame(np.array(sess.run(means))[:, -1], [1, 2, 3])
 
 
 class TrialTest(support.TestCase):
