@@ -21,6 +21,13 @@
 #define VECTORIZED
 #endif
 
+/* For a loop whose arrays are either the same or apart. */
+#ifdef __clang__
+#define INDEPENDENT _Pragma("clang loop vectorize(assume_safety)")
+#else
+#define INDEPENDENT _Pragma("GCC ivdep")
+#endif
+
 enum { BLOCK = 1024 };
 
 int graphsync_interface_version(void) { return INTERFACE_VERSION; }
@@ -110,7 +117,7 @@ static inline uint16_t to_float16(float value) {
     if (size == 2) { /* In one pass. The divisor is 1 or 2, and a + b is b + a. */            \
       const Stored *own = (const Stored *)parts[me];                                          \
       Stored *restrict other = (Stored *)parts[1 - me], *result = (Stored *)out;              \
-      _Pragma("GCC ivdep") for (int64_t i = 0; i < count; i++) {                              \
+      INDEPENDENT for (int64_t i = 0; i < count; i++) {                                       \
         result[i] = other[i] = narrow((widen(own[i]) + widen(other[i])) * inverse);           \
       }                                                                                       \
       return;                                                                                 \
