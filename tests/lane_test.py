@@ -13,8 +13,9 @@ from absl.testing import parameterized
 import graphsync as gs
 from graphsync import job, testing, tf_compat
 from graphsync.cluster import host
+from graphsync.log import logger
 from graphsync.testing import multiprocess
-from graphsync.transport import c_ops, engine, kernel
+from graphsync.transport import c_ops, engine, kernel, lane
 
 
 def count_detours(case):
@@ -131,6 +132,14 @@ class LaneTest(support.TestCase):
         self.assertIsNone(job.current().lane)
         with tf.Session() as sess:
             self.assertEqual(sess.run(gs.allreduce(tf.constant(2.0 * gs.rank()))), 1)
+
+    @multiprocess()
+    def test_it_is_said_when_shared_memory_has_no_room_for_the_lane(self):
+        warning = self.enter_context(mock.patch.object(logger, "warning"))
+        with mock.patch.object(lane, "memory_bytes", return_value=-1):  # Refused, as if full.
+            support.rejoin()
+        self.assertEqual((gs.backend(), job.current().lane), ("shm", None))
+        self.assertEqual("slower way" in str(warning.call_args_list), gs.is_chief())
 
     @multiprocess(workers=3)
     def test_workers_cut_the_same_buckets_when_only_some_share_a_core(self):

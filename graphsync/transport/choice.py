@@ -50,11 +50,9 @@ def connect(
     length = shm.segment_bytes(len(neighbours) or 1)
     memory, problem = _share_memory(rank, neighbours, length, allgather)
     if problem is not None:
-        message = f"shared memory in {segment.DIRECTORY} is not usable ({problem})"
         if wanted == "shm":
-            raise SetupError(f'{message}. Mount a larger one, or use backend="auto".')
-        if rank == 0:
-            logger.warning("graphsync: %s, so gradients take a slower way", message)
+            raise SetupError(f'{problem}. Mount a larger one, or use backend="auto".')
+        _warn_of(problem, rank)
         return network(range(len(seats)))
     host = None
     if memory is not None and rank is not None:
@@ -90,6 +88,12 @@ def _speed_up(
         memory, problem = _share_memory(rank, range(size if host else 0), length, allgather)
         if host is not None and memory is not None and problem is None:
             host.open_lane(library, memory)
+        _warn_of(problem, rank)
+
+
+def _warn_of(problem: str | None, rank: int | None) -> None:
+    if problem is not None and rank == 0:
+        logger.warning("graphsync: %s, so gradients take a slower way", problem)
 
 
 def _share_memory(
@@ -114,4 +118,7 @@ def _share_memory(
     finally:
         if made is not None:
             os.unlink(made)  # The memory now lasts exactly as long as the workers do.
-    return memory, next((text for text in problems if text is not None), None)
+    first = next((text for text in problems if text is not None), None)
+    if first is None:
+        return memory, None
+    return memory, f"shared memory in {segment.DIRECTORY} is not usable ({first})"
