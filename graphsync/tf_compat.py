@@ -5,10 +5,12 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import os
+import re
 import uuid
 from typing import Any, Callable, ContextManager, Iterator, Sequence
 
 import tensorflow.compat.v1 as tf
+from tensorflow.python.autograph.core import config as autograph
 from tensorflow.python.distribute import values as distribute_values
 from tensorflow.python.framework import function, kernels, ops
 from tensorflow.python.ops import resource_variable_ops, script_ops, variables
@@ -19,6 +21,7 @@ VERSION = tuple(int(part) for part in tf.__version__.split(".")[:2])
 # Whether PyFunc hands Python the tensors' own memory. On 1.15 it hands over copies.
 PY_FUNC_SHARES_INPUTS = VERSION >= (2, 15)
 COLLECTIVE_DTYPES = [tf.float16] * (VERSION >= (2, 15)) + [tf.float32, tf.float64]
+COLLECTIVES_TAKE_A_HINT = VERSION != (2, 0)  # It branched off before 1.15 did.
 TESTED_VERSIONS = [(1, 15), (2, 15), (2, 22)]
 _MAIN_LIBRARY = "_pywrap_tensorflow_internal.so"
 
@@ -31,17 +34,41 @@ Graph = Any
 EagerTensor = ops.EagerTensor
 ResourceVariable = resource_variable_ops.ResourceVariable
 defun = function.Defun
-is_eager_outside = ops.executing_eagerly_outside_functions
+
+# A tf.function rewrites all code that it calls, and would then run our callbacks many times slower.
+autograph.CONVERSION_RULES = (autograph.DoNotConvert("graphsync"), *autograph.CONVERSION_RULES)
 
 
 def is_tested() -> bool:
     return VERSION in TESTED_VERSIONS
 
 
+def is_eager_outside() -> bool:
+    """Whether the program, outside all `tf.function`s, runs eagerly.
+
+    If anything has used the eager context before `disable_eager_execution`, TensorFlow wrongly says
+    so inside a v2 cond or loop. Those build graphs only where something else already does.
+    """
+    if not ops.executing_eagerly_outside_functions():
+        return False
+    return tf.executing_eagerly() or any(
+        graph.building_function and not re.search("Cond|While", type(graph).__name__)
+        for graph in _nested_graphs()
+    )
+
+
+def _nested_graphs() -> Iterator[Graph]:
+    """The default graph, and those around it."""
+    graph = tf.get_default_graph()
+    while graph is not None:
+        yield graph
+        graph = getattr(graph, "outer_graph", None)
+
+
 def v1_modes() -> list[str]:
     """The `tf.disable_*` calls that would put another process in this one's mode."""
     enabled = {
-        "eager_execution": ops.executing_eagerly_outside_functions(),
+        "eager_execution": is_eager_outside(),
         "resource_variables": tf.resource_variables_enabled(),
         "control_flow_v2": tf.control_flow_v2_enabled(),
         "v2_tensorshape": isinstance(tf.TensorShape([1])[0], int),
@@ -77,13 +104,10 @@ def loss_was_divided_by_replicas() -> bool:
 
 def outermost_graph() -> Graph:
     """The graph that one `Session.run`, or one eager call of a `tf.function`, executes."""
-    graph = tf.get_default_graph()
-    eager_outside = ops.executing_eagerly_outside_functions()
-    while getattr(graph, "outer_graph", None) is not None:
-        if eager_outside and not graph.outer_graph.building_function:
-            break
-        graph = graph.outer_graph
-    return graph
+    graphs = list(_nested_graphs())
+    if is_eager_outside():
+        graphs = [graph for graph in graphs if graph.building_function] or graphs
+    return graphs[-1]
 
 
 @contextlib.contextmanager
@@ -187,7 +211,7 @@ def lowered_if(
     Unlike `tf.cond` it is the same under both kinds of control flow, and all uses share the two
     functions. Inlining matters: it gives each use kernels, and so waiting threads, of its own.
     """
-    if VERSION < (2, 0) and ops.executing_eagerly_outside_functions():
+    if VERSION < (2, 0) and is_eager_outside():
         with tf.init_scope():  # A tf.function does not pass them on to the eager runtime.
             if_true.add_to_graph(None)
             if_false.add_to_graph(None)
@@ -209,8 +233,7 @@ def order_loop_iterations() -> list[Tensor]:
     run one iteration at a time. A v2 loop has a counter, which is returned to tell them apart.
     """
     counters = []
-    graph = tf.get_default_graph()
-    while graph is not None:
+    for graph in _nested_graphs():
         context = graph._get_control_flow_context()
         while context is not None:
             if context.IsWhileContext() and context._parallel_iterations != 1:
@@ -222,7 +245,6 @@ def order_loop_iterations() -> list[Tensor]:
             context = context.outer_context
         if "While" in type(graph).__name__:
             counters.append(graph.get_operations()[0].outputs[0])
-        graph = getattr(graph, "outer_graph", None)
     return counters
 
 
@@ -233,8 +255,8 @@ def is_at_top_level() -> bool:
 
 
 def can_capture_outer_tensors() -> bool:
-    """On 1.15 the gradient of a v2 loop can use only what its forward pass has used."""
-    return VERSION >= (2, 0) or type(tf.get_default_graph()).__name__ != "_WhileBodyGradFuncGraph"
+    """Up to 2.0 the gradient of a v2 loop can use only what its forward pass has used."""
+    return VERSION > (2, 0) or type(tf.get_default_graph()).__name__ != "_WhileBodyGradFuncGraph"
 
 
 def captured_from(tensor: Tensor) -> Tensor | None:

@@ -4,6 +4,7 @@ import gc
 import itertools
 import threading
 import time
+import traceback
 import weakref
 from unittest import mock
 
@@ -96,6 +97,28 @@ class GraphTest(support.TestCase):
             self.assertEqual(sess.run([y, tf.gradients(y, x)[0]]), [12, 8])
 
     @multiprocess()
+    def test_control_flow_after_a_late_disable_eager_execution(self):
+        self.use_control_flow_v2(True)
+        self.enter_context(support.eager_mode_disabled_late())
+        w = tf.Variable(1.0, use_resource=True)
+        optimizer = gs.DistributedOptimizer(tf.train.GradientDescentOptimizer(1.0), op="sum")
+        loop = tf.while_loop(lambda y: y < 9, lambda y: gs.allreduce(y, "sum"), [w * 3])
+        pairs = optimizer.compute_gradients(tf.reduce_sum(loop))
+        flag = tf.placeholder(tf.bool, [])
+        train = tf.cond(flag, lambda: optimizer.apply_gradients(pairs), tf.no_op)
+
+        @tf.function(autograph=False)
+        def train_in_a_function():
+            with tf.control_dependencies([optimizer.apply_gradients(pairs)]):
+                return tf.constant(0)
+
+        for op in (train, train_in_a_function()):
+            with gs.Session() as sess:
+                gs.initialize(sess)
+                sess.run(op, {flag: True})
+                self.assertEqual(sess.run(w), 1 - 2 * 12)
+
+    @multiprocess()
     def test_gradients(self):
         r = gs.rank()
         x, rows = tf.constant([1.0, 2.0]), tf.ones([r + 1])
@@ -119,9 +142,32 @@ class GraphTest(support.TestCase):
             traced = tf.function(lambda v: gs.allreduce(v, "max"), autograph=False)
             time.sleep(0.05 * gs.rank())
             self.assertEqual(traced(tf.constant(gs.rank())).numpy(), 1)
+            squares = tf.function(lambda: gs.allreduce(x * x, "sum"), autograph=False)
+            with tf.GradientTape() as tape:
+                y = squares()
+            self.assertEqual(tape.gradient(y, x).numpy(), 4 * (gs.rank() + 1))
             gs.broadcast_variables([x], root=1)
             self.assertEqual(x.numpy(), 2)
             gs.assert_in_sync(None, [x])
+
+    @multiprocess()
+    def test_autograph_leaves_our_code_alone(self):
+        engine, callers = job.current().engine, []
+
+        def spy(message, offer=engine.transport.offer):
+            callers.extend(frame.filename for frame in traceback.extract_stack())
+            offer(message)
+
+        self.enter_context(mock.patch.object(engine.transport, "offer", spy))
+        with support.eager_mode():
+
+            @tf.function
+            def total(value):
+                return gs.allreduce(value, "sum")
+
+            self.assertEqual(total(tf.constant(1.0)).numpy(), 2)
+        self.assertNotEmpty(callers)
+        self.assertEmpty([name for name in callers if "autograph" in name])
 
     @multiprocess()
     def test_a_result_that_is_kept_is_not_overwritten(self):

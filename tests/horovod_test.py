@@ -74,7 +74,8 @@ class StandInTest(support.TestCase):
         with mock.patch("graphsync.log.logger.warning") as warning:
             hvd.init()
             hvd.init()
-        self.assertEqual((gs.backend(), warning.call_count), ("shm", int(gs.is_chief())))
+        about_nccl = [call for call in warning.call_args_list if "NCCL" in call[0][0]]
+        self.assertEqual((gs.backend(), len(about_nccl)), ("shm", int(gs.is_chief())))
         rank = hvd.rank()
         hvd.shutdown()
         hvd.init([rank])

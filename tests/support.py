@@ -69,6 +69,17 @@ def pretend_gpus(case, cards=None, device_type="CPU"):
     case.enter_context(mock.patch.object(nccl, "DEVICE_TYPE", device_type))
 
 
+@contextlib.contextmanager
+def eager_mode_disabled_late():
+    """Leaves what `list_physical_devices(); disable_eager_execution()` leaves in a new process."""
+    switches = context.context().context_switches
+    switches.push(False, context.eager_mode, None)
+    try:
+        yield
+    finally:
+        switches.pop()
+
+
 def threads(count):
     return tf.ConfigProto(inter_op_parallelism_threads=count, use_per_session_threads=True)
 

@@ -77,6 +77,7 @@ def _reduce(
             [on_server],
             lambda v: annotate(Turn(turnstile, terms, bool(v[0]))),
         )
+    hint = {"communication_hint": "nccl" if DEVICE_TYPE == "GPU" else "ring"}
     with tf.control_dependencies([turn]):
         total = tf.raw_ops.CollectiveReduce(
             input=given,
@@ -86,7 +87,7 @@ def _reduce(
             merge_op="Add",
             final_op="Id",
             subdiv_offsets=[0],
-            communication_hint="nccl" if DEVICE_TYPE == "GPU" else "ring",
+            **(hint if tf_compat.COLLECTIVES_TAKE_A_HINT else {}),
         )
     with tf_compat.placed_on(member.cpu_device), tf.control_dependencies([total]):
         release = bridge.python_op(turnstile.release, [], [])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import weakref
 from typing import Any, Callable, Sequence
 
 import numpy as np
@@ -104,8 +105,9 @@ class _Gradient:
     """TensorFlow never forgets a gradient function, so the graph must own the real one."""
 
     def __init__(self, gradient: Callable[..., list[Tensor]], count: int) -> None:
+        self._gradient: Any = weakref.ref(gradient)
         self._count = count
         state_of().built[self] = gradient
 
     def __call__(self, op: Any, *given: Any) -> list[Tensor | None]:
-        return [None] * self._count + state_of().built[self](*given[: self._count])
+        return [None] * self._count + self._gradient()(*given[: self._count])

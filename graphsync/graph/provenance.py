@@ -48,7 +48,7 @@ def mark(tensors: Iterable[Tensor], origin: Reduction | str) -> None:
         if tf.executing_eagerly():
             tensor._graphsync_origin = origin
         else:
-            state_of().origins[_key(tensor)] = origin
+            state_of(tensor.graph).origins[_key(tensor)] = origin
 
 
 def trace(tensors: Sequence[Tensor]) -> tuple[list[Sources], list[Reduction]]:
@@ -59,7 +59,6 @@ def trace(tensors: Sequence[Tensor]) -> tuple[list[Sources], list[Reduction]]:
             Sources(isinstance(o, Reduction), o == ALLREDUCE, o is None, False) for o in origins
         ]
         return sources, []
-    known = state_of().origins
     users = collections.defaultdict(list)
     seeds: dict[str, list[Any]] = {field: [] for field in Sources._fields}
     reductions: dict[Reduction, None] = {}
@@ -70,10 +69,11 @@ def trace(tensors: Sequence[Tensor]) -> tuple[list[Sources], list[Reduction]]:
         if key in seen:
             continue
         seen.add(key)
-        if key in known:
-            seeds["allreduced" if known[key] == ALLREDUCE else "reduced"].append(key)
-            if known[key] != ALLREDUCE:
-                reductions[known[key]] = None
+        origin = state_of(tensor.graph).origins.get(key)
+        if origin is not None:
+            seeds["allreduced" if origin == ALLREDUCE else "reduced"].append(key)
+            if origin != ALLREDUCE:
+                reductions[origin] = None
             continue
         inputs = list(op.inputs)
         outer = tf_compat.captured_from(tensor) if op.type == "Placeholder" else None

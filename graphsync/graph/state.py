@@ -28,7 +28,7 @@ class GraphState:
         self.has_collectives = False
         self.allreduce_ops = 0
         self.own_ops_after: Any = None  # See pacing.py.
-        self.origins: dict[tuple[Any, int], Any] = {}  # Collectives' outputs, by op and index.
+        self.origins: dict[tuple[Any, int], Any] = {}  # Collectives' outputs in this very graph.
         self.reduced_variables: set[str | None] = set()
         self.ps_bytes: collections.Counter[int] = collections.Counter()
         self.ps_variables = 0
