@@ -52,12 +52,14 @@ class PacingTest(support.TestCase):
         self.assertLen(computed, 10)
         self.assertLessEqual(sum(moment < last_began for moment in computed), 2)
 
+    @parameterized.parameters(False, True)
     @multiprocess()
-    def test_large_gradients_are_applied_one_by_one(self):
+    def test_large_gradients_are_applied_one_by_one(self, use_resource):
         self.enter_context(mock.patch.object(pacing, "_OVERLAP_BYTES", 0))
         x = tf.random_uniform([8, 256])
         for _ in range(12):
-            x = tf.tanh(tf.matmul(x, tf.Variable(tf.random_normal([256, 256], stddev=0.1))))
+            w = tf.Variable(tf.random_normal([256, 256], stddev=0.1), use_resource=use_resource)
+            x = tf.tanh(tf.matmul(x, w))
         train = gs.DistributedOptimizer(tf.train.MomentumOptimizer(0.1, 0.9)).minimize(x)
 
         def most_alive(sess, late):
@@ -69,7 +71,7 @@ class PacingTest(support.TestCase):
                 node.node_name: node.all_start_micros
                 for device in trace.step_stats.dev_stats
                 for node in device.node_stats
-                if re.search(r"/ApplyMomentum$|_grad/MatMul_1$", node.node_name)
+                if re.search(r"/(Resource)?ApplyMomentum$|_grad/MatMul_1$", node.node_name)
             }
             self.assertLen(starts, 24)
             names = sorted(starts, key=starts.get)

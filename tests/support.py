@@ -1,6 +1,7 @@
 """What the tests share: a base class, and ways to run programs in real processes."""
 
 import contextlib
+import ctypes
 import os
 import signal
 import subprocess
@@ -90,6 +91,7 @@ def mine(batch):
 
 
 def resident_mb():
+    ctypes.CDLL(None).malloc_trim(0)  # Each thread's arena keeps tens of MB that are free.
     return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") / 2**20
 
 
