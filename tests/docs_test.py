@@ -57,8 +57,11 @@ class DocsTest(support.TestCase):
         headings = re.findall(
             r"### `(.*)`", (support.ROOT / "docs" / "troubleshooting.md").read_text()
         )
-        from_open_mpi = ["There are not enough slots available"]
-        self.assertEqual([heading for heading in headings if heading not in source], from_open_mpi)
+        self.assertEqual(
+            [heading for heading in headings if heading not in source],
+            # Open MPI's, and TensorFlow's.
+            ["There are not enough slots available", "Cannot merge devices with incompatible jobs"],
+        )
 
     def test_links_lead_somewhere(self):
         for page in PAGES:

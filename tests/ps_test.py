@@ -10,7 +10,7 @@ import tensorflow.compat.v1 as tf
 from absl.testing import parameterized
 
 import graphsync as gs
-from graphsync import testing
+from graphsync import testing, tf_compat
 from graphsync.testing import multiprocess
 
 SGD = tf.train.GradientDescentOptimizer
@@ -138,6 +138,8 @@ class TrainingTest(support.TestCase):
             pairs = [(tf.constant(1.0), w)]
             optimizer = gs.DistributedOptimizer(SGD(1.0))
             if under_v2_cond:
+                if (2, 4) <= tf_compat.VERSION <= (2, 12):
+                    self.skipTest("this TensorFlow cannot place even a plain optimizer there")
                 tf.enable_control_flow_v2()
                 self.addCleanup(tf.disable_control_flow_v2)
             train = tf.cond(
