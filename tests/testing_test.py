@@ -1,8 +1,15 @@
 """graphsync.testing, as users run it."""
 
+import contextlib
+import io
+import os
+import re
+
 import support
 
 from graphsync import testing
+
+hoard = []
 
 
 class TestingTest(support.TestCase):
@@ -16,6 +23,23 @@ class TestingTest(support.TestCase):
         self.assertRegex(
             result.output, r"(?s)timed out after 2 s.*worker 0.*in barrier.*worker 1.*in dawdle"
         )
+
+    @testing.multiprocess(1, mpi=False)
+    def show_pid(self):
+        print(f"pid {os.getpid()}.")
+
+    @testing.multiprocess(1, mpi=False)
+    def grow(self):
+        hoard.append(b"x" * (400 << 20))
+
+    def test_processes_are_shared_until_they_have_grown(self):
+        with contextlib.redirect_stdout(io.StringIO()) as output:
+            # The first gets rid of a process that earlier tests have brought near the limit.
+            for name in ("grow", "show_pid", "show_pid", "grow", "show_pid"):
+                getattr(TestingTest(name), name)()
+        first, second, third = re.findall(r"pid (\d+)\.", output.getvalue())
+        self.assertEqual(first, second)
+        self.assertNotEqual(second, third)
 
     def test_wrong_arguments(self):
         self.assertRaisesRegex(ValueError, "workers", testing.multiprocess, workers=0)

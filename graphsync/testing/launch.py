@@ -28,6 +28,8 @@ from graphsync.testing.protocol import DUMP_STACKS, Order, Report
 _START_SECS = 180
 _AFTER_FAILURE_SECS = 3  # How long the other tasks get to report, once one has failed.
 _MOST_KEPT = 5
+# A TensorFlow server cannot be stopped: each leaves about 40 MB and 100 threads behind.
+_MOST_GROWTH_BYTES = 300 << 20
 _TASK = [sys.executable, "-u", "-c", "from graphsync.testing import worker; worker.main()"]
 
 _kept: dict[tuple[int, bool], Launch] = {}
@@ -42,6 +44,7 @@ class Launch:
         self._processes: list[subprocess.Popen[bytes]] = []
         self._count, self._mpi = count, mpi
         self._read_so_far = 0
+        self._first_bytes = 0
 
     def start(self) -> None:
         task = [*_TASK, str(self.folder)]
@@ -72,6 +75,16 @@ class Launch:
 
     def is_alive(self) -> bool:
         return all(process.poll() is None for process in self._processes)
+
+    def has_grown(self) -> bool:
+        """Whether a task holds much more memory than when this was first asked."""
+        try:
+            sizes = [Path(f"/proc/{pid}/statm").read_text().split() for pid in self._pids.values()]
+        except OSError:
+            return False
+        resident = max(int(size[1]) for size in sizes) * os.sysconf("SC_PAGE_SIZE")
+        self._first_bytes = self._first_bytes or resident
+        return resident - self._first_bytes > _MOST_GROWTH_BYTES
 
     def new_output(self) -> str:
         with open(self.folder / "log", "rb") as log:
@@ -142,7 +155,7 @@ def run(order: Order, workers: int, ps: int, mpi: bool | None, timeout_secs: flo
         if not launch.connections:
             launch.start()
         skip = _run_once(launch, order, tasks, mpi, timeout_secs)
-        if skip is None or skip.everywhere:
+        if (skip is None or skip.everywhere) and not launch.has_grown():
             cleanup.pop_all()
             _kept[key] = launch
     if skip is not None:
