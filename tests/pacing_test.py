@@ -11,7 +11,7 @@ from absl.testing import parameterized
 
 import graphsync as gs
 import graphsync.horovod as hvd
-from graphsync import testing
+from graphsync import job, testing
 from graphsync.graph import dense, pacing
 from graphsync.testing import multiprocess
 
@@ -25,9 +25,10 @@ class PacingTest(support.TestCase):
         super().setUp()
         self.enter_context(mock.patch.object(dense, "BUCKET_BYTES", 1))
 
-    @parameterized.parameters("graphsync", "horovod")
+    @parameterized.parameters(("graphsync", 1), ("graphsync", 2), ("horovod", 2))
     @multiprocess()
-    def test_gradients_wait_for_a_late_worker(self, api):
+    def test_gradients_wait_for_a_late_worker(self, api, cores):
+        self.enter_context(mock.patch.object(job.current().station, "_cores", cores))
         computed = []
 
         @tf.custom_gradient
@@ -50,7 +51,8 @@ class PacingTest(support.TestCase):
             self.assertSame(sess.run(weights), -np.arange(10) - 0.5)
         last_began = max(gs.allgather_object(began))
         self.assertLen(computed, 10)
-        self.assertLessEqual(sum(moment < last_began for moment in computed), 2)
+        allowed = 1 if cores == 1 and job.current().lane is not None else 2
+        self.assertLessEqual(sum(moment < last_began for moment in computed), allowed)
 
     @parameterized.parameters(False, True)
     @multiprocess()

@@ -42,6 +42,11 @@ class Station:
     def has_cards(self) -> bool:
         return self._cards > 0
 
+    @property
+    def has_one_core(self) -> bool:
+        """Whether this task's share is a whole core, but not two."""
+        return self._cores is not None and int(self._cores) == 1
+
     def configure(self, config: Any) -> Any:
         """Fills in what the user has left open."""
         if self._cores is not None:

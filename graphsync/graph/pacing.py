@@ -44,7 +44,7 @@ class Pace:
 
     An inter-op thread runs the op that became ready last, and idle threads take the others. So with
     one thread a bucket is reduced and applied while it is in cache, and freed before the next is
-    computed. With more, the next is computed meanwhile. Only speed and memory depend on that.
+    computed. With more, the next may be computed meanwhile. Only speed and memory depend on that.
     """
 
     def __init__(self) -> None:
@@ -90,7 +90,10 @@ class Pace:
 
     def _gates(self, number: int) -> list[Operation]:
         last = self._stages[number - 1]
-        if sum(self._sizes[number - 1 : number + 1]) > _OVERLAP_BYTES:
+        # In the lane a worker does its own summing, so one core has nothing to overlap. Left free,
+        # workers would compute two buckets in different orders, and take turns to sit idle.
+        in_step = last.posted is not None and job.current().station.has_one_core
+        if in_step or sum(self._sizes[number - 1 : number + 1]) > _OVERLAP_BYTES:
             gates = [last.ended]
         else:
             gates = [] if last.posted is None else [last.posted]
