@@ -98,7 +98,7 @@ class RunTest(support.TestCase):
         ([ECHO], "how many"),
         (["-n", 1, "--num-ps", 1, ECHO], "-n 2 or more"),
         (["-n", 3, "-H", "a:1,b:1", ECHO], "2 slots"),
-        (["-H", "a;reboot", ECHO], "not 'a;reboot'"),
+        (["-H", "a;true", ECHO], "not 'a;true'"),
         (["--hostfile", "missing", ECHO], "cannot read the hostfile missing"),
         (["-n", 1, "--mpirun", "nonesuch", ECHO], "found no nonesuch"),
     )
