@@ -126,6 +126,23 @@ class Conformance:
         )
         self.assertSame(results[1], [True] * gs.size())
 
+    def test_allgather_of_random_lists_with_large_and_small_parts(self):
+        choices = random.Random(0)
+        for _ in range(12):
+            columns = []
+            for _ in range(choices.randrange(1, 4)):
+                dtype = choices.choice([tf.bool, *INTEGERS, *REALS, *COMPLEX]).as_numpy_dtype
+                row = choices.choice([(), (0,), (3,), (2, 2)])
+                numbers = np.random.RandomState(choices.randrange(1000))
+                lengths = [choices.choice([0, 1, 5000, 140001]) for _ in range(gs.size())]
+                parts = [numbers.randint(0, 100, (2 * n, *row)).astype(dtype) for n in lengths]
+                columns.append([part[::2] for part in parts])
+            results = gs.allgather([parts[gs.rank()] for parts in columns])
+            for result, parts in zip(results, columns):
+                whole = np.concatenate(parts)
+                self.assertEqual((result.dtype, result.shape), (whole.dtype, whole.shape))
+                self.assertTrue(result.tobytes() == whole.tobytes())
+
     def test_broadcast(self):
         for root in range(gs.size()):
             given = [

@@ -25,7 +25,7 @@ def allgather(value: Any, *, name: str | None = None) -> Any:
     operands = Operands(value, "allgather")
     values = operands.values
     if not operands.are_tensors:
-        return operands.like_given(bridge.call_now(Gather(values), "allgather", name))
+        return operands.like_given(bridge.call_now(_request(values), "allgather", name))
     *results, rows = gather_tensors("allgather", name, values)
 
     def backward(which: Sequence[int], gradients: Sequence[Tensor]) -> list[Tensor]:
@@ -49,13 +49,17 @@ def gather_tensors(
     """The joined tensors, and then the number of rows that each worker gave to each."""
     dtypes = [*(tensor.dtype.base_dtype for tensor in tensors), tf.int64]
     results = bridge.collective(
-        kind, name, tensors, dtypes, lambda values: annotate(Gather(values))
+        kind, name, tensors, dtypes, lambda values: annotate(_request(values))
     )
     for result, tensor in zip(results, tensors):
         if tensor.shape.ndims is not None:
             result.set_shape([None, *tensor.shape.as_list()[1:]])
     results[-1].set_shape([job.size(), len(tensors)])
     return results
+
+
+def _request(values: Sequence[np.ndarray]) -> Gather:
+    return Gather(values, job.current().engine.transport.fuse_bytes)
 
 
 def allgather_object(obj: Any) -> list[Any]:

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import functools
+import math
+import operator
 import pickle
 from typing import Any, Sequence
 
@@ -15,12 +18,23 @@ from graphsync.transport.request import Request, Terms, digest
 _NOTHING = np.empty(0, np.uint8)
 
 
-def _pack(values: Sequence[np.ndarray]) -> np.ndarray:
-    """Lays arrays out in one buffer: a header's length, the header, then aligned numbers."""
-    is_text = [value.dtype.kind in "OSU" for value in values]
-    header = pickle.dumps([v if text else v.shape for v, text in zip(values, is_text)], 4)
-    pieces = [np.frombuffer(len(header).to_bytes(8, "little") + header, np.uint8)]
-    pieces += [arrays.as_bytes(value) for value, text in zip(values, is_text) if not text]
+def _pack(values: Sequence[np.ndarray], below_bytes: float = math.inf) -> np.ndarray:
+    """Lays arrays out in one buffer: a header's length, the header, then aligned numbers.
+
+    Text goes in the header. Of an array of numbers that is too large, only the length goes.
+    """
+    entries: list[Any] = []
+    pieces = []
+    for value in values:
+        if value.dtype.kind in "OSU":
+            entries.append(value)
+        elif value.nbytes < below_bytes:
+            entries.append(value.shape)
+            pieces.append(arrays.as_bytes(value))
+        else:
+            entries.append(len(value))
+    header = pickle.dumps(entries, 4)
+    pieces.insert(0, np.frombuffer(len(header).to_bytes(8, "little") + header, np.uint8))
     packed = arrays.aligned_bytes(sum(arrays.round_up(piece.size) for piece in pieces))
     start = 0
     for piece in pieces:
@@ -29,14 +43,16 @@ def _pack(values: Sequence[np.ndarray]) -> np.ndarray:
     return packed
 
 
-def _unpack(packed: np.ndarray, like: Sequence[np.ndarray]) -> list[np.ndarray]:
-    stop = 8 + int.from_bytes(packed[:8].tobytes(), "little")
+def _unpack(packed: np.ndarray, like: Sequence[np.ndarray]) -> list[Any]:
+    """The arrays, and a length in place of each that was left out."""
+    data = packed.data
+    stop = 8 + int.from_bytes(data[:8], "little")
     values = []
-    for entry, model in zip(pickle.loads(packed[8:stop].data), like):
+    for entry, model in zip(pickle.loads(data[8:stop]), like):
         if isinstance(entry, tuple):
             start = arrays.round_up(stop)
-            stop = start + int(np.prod(entry, dtype=np.int64)) * model.itemsize
-            entry = packed[start:stop].view(model.dtype).reshape(entry)
+            entry = np.ndarray(entry, model.dtype, data, start)
+            stop = start + entry.nbytes
         values.append(entry)
     return values
 
@@ -60,7 +76,8 @@ class Exchange(Request):
         buffers = [_NOTHING if isinstance(n, bytes) else arrays.aligned_bytes(n) for n in notes]
         if buffers[transport.rank].size:
             buffers[transport.rank] = self._data
-        transport.share(buffers)
+        if any(buffer.size for buffer in buffers):
+            transport.share(buffers)
         self._data = _NOTHING
         return [
             np.frombuffer(bytearray(note), np.uint8) if note and not buffer.size else buffer
@@ -80,18 +97,44 @@ class Broadcast(Exchange):
 
 
 class Gather(Exchange):
-    """Its result is the joined arrays, and then a table of the rows that each worker gave."""
+    """Its result is the joined arrays, and then a table of the rows that each worker gave.
 
-    def __init__(self, values: Sequence[np.ndarray]) -> None:
-        values = [np.atleast_1d(value) for value in values]
+    Arrays shorter than `fuse_bytes` travel together. The others go straight to their places.
+    """
+
+    def __init__(self, values: Sequence[np.ndarray], fuse_bytes: int) -> None:
+        values = [value if value.ndim else value.reshape(1) for value in values]
         agreed = [("operation", "allgather"), *describe_arrays(values, any_length=True)]
-        super().__init__(agreed, _pack(values))
+        super().__init__(agreed, _pack(values, fuse_bytes))
         self._values = values
 
     def execute(self, transport: Transport, notes: Sequence[Any]) -> list[np.ndarray]:
         given = [_unpack(packed, self._values) for packed in super().execute(transport, notes)]
-        rows = np.array([[len(value) for value in values] for values in given], np.int64)
-        return [*(np.concatenate(parts) for parts in zip(*given)), rows]
+        rows = [[part if isinstance(part, int) else len(part) for part in parts] for parts in given]
+        joined = [
+            _join(transport, *column) for column in zip(self._values, zip(*given), zip(*rows))
+        ]
+        return [*joined, np.array(rows, np.int64)]
+
+
+def _join(
+    transport: Transport, mine: np.ndarray, parts: Sequence[Any], lengths: Sequence[int]
+) -> np.ndarray:
+    """Joins the workers' parts of one array, and fetches those that `_pack` has left out."""
+    if not any(isinstance(part, int) for part in parts):
+        return np.concatenate(parts)
+    row_bytes = functools.reduce(operator.mul, mine.shape[1:], mine.itemsize)
+    joined = arrays.aligned_bytes(sum(lengths) * row_bytes)
+    buffers, start = [], 0
+    for rank, (part, length) in enumerate(zip(parts, lengths)):
+        place = joined[start : start + length * row_bytes]
+        start += place.size
+        is_missing = isinstance(part, int)
+        if rank == transport.rank or not is_missing:
+            place[:] = arrays.as_bytes(mine if is_missing else part)
+        buffers.append(place if is_missing else _NOTHING)
+    transport.share(buffers)
+    return joined.view(mine.dtype).reshape(sum(lengths), *mine.shape[1:])
 
 
 def share_object(transport: Transport, value: Any) -> list[Any]:

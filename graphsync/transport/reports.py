@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Iterable, Sequence
 
 import numpy as np
@@ -35,14 +36,16 @@ def describe(dtype_name: str, shape: Iterable[object]) -> str:
     return f"{dtype_name}[{','.join('?' if n is None else str(n) for n in shape)}]"
 
 
+@functools.lru_cache(maxsize=1024)  # A gather asks at every step, and `dtype.name` is slow.
+def _describe_array(dtype: np.dtype, shape: tuple[int | None, ...]) -> str:
+    return describe("string" if dtype.kind in "OSU" else dtype.name, shape)
+
+
 def describe_arrays(values: Sequence[np.ndarray], any_length: bool = False) -> Terms:
     return [
         (
             "value" if len(values) == 1 else f"value {index}",
-            describe(
-                "string" if value.dtype.kind in "OSU" else value.dtype.name,
-                (None, *value.shape[1:]) if any_length else value.shape,
-            ),
+            _describe_array(value.dtype, (None, *value.shape[1:]) if any_length else value.shape),
         )
         for index, value in enumerate(values)
     ]
