@@ -17,7 +17,7 @@ import numpy as np
 import graphsync
 from graphsync import tf_compat
 from graphsync.cli import probe
-from graphsync.cluster import gpus
+from graphsync.cluster import gpus, world
 from graphsync.cluster.mpirun import Mpirun, find_mpirun
 from graphsync.tf_compat import tf
 from graphsync.transport import c_ops, kernel, segment, shm
@@ -95,7 +95,9 @@ def _cause(output: str) -> str:
 
 def _mpi(mpirun: Mpirun) -> Iterator[Finding]:
     name = f"{mpirun.vendor} {mpirun.version} at {mpirun.path}"
-    worked, output = _run([*mpirun.command(2), sys.executable, "-c", _ASK_MPI])
+    worked, output = _run(
+        [*mpirun.command(2), sys.executable, "-c", _ASK_MPI], **world.WITHOUT_DAEMON
+    )
     answer = re.search(r"MPI: (\d+) (\w+) (\S+) (.*)", output)
     if not worked or answer is None:
         yield Finding(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import sys
 import time
 from typing import Any, Callable
@@ -11,10 +12,16 @@ from graphsync.cluster.launcher import Launcher
 from graphsync.errors import SetupError
 from graphsync.log import Patience
 
+# Under another MPI's launcher, each process of Open MPI 4 would start a daemon. The one from pip
+# cannot find it, and aborts before we can say what is wrong.
+WITHOUT_DAEMON = {"OMPI_MCA_ess_singleton_isolated": "1"}
+
 _started_by_us: list[bool] = []
 
 
 def import_mpi() -> Any:
+    for name, value in WITHOUT_DAEMON.items():
+        os.environ.setdefault(name, value)
     try:
         from mpi4py import MPI
     except (ImportError, RuntimeError, OSError) as error:
