@@ -76,8 +76,7 @@ class Exchange(Request):
         buffers = [_NOTHING if isinstance(n, bytes) else arrays.aligned_bytes(n) for n in notes]
         if buffers[transport.rank].size:
             buffers[transport.rank] = self._data
-        if any(buffer.size for buffer in buffers):
-            transport.share(buffers)
+        transport.share(buffers)
         self._data = _NOTHING
         return [
             np.frombuffer(bytearray(note), np.uint8) if note and not buffer.size else buffer
@@ -103,7 +102,7 @@ class Gather(Exchange):
     """
 
     def __init__(self, values: Sequence[np.ndarray], fuse_bytes: int) -> None:
-        values = [value if value.ndim else value.reshape(1) for value in values]
+        values = [np.atleast_1d(value) for value in values]
         agreed = [("operation", "allgather"), *describe_arrays(values, any_length=True)]
         super().__init__(agreed, _pack(values, fuse_bytes))
         self._values = values
