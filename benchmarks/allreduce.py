@@ -7,6 +7,7 @@ import contextlib
 import importlib.util
 import json
 import math
+import os
 import statistics
 import sys
 from pathlib import Path
@@ -22,6 +23,7 @@ from graphsync.cluster.mpirun import find_mpirun
 CONTENDERS = (
     "no communication;graphsync;graphsync, NumPy;Horovod;Horovod, cycle 0 ms;Horovod, cycle 0.5 ms"
 )
+GPU_CONTENDERS = "no communication;graphsync;graphsync, host;Horovod"
 
 
 def add_arguments(parser: argparse.ArgumentParser, contenders: str, sets: list[str]) -> None:
@@ -63,6 +65,9 @@ def compete(name: str, address: str) -> None:
     import contenders
 
     tf.disable_v2_behavior()
+    if common.ON_GPU in os.environ:
+        cards = tf.config.experimental.list_physical_devices("GPU")
+        tf.config.experimental.set_visible_devices(cards[contenders.WORLD.rank], "GPU")
     with contenders.ALL[name]() as contender, contextlib.ExitStack() as session:
         step: Any = None
 
@@ -82,6 +87,8 @@ def compete(name: str, address: str) -> None:
 def prepared(contender: Any, workload: str, world: Any) -> Iterator[Callable[[], Any]]:
     """Gives a function that takes a step. Afterwards it checks that the ranks still agree."""
     target, config = contender.target, common.one_thread()
+    if common.ON_GPU in os.environ:
+        config = tf.ConfigProto(gpu_options={"visible_device_list": str(world.rank)})
     device = f"/job:worker/task:{world.rank}" if target else ""
     config.device_filters.extend([device] if target else [])
     with tf.Graph().as_default(), tf.device(device), tf.container("benchmark"):
@@ -128,14 +135,24 @@ def main() -> None:
     add_arguments(parser, CONTENDERS, [*workloads.GRADIENT_SETS, "MNIST"])
     parser.add_argument("--ranks", type=int, nargs="+", default=[2, 4])
     parser.add_argument("--json", type=Path, help="also write the medians here")
+    parser.add_argument("--gpu", action="store_true", help="give each rank a GPU")
     parser.add_argument("--as-rank", nargs=2, help=argparse.SUPPRESS)
+    if parser.parse_args().gpu:
+        cards = len(tf.config.experimental.list_physical_devices("GPU"))
+        if cards < 2:
+            sys.exit(f"--gpu needs two GPUs that TensorFlow can use, and it finds {cards}.")
+        parser.set_defaults(contenders=GPU_CONTENDERS, ranks=[cards])
     args = parser.parse_args()
     if args.as_rank:
         return compete(*args.as_rank)
     common.print_machine()
     tables = {}
+    # All contenders share the cards, so none may take the whole of one's memory.
+    devices = {common.ON_GPU: "1", "TF_FORCE_GPU_ALLOW_GROWTH": "true"}
+    if not args.gpu:
+        devices = {"CUDA_VISIBLE_DEVICES": ""}
     for ranks in args.ranks:
-        samples = compare(args, [*find_mpirun().command(ranks), sys.executable], ranks)
+        samples = compare(args, [*find_mpirun().command(ranks), sys.executable], ranks, **devices)
         tables[ranks] = summarize(f"{ranks} ranks, ms a step", samples)
     if args.json:
         args.json.write_text(json.dumps(tables, indent=1))

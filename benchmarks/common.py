@@ -18,6 +18,7 @@ import tensorflow.compat.v1 as tf
 from graphsync.cluster.mpirun import find_mpirun
 
 MARK = "RESULT "
+ON_GPU = "BENCHMARK_ON_GPU"
 
 
 def one_thread() -> tf.ConfigProto:

@@ -136,6 +136,7 @@ ALL = {
     "graphsync": graphsync,
     "graphsync, NumPy": functools.partial(graphsync, GRAPHSYNC_KERNEL="0"),
     "graphsync, timeline": functools.partial(graphsync, GRAPHSYNC_TIMELINE=os.devnull),
+    "graphsync, host": functools.partial(graphsync, "host"),
     "graphsync, mpi": functools.partial(graphsync, "mpi"),
     "graphsync, grpc": functools.partial(graphsync, "grpc"),
     "graphsync, op by op": functools.partial(graphsync, separately=True),

@@ -82,7 +82,8 @@ def main(argv: list[str]) -> None:
         # Divided by the average shard, so that shards of unequal size still weigh each image alike.
         loss = tf.reduce_sum(losses) / (FLAGS.batch_size / (1 if is_async else gs.size()))
         correct = tf.reduce_sum(tf.cast(tf.nn.in_top_k(logits, labels, 1), tf.int32))
-        global_step = tf.train.get_or_create_global_step()
+        with tf.device("/device:CPU:0"):  # The script reads it at every step.
+            global_step = tf.train.get_or_create_global_step()
         optimizer = tf.train.AdamOptimizer(FLAGS.learning_rate)
         if not is_async:
             optimizer = gs.DistributedOptimizer(optimizer)

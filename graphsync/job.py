@@ -173,20 +173,24 @@ def cluster_spec() -> tf.train.ClusterSpec:
 def target() -> str:
     """The `target` or `master` for a Session of your own."""
     job = current()
-    return job.station.target() if job.sessions_use_server else ""
+    return job.station.target() if job.spans_tasks else ""
 
 
 def session_config(config: tf.ConfigProto | None = None) -> tf.ConfigProto:
-    """A copy of `config`, with this task's device filters and its share of the threads."""
+    """A copy of `config`, with this task's device filters, its GPU and its share of the threads."""
+    return config_for(config, None)
+
+
+def config_for(config: tf.ConfigProto | None, graph: tf.Graph | None) -> tf.ConfigProto:
     if config is not None and not isinstance(config, tf.ConfigProto):
         raise TypeError(f"config must be a tf.ConfigProto, not {type(config).__name__}")
     job = current()
     result = tf.ConfigProto()
     if config is not None:
         result.CopyFrom(config)
-    if job.sessions_use_server and not result.device_filters:
+    if job.spans_tasks and not result.device_filters:
         # Unfiltered, the first run waits for every task, those that have finished too.
         layout = job.layout
-        tasks = {layout.me, layout.keeper, *layout.ps} if job.spans_tasks else {layout.me}
+        tasks = {layout.me, layout.keeper, *layout.ps}
         result.device_filters.extend(t.device for t in sorted(tasks))
-    return job.station.configure(result)
+    return job.station.configure(result, graph, job.spans_tasks)

@@ -14,10 +14,12 @@ from graphsync.cluster.mailbox import Mailbox
 from graphsync.cluster.queues import QueueCloser
 from graphsync.cluster.roster import Roster
 from graphsync.cluster.station import Station
+from graphsync.engine import gpu
 from graphsync.log import logger
 from graphsync.membership import Job
+from graphsync.ops.lowering import gpu_kernels
 from graphsync.options import Options
-from graphsync.transport import choice, reports, timeline
+from graphsync.transport import choice, cuda, libnccl, reports, timeline
 from graphsync.transport.base import Transport
 from graphsync.transport.grpc import GrpcTransport
 from graphsync.transport.mpi import MpiTransport
@@ -88,13 +90,11 @@ def _join_mpi(job: Job, found: launcher.Launcher | None) -> None:
         )
     seats = [hello.seat for hello in hellos]
     job.station = Station(job.layout, options, seats)
-    talks_by_grpc = num_ps or options.servers or options.backend == "grpc"
-    if talks_by_grpc or _obstacle_to_nccl(job, seats) is None:
+    if num_ps or options.servers or options.backend == "grpc":
         interfaces = {hello.seat.host: hello.interfaces for hello in hellos}
         address = addresses.choose_address(seats[ranks.rank].host, interfaces)
         everyone = ranks.allgather(f"{address}:{job.station.reserve_port()}")
         job.layout.addresses = dict(zip(job.layout.tasks, everyone))
-    if talks_by_grpc:
         _open_server(job)
     _connect(job, seats, ranks.allgather)
 
@@ -138,14 +138,6 @@ def _greet(job: Job, allgather: Callable[[Any], list[Any]]) -> list[_Hello]:
     return hellos
 
 
-def _obstacle_to_nccl(job: Job, seats: Sequence[host.Seat]) -> str | None:
-    workers = seats[: job.size]
-    if job.options.backend not in ("auto", "nccl"):
-        return "another backend was asked for"
-    obstacle = gpus.obstacle_to_nccl([s.cards for s in workers], [s.host for s in workers])
-    return obstacle or ("there is only one worker" if job.size == 1 else None)
-
-
 def _open_server(job: Job) -> Roster:
     target = job.station.target()
     job.mailbox = Mailbox(job.layout, target)
@@ -161,9 +153,6 @@ def _open_server(job: Job) -> Roster:
 def _connect(job: Job, seats: Sequence[host.Seat], allgather: Callable[[Any], list[Any]]) -> None:
     options, layout, size = job.options, job.layout, job.size
     job.station.take_seat(seats)
-    obstacle = _obstacle_to_nccl(job, seats)
-    if obstacle is not None and not (size == 1 and seats[0].cards):
-        _refuse_backend(job, "nccl", obstacle)
     if size > 1:
         _refuse_backend(job, "local", f"the job has {size} workers")
     wanted = "auto" if options.backend in ("host", "nccl") else options.backend
@@ -172,19 +161,52 @@ def _connect(job: Job, seats: Sequence[host.Seat], allgather: Callable[[Any], li
         wanted, layout.rank, seats[:size], crowded, allgather, functools.partial(_network, job)
     )
     if transport is not None:
-        job.start_engine(transport, with_nccl=obstacle is None)
+        job.start_engine(transport)
     path = timeline.wanted_path() if layout.rank == 0 and size > 1 else None
     carrier, path = allgather((transport and transport.name, path))[0]  # Also: all are ready.
     if path is not None:
         job.tracing = Tracing(path, layout, job.engine if transport else None, job.mailbox)
         allgather(None)
-    job.backend = "nccl" if obstacle is None else carrier
-    if layout.rank != 0:
-        return
-    if size == 1 and options.backend not in ("auto", "host", "local"):
+    job.host_backend = carrier
+    if options.backend in ("auto", "nccl"):
+        _prepare_nccl(job, seats[:size], allgather)
+    if layout.rank == 0 and size == 1 and options.backend not in ("auto", "host", "local"):
         logger.warning('graphsync: with one worker, backend="%s" is unused', options.backend)
-    elif size > 1 and obstacle and options.backend == "auto" and any(s.cards for s in seats[:size]):
-        logger.warning("graphsync: gradients go through the host and not NCCL: %s", obstacle)
+
+
+def _prepare_nccl(
+    job: Job, seats: Sequence[host.Seat], allgather: Callable[[Any], list[Any]]
+) -> None:
+    """NCCL itself connects at the first step, when the cards are known."""
+    options, views, hosts = job.options, [s.gpus for s in seats], [s.host for s in seats]
+    obstacle = gpus.lack(views, hosts)
+    if obstacle is None and job.size > 1:
+        versions = allgather(job.layout.rank is not None and _nccl_version())[: job.size]
+        obstacle = next(
+            (f"on worker {r}, {v}" for r, v in enumerate(versions) if isinstance(v, str)), None
+        )
+    expected = obstacle or gpus.sharing_by_default(views, hosts)
+    if expected and options.backend == "nccl":
+        raise errors.SetupError(gpu.refusal(expected))
+    if job.size == 1:
+        return
+    job.expects_nccl = expected is None
+    if obstacle is None and job.layout.rank is not None:
+        limits = list(filter(None, [options.deadlock_secs, options.timeout_secs]))
+        job.gpu_router = gpu.GpuRouter(
+            *(job.engine, min(versions), options.backend == "nccl", expected),
+            *(options.timeout_secs, min(limits, default=None)),
+        )
+    elif obstacle and job.layout.rank == 0 and any(views):
+        gpu.warn_of_host(obstacle)
+
+
+def _nccl_version() -> tuple[int, ...] | str:
+    """Or why this worker cannot use NCCL."""
+    try:
+        return gpu_kernels.obstacle() or libnccl.version()
+    except cuda.GpuError as error:
+        return str(error)
 
 
 def _network(job: Job, ranks: Sequence[int]) -> Transport | None:

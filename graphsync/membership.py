@@ -19,13 +19,13 @@ from graphsync.cluster.roster import Roster
 from graphsync.cluster.signals import StopSignals
 from graphsync.cluster.station import Station
 from graphsync.cluster.world import World, abort_launch
+from graphsync.engine.gpu import GpuRouter
 from graphsync.log import logger
 from graphsync.options import Options
 from graphsync.transport.base import Transport
 from graphsync.transport.engine import Engine
 from graphsync.transport.lane import Lane
 from graphsync.transport.tracing import Tracing
-from graphsync.transport.turns import Turnstile
 
 _ABORT_DELAY_SECS = 3  # For the failed script's own exit handlers.
 _STRAGGLER_SECS = 6
@@ -38,7 +38,8 @@ class Job:
     def __init__(self, options: Options) -> None:
         self.options = options
         self.layout = Layout.numbered(0, 1, 0)
-        self.backend = "local"
+        self.host_backend = "local"
+        self.expects_nccl = False
         self.spans_tasks = False  # Whether this task's Sessions reach other tasks' devices.
         self.failure: errors.RunError | None = None
         self.stop_requested = threading.Event()
@@ -47,8 +48,7 @@ class Job:
         self.shared: dict[Any, Any] = {}  # The shared objects that this task has opened.
         self.mailbox: Mailbox | None = None
         self.roster: Roster | None = None
-        self.turnstile: Turnstile | None = None  # Only with NCCL.
-        self.instance_keys: set[int] = set()
+        self.gpu_router: GpuRouter | None = None  # Only where NCCL may carry tensors.
         self._engine: Engine | None = None
         self.world: World | None = None
         self.launched = False
@@ -56,13 +56,15 @@ class Job:
         self.tracing: Tracing | None = None
         self.queues: QueueCloser | None = None
 
-    def start_engine(self, transport: Transport, with_nccl: bool) -> None:
+    def start_engine(self, transport: Transport) -> None:
         options = self.options
         self._engine = Engine(transport, options.timeout_secs, options.deadlock_secs)
         self._engine.on_failure = self._on_engine_failure
-        if with_nccl:
-            limit = options.deadlock_secs or options.timeout_secs
-            self.turnstile = Turnstile(self._engine, limit, self._on_stuck_in_nccl)
+
+    @property
+    def backend(self) -> str:
+        uses_nccl = self.expects_nccl if self.gpu_router is None else not self.gpu_router.obstacle
+        return "nccl" if uses_nccl else self.host_backend
 
     @property
     def is_alone(self) -> bool:
@@ -100,10 +102,6 @@ class Job:
     @property
     def device(self) -> str:
         return self.layout.me.device if self.spans_tasks else ""
-
-    @property
-    def sessions_use_server(self) -> bool:
-        return self.spans_tasks or self.turnstile is not None
 
     @property
     def cpu_device(self) -> str:
@@ -151,10 +149,9 @@ class Job:
     def leave(self, failure: errors.RunError | None = None) -> None:
         if not self.has_left:
             self.has_left = True
-            holder = self.turnstile and self.turnstile.holder
-            if holder and failure is None:
-                failure = errors.PeerFailedError(f"{self.layout.me} left in the middle of {holder}")
             self.failure = self.failure or failure
+            if self.gpu_router is not None:
+                self.gpu_router.close(self.failure)
             if self._engine is not None:
                 self._engine.leave(failure)
             if self.tracing is not None:
@@ -198,15 +195,9 @@ class Job:
             logger.error("graphsync: the job has failed: %s", error)
             self._end_process_if_stuck(error)
 
-    def _on_stuck_in_nccl(self, error: errors.RunError) -> None:
-        if self.launched:
-            self.abort(str(error))
-        self.engine.fail(error)
-        self._end_process_if_stuck(error)
-
     def _end_process_if_stuck(self, error: errors.RunError) -> None:
         in_ray = "RAY_RAYLET_PID" in os.environ  # Ray's actors are not ours to end.
-        if self.sessions_use_server and not (self.launched or in_ray):
+        if self.spans_tasks and not (self.launched or in_ray):
             watchdog.end_process_if_stuck(error, lambda: self.has_left)
 
     def on_mpi_finalize(self) -> None:

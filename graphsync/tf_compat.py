@@ -4,14 +4,19 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import functools
 import os
 import re
+import threading
 import uuid
 from typing import Any, Callable, ContextManager, Iterator, Sequence
 
 import tensorflow.compat.v1 as tf
 from tensorflow.python.autograph.core import config as autograph
+from tensorflow.python.client import device_lib
+from tensorflow.python.client.session import BaseSession
 from tensorflow.python.distribute import values as distribute_values
+from tensorflow.python.eager import context as eager
 from tensorflow.python.framework import function, kernels, ops
 from tensorflow.python.ops import resource_variable_ops, script_ops, variables
 
@@ -20,10 +25,10 @@ __all__ = ["tf"]
 VERSION = tuple(int(part) for part in tf.__version__.split(".")[:2])
 # Whether PyFunc hands Python the tensors' own memory. On 1.15 it hands over copies.
 PY_FUNC_SHARES_INPUTS = VERSION >= (2, 15)
-COLLECTIVE_DTYPES = [tf.float16] * (VERSION >= (2, 15)) + [tf.float32, tf.float64]
-COLLECTIVES_TAKE_A_HINT = VERSION != (2, 0)  # It branched off before 1.15 did.
+ALLOCATING_SETS_THE_OUTPUT = VERSION >= (2, 1)  # Of TF_AllocateOutput, in the C API.
 TESTED_VERSIONS = [(1, 15), (2, 15), (2, 22)]
 _MAIN_LIBRARY = "_pywrap_tensorflow_internal.so"
+_EIGEN_GPU_DEVICE = "_ZNK10tensorflow15OpKernelContext12eigen_deviceIN5Eigen9GpuDeviceEEERKT_v"
 
 # TensorFlow ships no type information; these say what is meant.
 Tensor = Any
@@ -194,8 +199,96 @@ def label_kernel_builder(builder: int, label: str) -> None:
         api._ZN10tensorflow16KernelDefBuilder5LabelEPKc(ctypes.c_void_p.from_address(builder), text)
 
 
-def kernel_labels(op_type: str) -> set[str]:
-    return {kernel.label for kernel in kernels.get_registered_kernels_for_op(op_type).kernel}
+def has_kernel(op_type: str, device_type: str, label: str) -> bool:
+    registered = kernels.get_registered_kernels_for_op(op_type).kernel
+    return any((kernel.device_type, kernel.label) == (device_type, label) for kernel in registered)
+
+
+def keep_int32_on_host(op: Operation) -> None:
+    """As stock GPU kernels do, and as the call of a function expects."""
+    for attribute, tensors in [("_input_hostmem", op.inputs), ("_output_hostmem", op.outputs)]:
+        places = [index for index, tensor in enumerate(tensors) if tensor.dtype == tf.int32]
+        if places:
+            op._set_attr(attribute, tf.AttrValue(list=tf.AttrValue.ListValue(i=places)))
+
+
+def compute_stream_finder() -> Callable[[int], int] | None:
+    """A function from a GPU kernel's OpKernelContext to the CUDA stream that it computes on.
+
+    TF_GetStream serves only pluggable devices, so this asks Eigen. Its GpuDevice begins with a
+    pointer to a StreamInterface, whose third virtual function gives a reference to the stream. A
+    newer TensorFlow may lay that out differently, and a wrong guess would crash.
+    """
+    if VERSION > TESTED_VERSIONS[-1] or not hasattr(c_api(), _EIGEN_GPU_DEVICE):
+        return None
+    method = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)
+    eigen_device = method((_EIGEN_GPU_DEVICE, c_api()))
+
+    def word(address: int, index: int = 0) -> int:
+        return ctypes.c_size_t.from_address(address + 8 * index).value
+
+    def find(context: int) -> int:
+        interface = word(eigen_device(context))
+        return word(method(word(word(interface), 2))(interface))
+
+    return find
+
+
+def wrap_session_init(wrapper: Callable[..., None]) -> None:
+    """Opens all Sessions by `wrapper(open, target, graph, config)`, where `open` takes a config."""
+    original = BaseSession.__init__
+
+    @functools.wraps(original)
+    def initialize(self: Any, target: Any = "", graph: Any = None, config: Any = None) -> None:
+        wrapper(functools.partial(original, self, target, graph), target, graph, config)
+
+    BaseSession.__init__ = initialize
+
+
+def wrap_list_local_devices(wrapper: Callable[..., Any]) -> None:
+    """`tf.test.is_gpu_available` and much old code open every card through this function."""
+    original = device_lib.list_local_devices
+    device_lib.list_local_devices = functools.wraps(original)(
+        lambda session_config=None: wrapper(original, session_config)
+    )
+
+
+def wrap_eager_start(wrapper: Callable[[Callable[[], None], bool], None]) -> None:
+    """Starts the eager context by `wrapper(start, needs_gpu)`. Then it takes itself out."""
+    context, names = eager.context(), ("ensure_initialized", "list_logical_devices", "num_gpus")
+    lock = threading.Lock()
+
+    def first_call(name: str, *args: Any, **kwargs: Any) -> Any:
+        with lock:
+            if not eager_has_started():
+                needs_gpu = name != names[0] or eager.default_execution_mode == eager.EAGER_MODE
+                wrapper(functools.partial(type(context).ensure_initialized, context), needs_gpu)
+            for other in names:
+                vars(context).pop(other, None)
+        return getattr(context, name)(*args, **kwargs)
+
+    for name in names:
+        setattr(context, name, functools.partial(first_call, name))
+
+
+def eager_has_started() -> bool:
+    return eager.context()._context_handle is not None
+
+
+@contextlib.contextmanager
+def gpus_hidden_from_eager() -> Iterator[None]:
+    """Unlike `set_visible_devices`, it can be undone once the eager context has started."""
+    context = eager.context()
+    visible = context._visible_device_list
+    context._visible_device_list = [device for device in visible if device.device_type != "GPU"]
+    try:
+        yield
+    finally:
+        context._visible_device_list = visible
+
+
+def default_session_config() -> Any:
+    return eager.context().config
 
 
 def kernel_label(op_type: str, label: str) -> ContextManager[None]:

@@ -11,6 +11,8 @@ import tensorflow.compat.v1 as tf
 
 import graphsync as gs
 from graphsync import testing
+from graphsync.cluster import gpus
+from graphsync.transport import libnccl
 
 INTEGERS = [tf.int8, tf.int16, tf.int32, tf.int64, tf.uint8, tf.uint16, tf.uint32, tf.uint64]
 REALS = [tf.float16, tf.bfloat16, tf.float32, tf.float64]
@@ -333,14 +335,16 @@ class GrpcTest(ManyWorkers, support.TestCase):
 
 
 @support.everywhere(workers=3)
-class RingTest(ManyWorkers, support.TestCase):
-    """The graphs that NCCL would run, on CPUs and through TensorFlow's ring."""
+class GpuGraphTest(ManyWorkers, support.TestCase):
+    """The graphs that are built for GPUs. Here the Sessions find none, and place them on CPUs."""
 
     backend = "nccl"
 
     def setUp(self):
         super().setUp()
-        support.pretend_gpus(self)
+        found = gpus.Gpus("", None, None)
+        self.enter_context(mock.patch.object(gpus, "usable", return_value=found))
+        self.enter_context(mock.patch.object(libnccl, "version", return_value=(2, 30, 0)))
         support.rejoin()
 
 

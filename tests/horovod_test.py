@@ -8,7 +8,6 @@ import importlib.util
 import json
 import unittest
 from pathlib import Path
-from unittest import mock
 
 import support
 import tensorflow.compat.v1 as tf
@@ -67,15 +66,11 @@ class StandInTest(support.TestCase):
         self.assertRaisesRegex(ValueError, "only one", hvd.allreduce, 1, average=True, op=hvd.Sum)
 
     @testing.multiprocess()
-    def test_gpus_take_the_host_path_with_one_warning(self):
-        support.pretend_gpus(self)
+    def test_it_can_start_again_with_fewer_ranks(self):
         gs.shutdown()
         job.forget()
-        with mock.patch("graphsync.log.logger.warning") as warning:
-            hvd.init()
-            hvd.init()
-        about_nccl = [call for call in warning.call_args_list if "NCCL" in call[0][0]]
-        self.assertEqual((gs.backend(), len(about_nccl)), ("shm", int(gs.is_chief())))
+        hvd.init()
+        hvd.init()
         rank = hvd.rank()
         hvd.shutdown()
         hvd.init([rank])

@@ -17,20 +17,22 @@ QUIET = {
 }
 
 
+def run_offline(case, program, env=None):
+    """Ray listens on every interface, so it gets a network of its own where that can be."""
+    prefix = case.enter_context(namespaces.Hosts(1)).on(0) if namespaces.available() else []
+    command = prefix + support.python(program)
+    return support.run(command, 300, env={**QUIET, **(env or {})}).succeeded()
+
+
 @unittest.skipUnless(importlib.util.find_spec("ray"), "needs Ray")
 class RayTest(support.TestCase):
-    def run_offline(self, program):
-        """Ray listens on every interface, so it gets a network of its own where that can be."""
-        prefix = self.enter_context(namespaces.Hosts(1)).on(0) if namespaces.available() else []
-        return support.run(prefix + support.python(program), 300, env=QUIET).succeeded()
-
     def test_the_example(self):
-        output = self.run_offline(support.ROOT / "examples" / "ray_actors.py")
+        output = run_offline(self, support.ROOT / "examples" / "ray_actors.py")
         self.assertIn("w = [-9.0, -9.0, -9.0, -9.0]", output)
 
     @support.slow
     def test_groups_and_a_dead_actor(self):
-        output = self.run_offline(support.PROGRAMS / "ray_groups.py")
+        output = run_offline(self, support.PROGRAMS / "ray_groups.py")
         self.assertRegex(output, "twins: SetupError: .*two actors claim rank 0")
         self.assertIn("two groups: [11, 11, 1100, 1100]", output)
         self.assertRegex(output, "pending: PeerFailedError: .*worker 0")

@@ -10,7 +10,6 @@ import tempfile
 import time
 import unittest
 from pathlib import Path
-from unittest import mock
 
 import numpy as np
 import tensorflow.compat.v1 as tf
@@ -18,9 +17,8 @@ from tensorflow.python.eager import context
 
 import graphsync as gs
 from graphsync import job, testing
-from graphsync.cluster import addresses, gpus
+from graphsync.cluster import addresses
 from graphsync.cluster.mpirun import find_mpirun
-from graphsync.graph import nccl
 
 tf.disable_v2_behavior()
 tf.logging.set_verbosity(tf.logging.ERROR)
@@ -61,13 +59,6 @@ def rejoin(**options):
     job.forget()
     tf.reset_default_graph()
     gs.init(**options)
-
-
-def pretend_gpus(case, cards=None, device_type="CPU"):
-    """By default each worker sees a card of its own, as under Slurm."""
-    cards = cards or [f"card of {os.getpid()}"]
-    case.enter_context(mock.patch.object(gpus, "visible", return_value=cards))
-    case.enter_context(mock.patch.object(nccl, "DEVICE_TYPE", device_type))
 
 
 @contextlib.contextmanager

@@ -20,7 +20,7 @@ from graphsync.cli import probe
 from graphsync.cluster import gpus, world
 from graphsync.cluster.mpirun import Mpirun, find_mpirun
 from graphsync.tf_compat import tf
-from graphsync.transport import c_ops, kernel, segment, shm
+from graphsync.transport import c_ops, cuda, kernel, libnccl, segment, shm
 
 _TIMEOUT_SECS = 180
 # In a process of its own: MPI that fails to start takes the process with it.
@@ -61,8 +61,12 @@ def _examine(args: argparse.Namespace) -> Iterator[Finding]:
         f"TensorFlow {tf.__version__}{'' if tf_compat.is_tested() else ' (untested)'}, "
         f"NumPy {np.__version__}",
     )
-    memory, cards = _shared_memory(), gpus.visible()
-    yield from (memory, _kernel(), _gpus(cards), _proxies())
+    memory, cards = _shared_memory(), len(tf.config.experimental.list_physical_devices("GPU"))
+    nccl = [_nccl()] if cards else []
+    yield from (memory, _kernel(), _gpus(cards), *nccl, _proxies())
+    has_nccl = bool(nccl) and not nccl[0].fix
+    if has_nccl and not args.quick:
+        yield _transport()
     try:
         mpirun = find_mpirun(args.mpirun)
     except graphsync.SetupError as error:
@@ -71,8 +75,10 @@ def _examine(args: argparse.Namespace) -> Iterator[Finding]:
     findings = list(_mpi(mpirun))
     yield from findings
     if not args.quick and not any(finding.fix for finding in findings):
-        for backend in ["shm"] * (not memory.fix) + ["mpi", "grpc"] + ["nccl"] * (len(cards) > 1):
-            yield _job(mpirun, backend, len(cards) if backend == "nccl" else 2)
+        for backend in (
+            ["shm"] * (not memory.fix) + ["mpi", "grpc"] + ["nccl"] * has_nccl * (cards > 1)
+        ):
+            yield from _job(mpirun, backend, cards if backend == "nccl" else 2)
 
 
 def _run(command: Sequence[str], **environment: str) -> tuple[bool, str]:
@@ -90,7 +96,9 @@ def _run(command: Sequence[str], **environment: str) -> tuple[bool, str]:
 
 def _cause(output: str) -> str:
     lines = [line.strip() for line in output.splitlines() if line.strip(" -\0")]
-    return ([line for line in lines if "Error" in line] or lines or ["no output"])[-1][:300]
+    return ([line for line in lines if re.search("Error|FAIL", line)] or lines or ["no output"])[
+        -1
+    ][:300]
 
 
 def _mpi(mpirun: Mpirun) -> Iterator[Finding]:
@@ -141,13 +149,29 @@ def _kernel() -> Finding:
     return Finding("C kernel", f"in use: {why}; graphs call it {way}")
 
 
-def _gpus(cards: Sequence[str]) -> Finding:
-    if cards:
-        return Finding("GPUs", f"{len(cards)}; NCCL needs one for each worker, and two workers")
-    if os.path.exists("/dev/nvidia0") and os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1"):
+def _gpus(usable: int) -> Finding:
+    found = gpus.find()
+    if usable:
+        return Finding("GPUs", f"{usable}, driver {found.driver if found else 'unknown to NVML'}")
+    if found:
         fix = "Install a TensorFlow for this CUDA driver: pip install 'tensorflow[and-cuda]'."
-        return Finding("GPUs", "the machine has one, but TensorFlow cannot use it", fix)
+        return Finding("GPUs", f"driver {found.driver}, but TensorFlow can use no card", fix)
     return Finding("GPUs", "none, so NCCL is not used")
+
+
+def _nccl() -> Finding:
+    try:
+        return Finding("NCCL", ".".join(map(str, libnccl.version())))
+    except cuda.GpuError as error:
+        return Finding("NCCL", str(error.__cause__), libnccl.INSTALL)
+
+
+def _transport() -> Finding:
+    command = [sys.executable, "-m", "graphsync.transport.nccl_check"]
+    worked, output = _run(command)
+    if worked:
+        return Finding("NCCL alone", "right results, on every card")
+    return Finding("NCCL alone", _cause(output), f"For every result, run: {' '.join(command)}")
 
 
 def _proxies() -> Finding:
@@ -157,20 +181,15 @@ def _proxies() -> Finding:
     )
 
 
-def _job(mpirun: Mpirun, backend: str, workers: int) -> Finding:
+def _job(mpirun: Mpirun, backend: str, workers: int) -> Iterator[Finding]:
     subject = f"{backend} job"
-    # TensorFlow falls back to its ring without a word, except in this module's log.
-    logging = {"TF_CPP_VMODULE": "collective_param_resolver_local=1", "TF_CPP_MIN_LOG_LEVEL": "0"}
     command = [*mpirun.command(workers), sys.executable, "-m", probe.__name__, backend]
-    worked, output = _run(command, **(logging if backend == "nccl" else {}))
+    worked, output = _run(command, **({} if backend == "nccl" else {"CUDA_VISIBLE_DEVICES": ""}))
     answer = re.search(probe.MARK + "(.*)", output)
     if not worked or answer is None:
-        return Finding(subject, _cause(output), f"For the whole error, run: {' '.join(command)}")
+        yield Finding(subject, _cause(output), f"For the whole error, run: {' '.join(command)}")
+        return
     result = json.loads(answer[1])
-    text = f"{result['size']} workers, right sum, {result['rate']:.2f} GB/s of gradients"
-    if backend == "nccl":
-        if "AssignCollectiveType NcclReduce" not in output:
-            fix = "Install a TensorFlow that is built with NCCL, as the Linux wheels are."
-            return Finding(subject, text + ", but TensorFlow ran its ring and not NCCL", fix)
-        text += ", NCCL really ran"
-    return Finding(subject, text)
+    yield Finding(subject, f"{workers} workers, right sum, {result['rate']:.2f} GB/s of gradients")
+    for rank, cards in enumerate(result["cards"]):
+        yield from (Finding("", f"worker {rank}: {card}") for card in cards)

@@ -9,6 +9,7 @@ import time
 import numpy as np
 
 import graphsync as gs
+from graphsync.ops.lowering import gpu_kernels
 from graphsync.tf_compat import tf
 
 MARK = "graphsync probe: "
@@ -19,21 +20,22 @@ _STEPS = 10
 def main(backend: str) -> None:
     gs.init(0, backend=backend, timeout_secs=60)
     with tf.Graph().as_default():
-        gradient = tf.Variable(tf.fill([_VALUES], gs.rank() + 1.0))
+        gradient = tf.Variable(np.full(_VALUES, gs.rank() + 1, np.float32), use_resource=True)
         (total,) = gs.reduce_gradients([tf.identity(gradient)], "sum")
-        corner = total[0]
+        step = total.op
         with gs.Session() as sess:
             sess.run(gradient.initializer)
             is_right = np.all(sess.run(total) == sum(range(gs.size() + 1)))
-            sess.run(corner)
+            sess.run(step)
             began = time.perf_counter()
             for _ in range(_STEPS):
-                sess.run(corner)
+                sess.run(step)
             seconds = (time.perf_counter() - began) / _STEPS
     if not is_right:
         gs.abort("the sum is wrong")
+    cards = gs.allgather_object(gpu_kernels.describe_cards())
     if gs.is_chief():
-        print(f"\n{MARK}{json.dumps({'size': gs.size(), 'rate': 4 * _VALUES / seconds / 1e9})}\n")
+        print(f"\n{MARK}{json.dumps({'cards': cards, 'rate': 4 * _VALUES / seconds / 1e9})}\n")
 
 
 if __name__ == "__main__":

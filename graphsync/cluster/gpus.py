@@ -1,63 +1,119 @@
-"""Which GPU each worker gets, and whether that allows NCCL."""
+"""Finds the host's GPUs without starting CUDA, and tells whether the workers can each have one.
+
+Starting CUDA would fix CUDA_VISIBLE_DEVICES, which scripts often set after `init`. NVML does not.
+"""
 
 from __future__ import annotations
 
 import ctypes
-from typing import Any, Sequence
+import os
+from ctypes import POINTER, byref, c_char_p, c_uint, c_void_p
+from typing import Any, NamedTuple, Sequence
 
-from graphsync.errors import SetupError
 from graphsync.tf_compat import tf
 
+# The tests compare these with nvml.h.
+DECLARATIONS: dict[str, list[Any]] = {
+    "nvmlDeviceGetCount_v2": [POINTER(c_uint)],
+    "nvmlDeviceGetHandleByIndex_v2": [c_uint, POINTER(c_void_p)],
+    "nvmlDeviceGetUUID": [c_void_p, c_char_p, c_uint],
+    "nvmlInit_v2": [],
+    "nvmlShutdown": [],
+    "nvmlSystemGetDriverVersion": [c_char_p, c_uint],
+}
+SHARING_FIX = (
+    "NCCL needs a GPU for each worker: start fewer workers on the host, or let each choose its own"
+)
 
-def visible() -> list[str]:
-    """The UUIDs of the cards that TensorFlow can use here, in its order. It creates no device.
 
-    Numbers would not do: under Slurm or Ray, every task may see another card as number 0.
-    """
+class Gpus(NamedTuple):
+    """A process's view of its host's cards. The lists of UUIDs are None if NVML does not tell."""
+
+    driver: str
+    installed: Sequence[str] | None
+    visible: Sequence[str] | None
+
+
+def find() -> Gpus | None:
+    """None if the host has no card, or CUDA_VISIBLE_DEVICES hides them all."""
     try:
-        cuda = ctypes.CDLL("libcuda.so.1")
+        nvml = ctypes.CDLL("libnvidia-ml.so.1")
     except OSError:
-        return []
-    count = len(tf.config.experimental.list_physical_devices("GPU"))
-    if not count or cuda.cuInit(0):
-        return []
-    # Only the newer call tells the MIG slices of one card apart.
-    get_uuid = getattr(cuda, "cuDeviceGetUuid_v2", None) or cuda.cuDeviceGetUuid
-    cards = []
-    for number in range(count):
-        device, uuid = ctypes.c_int(), ctypes.create_string_buffer(16)
-        if cuda.cuDeviceGet(ctypes.byref(device), number) or get_uuid(uuid, device):
-            return []
-        cards.append(uuid.raw.hex())
-    return cards
+        return None
+
+    def succeeds(name: str, *arguments: Any) -> bool:
+        function = getattr(nvml, name, None)
+        if function is not None:
+            function.argtypes = DECLARATIONS[name]
+        return function is not None and function(*arguments) == 0
+
+    def text(name: str, *arguments: Any) -> str:
+        buffer = ctypes.create_string_buffer(96)
+        return buffer.value.decode() if succeeds(name, *arguments, buffer, len(buffer)) else ""
+
+    if not succeeds("nvmlInit_v2"):
+        return None
+    driver, count, handle = text("nvmlSystemGetDriverVersion"), c_uint(), c_void_p()
+    installed = None
+    if succeeds("nvmlDeviceGetCount_v2", byref(count)):
+        installed = [
+            text("nvmlDeviceGetUUID", handle)
+            for index in range(count.value)
+            if succeeds("nvmlDeviceGetHandleByIndex_v2", index, byref(handle))
+        ]
+    succeeds("nvmlShutdown")
+    visible = _visible(installed, os.environ.get("CUDA_VISIBLE_DEVICES"))
+    return None if visible == [] else Gpus(driver, installed, visible)
 
 
-def obstacle_to_nccl(cards: Sequence[Sequence[str]], hosts: Sequence[str]) -> str | None:
-    """Given each worker's visible cards and its host: why NCCL cannot run, if it cannot."""
+def usable() -> Gpus | None:
+    return find() if tf.test.is_built_with_cuda() else None
+
+
+def _visible(installed: list[str] | None, setting: str | None) -> list[str] | None:
+    """As in CUDA, an entry is a number or the start of a UUID, and a wrong one ends the list."""
+    if setting is None:
+        return installed
+    visible = []
+    for entry in (entry.strip() for entry in setting.split(",")):
+        if not (entry.isdigit() or entry.startswith(("GPU-", "MIG-"))):
+            break
+        if installed is None or entry.startswith("MIG-"):
+            return None
+        found = [u for i, u in enumerate(installed) if entry == str(i) or u.startswith(entry)]
+        if len(found) != 1:
+            break
+        visible += found
+    return visible
+
+
+def sharing(cards: Sequence[str | None]) -> str | None:
+    """Given each worker's card, if it is known: which workers share one."""
     owners: dict[str, int] = {}
-    for rank, (seen, host) in enumerate(zip(cards, hosts)):
-        if not seen:
-            return f"worker {rank} sees no GPU"
-        owner = owners.setdefault(seen[hosts[:rank].count(host) % len(seen)], rank)
-        if owner != rank:
-            return f"there are more workers than GPUs, so workers {owner} and {rank} share one"
+    for rank, card in enumerate(cards):
+        if card is not None and owners.setdefault(card, rank) != rank:
+            return f"workers {owners[card]} and {rank} share a GPU. {SHARING_FIX}"
     return None
 
 
-def assign(config: Any, count: int, local_rank: int, local_size: int) -> None:
-    """Narrows a worker's config to its own card, unless the user has chosen."""
-    options = config.gpu_options
-    if count > 1 and not options.visible_device_list:
-        options.visible_device_list = str(local_rank % count)
-    if 0 < count < local_size:
-        # The first to come would otherwise take all the memory of a card that may be shared.
-        options.allow_growth = options.allow_growth or not options.per_process_gpu_memory_fraction
+def lack(views: Sequence[Gpus | None], hosts: Sequence[str]) -> str | None:
+    """Why no choice of cards would give each worker its own."""
+    by_host: dict[str, list[Any]] = {}
+    for rank, (view, host) in enumerate(zip(views, hosts)):
+        if view is None:
+            return (
+                f"worker {rank} sees no GPU. Check nvidia-smi and CUDA_VISIBLE_DEVICES there, and "
+                "that its TensorFlow is built for CUDA"
+            )
+        by_host.setdefault(host, []).append(view.installed)
+    for host, lists in by_host.items():
+        if None not in lists and len(set().union(*lists)) < len(lists):
+            return f"{host.split()[0]} has more workers than GPUs. {SHARING_FIX}"
+    return None
 
 
-def check_same_cards(asked: str, fixed: str) -> None:
-    """Whatever makes devices first fixes them for the process, and the Server has."""
-    if asked.replace(" ", "") != fixed.replace(" ", "") and (asked, fixed) != ("0", ""):
-        raise SetupError(
-            f"the config asks for visible_device_list={asked!r}, but this task's TensorFlow server "
-            f"has started with {fixed!r}. Choose the cards with CUDA_VISIBLE_DEVICES instead."
-        )
+def sharing_by_default(views: Sequence[Gpus | None], hosts: Sequence[str]) -> str | None:
+    """Which workers will share a card, unless the script chooses others."""
+    seen = [view and view.visible for view in views]
+    local_ranks = [hosts[:rank].count(host) for rank, host in enumerate(hosts)]
+    return sharing([s[n % len(s)] if s else None for s, n in zip(seen, local_ranks)])

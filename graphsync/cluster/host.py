@@ -14,7 +14,7 @@ from graphsync.cluster import gpus
 class Seat(NamedTuple):
     host: str
     cpus: frozenset[int]
-    cards: Sequence[str]
+    gpus: gpus.Gpus | None
 
 
 def _read(path: str) -> str:
@@ -36,7 +36,7 @@ def my_seat() -> Seat:
     return Seat(
         f"{socket.gethostname()} {_read('/proc/sys/kernel/random/boot_id')}",
         _cpus_of(0),
-        gpus.visible(),
+        gpus.usable(),
     )
 
 

@@ -11,7 +11,7 @@ from graphsync.cluster import doors
 from graphsync.cluster.layout import Layout, Task, split_address
 from graphsync.errors import SetupError
 from graphsync.log import Patience, logger
-from graphsync.tf_compat import Graph, Tensor, tf
+from graphsync.tf_compat import Graph, tf
 
 
 def start_server(
@@ -115,20 +115,3 @@ def open_session(layout: Layout, task: Task, graph: Graph, target: str | None = 
     session = tf.Session(target or f"grpc://{layout.addresses[task]}", graph, config)
     keep_for_ever(session)
     return session
-
-
-def _marker() -> Tensor:
-    return tf.raw_ops.VarHandleOp(
-        dtype=tf.bool, shape=[], container="graphsync", shared_name="marker"
-    )
-
-
-def set_marker(layout: Layout, target: str) -> None:
-    with tf.Graph().as_default() as graph, tf.device("/device:CPU:0"):
-        write = tf.raw_ops.AssignVariableOp(resource=_marker(), value=True)
-    open_session(layout, layout.me, graph, target).run(write)
-
-
-def marker_is_set() -> Tensor:
-    """True in a Session on the server that `set_marker` was called for, and False in any other."""
-    return tf.raw_ops.VarIsInitializedOp(resource=_marker())

@@ -7,12 +7,14 @@ from typing import Any, Callable, Sequence
 
 import numpy as np
 
-from graphsync import job
+from graphsync import job, tf_compat
 from graphsync.graph import bridge
 from graphsync.graph.allreduce import allreduce
 from graphsync.graph.operands import Operands, with_gradient
+from graphsync.ops.lowering import gpu
 from graphsync.tf_compat import Tensor, tf
 from graphsync.transport.exchange import Exchange, Gather
+from graphsync.transport.nccl import Communicator
 from graphsync.transport.request import Request
 
 
@@ -26,10 +28,11 @@ def allgather(value: Any, *, name: str | None = None) -> Any:
     values = operands.values
     if not operands.are_tensors:
         return operands.like_given(bridge.call_now(_request(values), "allgather", name))
-    *results, rows = gather_tensors("allgather", name, values)
+    results = gather_tensors("allgather", name, values)
 
     def backward(which: Sequence[int], gradients: Sequence[Tensor]) -> list[Tensor]:
         totals = allreduce(list(gradients), "sum", name=name and name + "/gradient")
+        rows = _count_rows("allgather", name and name + "/gradient", values)
         ends = tf.cumsum(rows)[job.rank()]
         starts = ends - rows[job.rank()]
         return [
@@ -46,16 +49,34 @@ def gather_tensors(
     tensors: Sequence[Tensor],
     annotate: Callable[[Request], Request] = lambda request: request,
 ) -> list[Tensor]:
-    """The joined tensors, and then the number of rows that each worker gave to each."""
-    dtypes = [*(tensor.dtype.base_dtype for tensor in tensors), tf.int64]
-    results = bridge.collective(
-        kind, name, tensors, dtypes, lambda values: annotate(_request(values))
-    )
+    def on_gpu(given: Sequence[Tensor]) -> list[Tensor]:
+        rows = _count_rows(kind, name, given)  # The results must be allocated before the launch.
+        return gpu.collective(
+            kind, name, "allgather", given, Communicator.allgather, _request, annotate, rows
+        )
+
+    def on_host(given: Sequence[Tensor]) -> list[Tensor]:
+        dtypes = [tensor.dtype.base_dtype for tensor in given]
+        return bridge.collective(kind, name, given, dtypes, lambda v: annotate(_request(v)))
+
+    results = gpu.divide(tensors, on_gpu, on_host)
     for result, tensor in zip(results, tensors):
         if tensor.shape.ndims is not None:
             result.set_shape([None, *tensor.shape.as_list()[1:]])
-    results[-1].set_shape([job.size(), len(tensors)])
     return results
+
+
+def _count_rows(kind: str, name: str | None, tensors: Sequence[Tensor]) -> Tensor:
+    """A table of how many rows each worker has in each tensor."""
+    with tf_compat.placed_on(job.current().device):
+        shapes = [tf.shape(tensor) for tensor in tensors]
+
+    def make(given: Sequence[np.ndarray]) -> Request:
+        return _request([np.array([[shape[0] if shape.size else 1 for shape in given]], np.int64)])
+
+    (rows,) = bridge.collective(kind, name, shapes, [tf.int64], make)
+    rows.set_shape([job.size(), len(tensors)])
+    return rows
 
 
 def _request(values: Sequence[np.ndarray]) -> Gather:

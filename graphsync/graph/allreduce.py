@@ -9,6 +9,7 @@ import numpy as np
 from graphsync import job, tf_compat
 from graphsync.graph import bridge, express, provenance, variables
 from graphsync.graph.operands import Operands, with_gradient
+from graphsync.ops.lowering import gpu
 from graphsync.options import check_choice
 from graphsync.tf_compat import Tensor, tf
 from graphsync.transport import arrays
@@ -116,6 +117,43 @@ def reduce_tensors(
     if job.current().size == 1:
         bridge.check_name(name)
         return [tf.stop_gradient(tensor) for tensor in tensors]
+    results = gpu.divide(
+        tensors,
+        lambda given: _reduce_on_gpu(kind, name, given, op, reduction),
+        lambda given: _reduce_on_host(kind, name, given, op, reduction, on_built),
+    )
+    for result, tensor in zip(results, tensors):
+        result.set_shape(tensor.shape)
+    return results
+
+
+def _reduce_on_gpu(
+    kind: str,
+    name: str | None,
+    tensors: Sequence[Tensor],
+    op: str,
+    reduction: provenance.Reduction | None,
+) -> list[Tensor]:
+    operation = f"allreduce {op}"
+    if op == "mean" and not gpu.has_mean():
+        with tf_compat.placed_on(gpu.device_of(tensors)):
+            tensors, op = [tensor / job.current().size for tensor in tensors], "sum"
+    return gpu.collective(
+        *(kind, name, operation, tensors),
+        lambda communicator, buffers: communicator.allreduce(buffers, op),
+        request_maker(op),
+        (lambda request: request) if reduction is None else reduction.annotate,
+    )
+
+
+def _reduce_on_host(
+    kind: str,
+    name: str | None,
+    tensors: Sequence[Tensor],
+    op: str,
+    reduction: provenance.Reduction | None,
+    on_built: bridge.OnBuilt | None,
+) -> list[Tensor]:
     in_the_lane = express.takes(tensors, op)
     ours = {i for i, tensor in enumerate(tensors) if in_the_lane or _is_worth_owning(tensor)}
     make = request_maker(op, ours)
@@ -124,11 +162,7 @@ def reduce_tensors(
         return make(values) if reduction is None else reduction.annotate(make(values))
 
     if in_the_lane:
-        results = express.reduce(kind, name, tensors, op, make_request, reduction, on_built)
-    else:
-        inputs = [_owned(tensor) if i in ours else tensor for i, tensor in enumerate(tensors)]
-        dtypes = [tensor.dtype.base_dtype for tensor in tensors]
-        results = bridge.collective(kind, name, inputs, dtypes, make_request, on_built)
-    for result, tensor in zip(results, tensors):
-        result.set_shape(tensor.shape)
-    return results
+        return express.reduce(kind, name, tensors, op, make_request, reduction, on_built)
+    inputs = [_owned(tensor) if i in ours else tensor for i, tensor in enumerate(tensors)]
+    dtypes = [tensor.dtype.base_dtype for tensor in tensors]
+    return bridge.collective(kind, name, inputs, dtypes, make_request, on_built)

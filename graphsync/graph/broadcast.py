@@ -12,6 +12,7 @@ from graphsync.graph import bridge, variables
 from graphsync.graph.allgather import pickled
 from graphsync.graph.allreduce import allreduce
 from graphsync.graph.operands import Operands, with_gradient
+from graphsync.ops.lowering import gpu
 from graphsync.options import check_whole
 from graphsync.tf_compat import Operation, Tensor, Variable, tf
 from graphsync.transport.exchange import Broadcast, Exchange
@@ -38,8 +39,20 @@ def broadcast(value: Any, root: int = 0, *, name: str | None = None) -> Any:
     if not operands.are_tensors:
         return operands.like_given(bridge.call_now(make(values), "broadcast", name))
 
+    def on_gpu(given: Sequence[Tensor]) -> list[Tensor]:
+        return gpu.collective(
+            *("broadcast", name, f"broadcast from root {root}", given),
+            lambda communicator, buffers: communicator.broadcast(buffers, root),
+            make,
+        )
+
+    def on_host(given: Sequence[Tensor]) -> list[Tensor]:
+        return bridge.collective(
+            "broadcast", name, given, [t.dtype.base_dtype for t in given], make
+        )
+
     def forward() -> list[Tensor]:
-        results = bridge.collective("broadcast", name, values, operands.dtypes, make)
+        results = gpu.divide(values, on_gpu, on_host)
         for result, given in zip(results, values):
             result.set_shape(given.shape)
         return results

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, Sequence
 
-from graphsync import job
+from graphsync import job, tf_compat
 from graphsync.graph import express, variables
 from graphsync.graph.allreduce import reduce_tensors
 from graphsync.graph.pacing import Pace
@@ -16,6 +16,8 @@ BUCKET_BYTES = 8 << 20
 # In the lane a bucket costs little, and a small one stays in cache until it has been applied.
 # Where workers share cores there is less cache for each, and one that waits wastes no core.
 _LANE_BUCKET_BYTES, _CROWDED_BUCKET_BYTES = 4 << 20, 1 << 20
+# NCCL needs larger ones to fill its links.
+GPU_BUCKET_BYTES = 16 << 20
 # Below this, joining tensors in the graph costs less than handing each one to Python.
 FUSE_BYTES = 64 << 10
 
@@ -36,7 +38,8 @@ def reduce_dense(
             small = tensor.shape.is_fully_defined() and variables.size_of(tensor) < fuse_bytes
             groups.setdefault(tensor.dtype.name if small else index, []).append(index)
         members = [[tensors[index] for index in group] for group in groups.values()]
-        sent = [join(like) for like in members]
+        with tf_compat.placed_on(job.current().cpu_device):
+            sent = [join(like) for like in members]
         with pace.next_bucket(sent) as on_built:
             paced = on_built if len(planned) > 1 else None
             reduced = reduce_tensors("gradients", name, sent, op, reduction, paced)
@@ -45,6 +48,17 @@ def reduce_dense(
                 results[index] = result
     pace.hold_back()
     return results
+
+
+def reduce_on_gpu(
+    tensors: Sequence[Tensor], op: str, name: str | None, reduction: Reduction
+) -> list[Tensor]:
+    """The transport fuses each bucket, and nothing holds the backward pass back."""
+    results: dict[int, Tensor] = {}
+    for bucket in buckets(tensors, GPU_BUCKET_BYTES):
+        given = [tensors[index] for index in bucket]
+        results.update(zip(bucket, reduce_tensors("gradients", name, given, op, reduction)))
+    return [results[index] for index in range(len(tensors))]
 
 
 def buckets(tensors: Sequence[Tensor], limit: int) -> list[list[int]]:

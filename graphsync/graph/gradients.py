@@ -7,9 +7,10 @@ from typing import Any, Iterable, NamedTuple, Sequence
 import numpy as np
 
 from graphsync import job, tf_compat
-from graphsync.graph import bridge, dense, nccl, provenance, sparse, variables
+from graphsync.graph import bridge, dense, provenance, sparse, variables
 from graphsync.graph.allreduce import check_dtype, request_maker
 from graphsync.graph.state import state_of
+from graphsync.ops.lowering import gpu
 from graphsync.options import check_choice
 from graphsync.tf_compat import Tensor, Variable, tf
 
@@ -174,7 +175,8 @@ def _to_dense(gradient: Any, owner: Variable) -> Any:
         )
     tensor = tf.convert_to_tensor(gradient)
     if known and not tensor.shape.is_fully_defined():
-        tensor = tf.ensure_shape(tensor, owner.shape)  # Fusing and bucketing need the size.
+        with tf_compat.placed_on(_device_of(tensor)):
+            tensor = tf.ensure_shape(tensor, owner.shape)  # Fusing and bucketing need the size.
     return tensor
 
 
@@ -200,7 +202,7 @@ def _over_workers(
         return dense.reduce_dense(tensors, recipe.op, recipe.name, reduction)
 
     def on_devices(tensors: Sequence[Tensor]) -> list[Tensor]:
-        return nccl.reduce_on_devices(tensors, recipe.op, recipe.name, annotate)
+        return dense.reduce_on_gpu(tensors, recipe.op, recipe.name, reduction)
 
     def as_rows(slices: Sequence[tf.IndexedSlices]) -> list[tf.IndexedSlices]:
         with tf_compat.placed_on(job.current().cpu_device):
@@ -211,14 +213,19 @@ def _over_workers(
         if isinstance(gradient, tf.IndexedSlices):
             ways[as_rows][index] = gradient
         elif gradient is not None:
-            sent = tf.cast(gradient, recipe.wire_dtype(gradient.dtype))
-            ways[on_devices if nccl.takes(sent) else through_host][index] = sent
+            with tf_compat.placed_on(_device_of(gradient)):
+                sent = tf.cast(gradient, recipe.wire_dtype(gradient.dtype))
+            ways[on_devices if gpu.takes(sent) else through_host][index] = sent
     results = list(gradients)
     for way, given in ways.items():
         for index, result in zip(given, way(list(given.values())) if given else ()):
             dtype = gradients[index].dtype.base_dtype
             results[index] = result if way is as_rows else tf.cast(result, dtype)
     return results
+
+
+def _device_of(gradient: Tensor) -> str:
+    return "" if tf.executing_eagerly() else gradient.device or job.current().device
 
 
 def _describe(gradient: Any) -> str:

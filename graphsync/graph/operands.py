@@ -43,10 +43,6 @@ class Operands:
         else:
             self.values = [_native(bridge.as_array(item)) for item in self._given]
 
-    @property
-    def dtypes(self) -> list[Any]:
-        return [value.dtype.base_dtype for value in self.values]
-
     def like_given(self, results: Sequence[Any]) -> Any:
         shaped = [_like(result, given) for result, given in zip(results, self._given)]
         return shaped if self._many else shaped[0]

@@ -87,14 +87,8 @@ def keep_local_ops_here(graph: Graph) -> None:
     for op in graph.get_operations():
         spec = tf.DeviceSpec.from_string(op.device)
         holds_state = op.type in _VARIABLES or op.type in ("PyFunc", "If", "Timestamp")
-        if spec.job is None and (
-            spec.task == 0
-            or (
-                member.spans_tasks
-                and holds_state
-                and op.colocation_groups() == [b"loc:@" + op.name.encode()]
-            )
-        ):
+        is_free = op.colocation_groups() == [b"loc:@" + op.name.encode()]
+        if spec.job is None and (spec.task == 0 or (holds_state and is_free)):
             tf_compat.set_device(op, spec.make_merged_spec(here).to_string())
 
 

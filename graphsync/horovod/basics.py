@@ -9,10 +9,10 @@ from typing import Any
 
 import graphsync as gs
 from graphsync import is_initialized, job, local_rank, local_size, rank, shutdown, size
-from graphsync.cluster import gpus, launcher, world
+from graphsync.cluster import launcher, world
 from graphsync.horovod.absent import refuse_process_set
-from graphsync.log import logger
 from graphsync.tf_compat import tf
+from graphsync.transport import cuda, libnccl
 
 __all__ = [
     "ccl_built",
@@ -49,13 +49,7 @@ def init(comm: Any = None, process_sets: Any = None) -> None:
         if isinstance(comm, (list, tuple)):
             everyone = world.start_mpi().COMM_WORLD
             comm = everyone.Create_group(everyone.Get_group().Incl(comm)) if comm else None
-        # These scripts make Sessions of their own, in which NCCL cannot run.
-        gs.init(0, backend="host", comm=comm)
-        if size() > 1 and rank() == 0 and gpus.visible():
-            logger.warning(
-                "graphsync: the Horovod stand-in reduces gradients through the host. For NCCL, "
-                "use graphsync.init, graphsync.DistributedOptimizer and graphsync.Session."
-            )
+        gs.init(0, comm=comm)
         if job.current().is_alone and "mpi4py" in sys.modules:
             _mpi()  # The script may have left it to us to start MPI.
     elif _places:
@@ -100,8 +94,17 @@ def cuda_built() -> bool:
     return bool(tf.test.is_built_with_cuda())
 
 
+def nccl_built() -> int:
+    """The NCCL that can be loaded, as its NCCL_VERSION_CODE, or 0."""
+    try:
+        major, minor, patch = libnccl.version()
+    except cuda.GpuError:
+        return 0
+    return major * (10000 if (major, minor) >= (2, 9) else 1000) + minor * 100 + patch
+
+
 def _not_built() -> bool:
     return False
 
 
-gloo_enabled = gloo_built = nccl_built = ddl_built = ccl_built = rocm_built = _not_built
+gloo_enabled = gloo_built = ddl_built = ccl_built = rocm_built = _not_built

@@ -16,6 +16,8 @@ class Session(tf.Session):
     Its `run` raises graphsync's own errors, which are TensorFlow's errors too.
     """
 
+    _session = None  # TensorFlow's destructor reads it, even if our constructor has raised.
+
     def __init__(self, config: tf.ConfigProto | None = None, graph: Graph | None = None) -> None:
         self._job = job.current()
         if graph is None and tf.executing_eagerly():
@@ -23,13 +25,13 @@ class Session(tf.Session):
                 "a Session needs a graph: call tf.compat.v1.disable_v2_behavior() first, "
                 "or build under `with tf.Graph().as_default():`"
             )
-        config = job.session_config(config)
-        if self._job.sessions_use_server:
+        config = job.config_for(config, graph or tf.get_default_graph())
+        if self._job.spans_tasks:
             placement.keep_local_ops_here(graph or tf.get_default_graph())
         super().__init__(job.target(), graph, config)
 
     def run(self, *args: Any, **kwargs: Any) -> Any:
-        if self._job.sessions_use_server:
+        if self._job.spans_tasks:
             self._job.check()  # On a dead ps, TensorFlow might wait for ever.
         try:
             return super().run(*args, **kwargs)
@@ -42,7 +44,7 @@ class Session(tf.Session):
     def close(self) -> None:
         if not hasattr(self, "_closed"):
             return  # The constructor raised.
-        if self._job.failure is not None and self._job.sessions_use_server:
+        if self._job.failure is not None and self._job.spans_tasks:
             keep_for_ever(self)
         else:
             super().close()

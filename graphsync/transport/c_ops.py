@@ -26,26 +26,55 @@ _OPS = ("post", "attend", "collect", "count")
 _TRIAL_SECS = 120
 
 
-def call(name: str, inputs: Sequence[Tensor], dtypes: Sequence[tf.DType]) -> list[Tensor]:
-    """Grappler inlines the call only if some op has a control dependency on it, and no other."""
+def call(
+    name: str, inputs: Sequence[Tensor], dtypes: Sequence[tf.DType], outputs: int | None = None
+) -> list[Tensor]:
+    """The kernel's first `outputs` results, or all.
+
+    Grappler inlines the call only if some op has a control dependency on it, and no other.
+    """
     given = tuple(tensor.dtype.base_dtype for tensor in inputs)
-    results = _function(name, given, tuple(dtypes))(*inputs, name=name)
-    return list(results) if len(dtypes) > 1 else [results]
+    results = _function(name, given, tuple(dtypes), outputs)(*inputs, name=name)
+    return list(results) if len(dtypes[:outputs]) > 1 else [results]
 
 
 @functools.lru_cache(maxsize=None)
-def _function(name: str, given: tuple[tf.DType, ...], returned: tuple[tf.DType, ...]) -> Any:
+def _function(
+    name: str, given: tuple[tf.DType, ...], returned: tuple[tf.DType, ...], outputs: int | None
+) -> Any:
     label = "graphsync_" + name
 
     def body(*inputs: Tensor) -> list[Tensor]:
         with tf_compat.kernel_label("PyFunc", label):
-            return tf.raw_ops.PyFunc(input=inputs, token=label, Tout=returned)
+            results = tf.raw_ops.PyFunc(input=inputs, token=label, Tout=returned)
+        tf_compat.keep_int32_on_host(results[0].op)
+        return results[:outputs]
 
     body.__name__ = label
     with tf.Graph().as_default():  # A function keeps the device scope that it is defined under.
         function = tf_compat.defun(*given)(body)
         function.add_to_graph(tf.get_default_graph())  # Defines it now.
     return function
+
+
+def register(name: str, device_type: str, compute: Any) -> None:
+    api, label = tf_compat.c_api(), "graphsync_" + name
+
+    def function(name: str, result: Any, *arguments: Any) -> Any:
+        return ctypes.CFUNCTYPE(result, *arguments)(("TF_" + name, api))
+
+    new_builder = function("NewKernelBuilder", c_void_p, c_char_p, c_char_p, *[c_void_p] * 3)
+    builder = new_builder(
+        b"PyFunc", device_type.encode(), None, ctypes.cast(compute, c_void_p), None
+    )
+    tf_compat.label_kernel_builder(builder, label)
+    status = function("NewStatus", c_void_p)()
+    function("RegisterKernelBuilder", None, c_char_p, c_void_p, c_void_p)(
+        label.encode(), builder, status
+    )
+    function("DeleteStatus", None, c_void_p)(status)
+    if not tf_compat.has_kernel("PyFunc", device_type, label):
+        raise RuntimeError("it did not take the kernels")
 
 
 @functools.lru_cache(maxsize=None)
@@ -67,25 +96,10 @@ def obstacle(library: Any) -> str | None:
 
 
 def _register(library: Any) -> None:
-    api = tf_compat.c_api()
-
-    def function(name: str, result: Any, *arguments: Any) -> Any:
-        return ctypes.CFUNCTYPE(result, *arguments)(("TF_" + name, api))
-
-    table = [ctypes.cast(getattr(api, "TF_" + name), c_void_p) for name in _API]
+    table = [ctypes.cast(getattr(tf_compat.c_api(), "TF_" + name), c_void_p) for name in _API]
     library.graphsync_bind((c_void_p * len(table))(*table))
-    new_builder = function("NewKernelBuilder", c_void_p, c_char_p, c_char_p, *[c_void_p] * 3)
-    register = function("RegisterKernelBuilder", None, c_char_p, c_void_p, c_void_p)
-    status = function("NewStatus", c_void_p)()
-    labels = ["graphsync_" + name for name in _OPS]
-    for name, label in zip(_OPS, labels):
-        compute = ctypes.cast(getattr(library, "graphsync_op_" + name), c_void_p)
-        builder = new_builder(b"PyFunc", b"CPU", None, compute, None)
-        tf_compat.label_kernel_builder(builder, label)
-        register(label.encode(), builder, status)
-    function("DeleteStatus", None, c_void_p)(status)
-    if not set(labels) <= tf_compat.kernel_labels("PyFunc"):
-        raise RuntimeError("it did not take the kernels")
+    for name in _OPS:
+        register(name, "CPU", getattr(library, "graphsync_op_" + name))
 
 
 def trial() -> None:

@@ -79,6 +79,9 @@ class Engine:
         """Stays with a posted request only as long as it looks about to complete."""
         if request.done:
             return
+        if not request.waits_inline:
+            self._work.set()
+            return self.transport.wake()
         self._last_submit = time.monotonic()
         driving = self._driving.acquire(self.size == 1)
         if not driving and self._serving:
@@ -124,6 +127,16 @@ class Engine:
                 self._lane.close()
             self._work.set()
             self.transport.wake()
+
+    def check_peers(self) -> None:
+        """Raises if the job has failed. For a wait that goes on outside the engine."""
+        if self.failure is None and self._driving.acquire(blocking=False):
+            try:
+                self._raise_if_a_peer_has_failed()
+            finally:
+                self._driving.release()
+        if self.failure is not None and not isinstance(self.failure, errors.PeerFinishedError):
+            raise self.failure.again()
 
     def leave(self, error: errors.RunError | None = None) -> None:
         """Tells the peers that this worker has finished, or failed with `error`."""
@@ -318,9 +331,7 @@ class Engine:
         """Raises if waiting any longer is pointless, and speaks up if it has been long."""
         if self.failure is not None and transferring:
             raise self.failure.again()
-        for _, _, reason in self._read_notices():
-            if reason is not None:
-                raise errors.PeerFailedError(reason.decode(errors="ignore"))
+        self._raise_if_a_peer_has_failed()
         finished = self._finished_peers()
         if finished:
             raise errors.PeerFinishedError(reports.finished(finished))
@@ -340,6 +351,11 @@ class Engine:
             if time.monotonic() - self._last_news > self._deadlock_secs:
                 rows = [row for rows in self._table.values() for row in rows]
                 self._stuck = all(any(row[rank] for row in rows) for rank in range(self.size))
+
+    def _raise_if_a_peer_has_failed(self) -> None:
+        for _, _, reason in self._read_notices():
+            if reason is not None:
+                raise errors.PeerFailedError(reason.decode(errors="ignore"))
 
     def _watch_lane(self, is_new: bool) -> None:
         """As `_watch`, for a thread in the middle of one of the lane's sums."""

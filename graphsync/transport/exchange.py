@@ -96,7 +96,7 @@ class Broadcast(Exchange):
 
 
 class Gather(Exchange):
-    """Its result is the joined arrays, and then a table of the rows that each worker gave.
+    """Its result is the joined arrays.
 
     Arrays shorter than `fuse_bytes` travel together. The others go straight to their places.
     """
@@ -110,10 +110,7 @@ class Gather(Exchange):
     def execute(self, transport: Transport, notes: Sequence[Any]) -> list[np.ndarray]:
         given = [_unpack(packed, self._values) for packed in super().execute(transport, notes)]
         rows = [[part if isinstance(part, int) else len(part) for part in parts] for parts in given]
-        joined = [
-            _join(transport, *column) for column in zip(self._values, zip(*given), zip(*rows))
-        ]
-        return [*joined, np.array(rows, np.int64)]
+        return [_join(transport, *column) for column in zip(self._values, zip(*given), zip(*rows))]
 
 
 def _join(

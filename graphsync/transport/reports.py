@@ -14,6 +14,7 @@ UPDATES = "updates applied"
 _MOST_SUBJECTS = 5
 _ADVICE = {
     "operation": "Every worker must call the same collectives, with the same arguments.",
+    "device": "Every worker must place the tensor alike: all on the CPU, or none.",
     "name": "Immediate calls pair in the order in which each worker makes them.",
     "value": (
         "Every worker must pass the same shape and dtype. "

@@ -57,6 +57,7 @@ class Request(abc.ABC):
     updates: int | None = None  # For gradients: how often earlier results were applied.
     signature: Any  # Equal on two workers if `terms` is.
 
+    waits_inline = True  # The thread that submits it may stay with it for a moment.
     in_a_crowd = False  # Many others are likely to share its round.
     asked = 0.0  # When it was submitted.
     result: Any = None

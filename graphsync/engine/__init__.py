@@ -1,0 +1,1 @@
+"""Who has asked for what: agreement, launch order, deadlines and diagnoses."""

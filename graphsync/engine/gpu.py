@@ -1,0 +1,225 @@
+"""Runs agreed requests whose buffers are on GPUs: through NCCL, or else through the host.
+
+A script may choose its card at any time before its first step. So each request tells which card it
+is on, and all workers draw the same conclusion from that.
+"""
+
+from __future__ import annotations
+
+import threading
+import time
+from typing import Any, Callable, Sequence
+
+import numpy as np
+
+from graphsync import errors
+from graphsync.cluster import gpus
+from graphsync.log import Patience, logger
+from graphsync.tf_compat import tf
+from graphsync.transport import cuda, exchange, libnccl, nccl
+from graphsync.transport.base import Transport
+from graphsync.transport.engine import Engine
+from graphsync.transport.request import Request, Terms, digest
+
+_WATCH_SECS = 0.1
+_LAUNCHED = object()
+
+
+class BackendError(errors.RunError, errors.SetupError, tf.errors.UnknownError):
+    """A SetupError that only the first step can show."""
+
+
+def refusal(obstacle: str) -> str:
+    return f'backend="nccl" cannot run: {obstacle.rstrip(".")}. Or use backend="auto".'
+
+
+class Buffers:
+    """One op's inputs, and room for its results, as arrays whose memory is on `gpu`.
+
+    They must not be read on the host unless `gpu` is None. They live as long as this object.
+    """
+
+    gpu: cuda.Gpu | None
+    ready: cuda.Event | None
+    sources: list[np.ndarray]
+    results: list[np.ndarray]
+
+
+class GpuRequest(Request):
+    """It ends when the GPU has, long after the engine has moved on."""
+
+    waits_inline = False  # The thread that would wait has the backward pass to launch.
+
+    def __init__(
+        self,
+        router: GpuRouter,
+        terms: Terms,
+        buffers: Buffers,
+        through_nccl: Callable[[nccl.Communicator, Sequence[nccl.Buffer]], None],
+        through_host: Callable[[Sequence[np.ndarray]], Request],
+    ) -> None:
+        super().__init__()
+        self._router, self._terms, self._buffers = router, terms, buffers
+        self._through_nccl, self._through_host = through_nccl, through_host
+        self.signature = digest(terms)
+
+    def terms(self) -> Terms:
+        return self._terms
+
+    def note(self, room: int) -> str | None:
+        return None if self._buffers.gpu is None else self._buffers.gpu.uuid
+
+    def execute(self, transport: Transport, notes: Sequence[Any]) -> Any:
+        buffers, enqueue = self._buffers, self._through_nccl
+        del self._buffers
+        communicator = self._router.choose(buffers.gpu, tuple(notes))
+        if communicator is None:
+            return self._stage(transport, buffers)
+
+        def launch(_: Any) -> None:
+            pairs = zip(buffers.sources, buffers.results)
+            given = [
+                nccl.Buffer(a.ctypes.data, b.ctypes.data, a.nbytes, a.dtype.name) for a, b in pairs
+            ]
+            enqueue(communicator, given)
+
+        communicator.submit(nccl.Launch(launch, buffers.ready, self._on_done))
+        return _LAUNCHED
+
+    def finish(self, result: Any = None, error: errors.RunError | None = None) -> None:
+        if result is not _LAUNCHED:
+            super().finish([], error)
+
+    def _on_done(self, error: Exception | None) -> None:
+        self.finish(error=None if error is None else self._router.fail(error, self.label))
+
+    def _stage(self, transport: Transport, buffers: Buffers) -> None:
+        gpu, values = buffers.gpu, buffers.sources
+        if gpu is not None:
+            values = [np.empty(source.shape, source.dtype) for source in buffers.sources]
+            with gpu.current():
+                gpu.wait_for(buffers.ready)
+                for value, source in zip(values, buffers.sources):
+                    gpu.download(value, source.ctypes.data)
+        request = self._through_host(values)
+        notes = exchange.share_object(transport, request.note(0))
+        (results,) = request.execute_all(transport, [(request, notes)])
+        for target, result in zip(buffers.results, results):
+            if gpu is None:
+                target[...] = result
+            else:
+                with gpu.current():
+                    gpu.upload(target.ctypes.data, np.ascontiguousarray(result))
+
+
+class GpuRouter:
+    """Owns the NCCL communicators, and watches them: a stuck launch notices nothing by itself."""
+
+    def __init__(
+        self,
+        engine: Engine,
+        version: tuple[int, ...],
+        is_required: bool,
+        obstacle: str | None,
+        timeout_secs: float | None,
+        stall_secs: float | None,
+    ) -> None:
+        """`version` is the oldest NCCL among the workers, and `obstacle` the one to expect."""
+        self.version, self.obstacle = version, obstacle
+        self._engine, self._is_required = engine, is_required
+        self._timeout_secs, self._stall_secs = timeout_secs, stall_secs
+        self._ways: dict[tuple[Any, ...], nccl.Communicator | str] = {}  # By the workers' cards.
+        self._communicators: list[nccl.Communicator] = []
+        self._has_warned = engine.rank != 0
+        self._closed = threading.Event()
+
+    def choose(self, gpu: cuda.Gpu | None, cards: tuple[Any, ...]) -> nccl.Communicator | None:
+        """All workers call it together, with the same cards."""
+        if self._communicators and not any(cards):
+            return None  # This Session has no GPU, though others have.
+        if cards not in self._ways:
+            obstacle = gpus.sharing(cards)
+            if None in cards:
+                obstacle = (
+                    f"the Session of worker {cards.index(None)} has no GPU. Let it have one "
+                    '(`graphsync doctor` checks that TensorFlow can), or pass backend="host"'
+                )
+            self._ways[cards] = obstacle or self._connect(gpu)  # type: ignore[arg-type]
+        way = self._ways[cards]
+        self.obstacle = way if isinstance(way, str) else None
+        if not isinstance(way, str):
+            return way
+        if self._is_required:
+            raise BackendError(refusal(way))
+        if not self._has_warned:
+            self._has_warned = True
+            warn_of_host(way)
+        return None
+
+    def fail(self, cause: Exception, label: str) -> errors.RunError:
+        error = cause
+        if not isinstance(error, errors.RunError):
+            error = errors.PeerFailedError(
+                f"NCCL failed on worker {self._engine.rank} in {label}: {cause}"
+            )
+        self._engine.fail(error)
+        return error
+
+    def close(self, error: errors.RunError | None) -> None:
+        self._closed.set()
+        for communicator in self._communicators:
+            communicator.close(error)
+
+    def _connect(self, gpu: cuda.Gpu) -> nccl.Communicator | str:
+        """The communicator, or why there is none."""
+        transport = self._engine.transport
+        identifier: bytes | str = ""
+        try:
+            with gpu.current():
+                identifier = libnccl.unique_id() if transport.rank == 0 else ""
+        except cuda.GpuError as error:
+            identifier = str(error)
+        identifier = exchange.share_object(transport, identifier)[0]
+        if isinstance(identifier, str):
+            return identifier
+        communicator = nccl.Communicator(gpu, transport.rank, transport.size, identifier)
+        patience = Patience(self._timeout_secs)
+        while True:  # One that has failed leaves the others waiting inside NCCL.
+            is_connected = communicator.connected.wait(_WATCH_SECS)
+            mine = is_connected, communicator.failure and str(communicator.failure)
+            connected, failures = zip(*exchange.share_object(transport, mine))
+            for rank, failure in enumerate(failures):
+                if failure:
+                    communicator.close(cuda.GpuError(failure))
+                    return f"on worker {rank}, {failure}"
+            if all(connected):
+                break
+            patience.check(
+                "NCCL to connect the workers (NCCL_DEBUG=INFO shows how it tries)".__str__
+            )
+        self._communicators.append(communicator)
+        threading.Thread(
+            target=self._watch, args=(communicator,), name="graphsync-nccl-watch", daemon=True
+        ).start()
+        return communicator
+
+    def _watch(self, communicator: nccl.Communicator) -> None:
+        while not self._closed.is_set() and communicator.failure is None:
+            time.sleep(_WATCH_SECS)
+            try:
+                stalled_secs = communicator.stalled_secs()
+                if stalled_secs > _WATCH_SECS:
+                    self._engine.check_peers()
+                if self._stall_secs is not None and stalled_secs > self._stall_secs:
+                    raise errors.WaitTimeoutError(
+                        f"every worker has agreed to an NCCL launch, and on worker "
+                        f"{self._engine.rank} it has not completed in {self._stall_secs:g} s. A "
+                        "worker is frozen, or a GPU or a link has failed. If a wait this long is "
+                        "normal, raise init(deadlock_secs=...)."
+                    )
+            except (cuda.GpuError, errors.RunError) as error:
+                communicator.close(error)
+
+
+def warn_of_host(obstacle: str) -> None:
+    logger.warning("graphsync: GPU tensors go through the host and not NCCL: %s", obstacle)

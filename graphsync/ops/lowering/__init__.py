@@ -1,0 +1,1 @@
+"""Turns the call of a collective into graph nodes."""

@@ -1,0 +1,199 @@
+"""NCCL and the choice of cards, on the simulated GPUs of gpu_rig/."""
+
+import ctypes
+import ctypes.util
+import functools
+import importlib.util
+import os
+import re
+import shutil
+import tempfile
+import unittest
+from pathlib import Path
+
+import ray_test
+import support
+import tensorflow.compat.v1 as tf
+from absl.testing import parameterized
+
+from graphsync import testing
+from graphsync.cluster import gpus
+from graphsync.transport import cuda, libnccl
+
+RIG = support.ROOT / "tests" / "gpu_rig"
+SCENARIOS = support.PROGRAMS / "gpu_scenarios.py"
+NAMES = re.findall(r"@case\ndef (\w+)", SCENARIOS.read_text())
+HEADERS = Path(tf.sysconfig.get_include())
+needs_cuda_build = unittest.skipUnless(
+    tf.sysconfig.get_build_info().get("cuda_version", "").startswith("12")
+    if hasattr(tf.sysconfig, "get_build_info")
+    else False,
+    "the simulated GPUs need a TensorFlow that is built for CUDA 12",
+)
+
+
+@functools.lru_cache(maxsize=None)
+def built_rig():
+    folder = tempfile.TemporaryDirectory()
+    support.run([RIG / "build.sh", folder.name]).succeeded()
+    return folder
+
+
+class RigCase(support.TestCase):
+    def environment(self, nccl=True, **more):
+        folder, self.log = built_rig().name, Path(self.create_tempfile())
+        return {
+            "LD_LIBRARY_PATH": f"{folder}:{folder}/nccl" if nccl else folder,
+            "MOCK_GPU_LOG": str(self.log),
+            "PYTHONPATH": os.pathsep.join(map(str, [support.ROOT, RIG.parent, support.PROGRAMS])),
+            **more,
+        }
+
+
+@needs_cuda_build
+class TensorFlowTest(RigCase):
+    def test_collectives(self):
+        env = self.environment(MOCK_GPU_CARDS="4")
+        program = support.python(support.PROGRAMS / "gpu_cases.py")
+        self.assertRegex(support.run(program, 400, env=env).succeeded(), r"Ran \d\d tests.*\s+OK\n")
+
+    def test_scenarios_under_tf_config(self):
+        output = support.run(support.python(SCENARIOS), 400, env=self.environment()).succeeded()
+        for name in set(NAMES) - {"no_libnccl"}:
+            second = "-9" if name.endswith("_peer") else "0"
+            self.assertIn(f"HELD {name}\nENDED {name} 0 {second}\n", output)
+
+    def test_without_nccl(self):
+        if importlib.util.find_spec("nvidia") or ctypes.util.find_library("nccl"):
+            self.skipTest("this machine has an NCCL of its own")
+        command = support.mpirun(2, SCENARIOS, "no_libnccl")
+        self.assertIn("HELD", support.run(command, env=self.environment(nccl=False)).succeeded())
+
+    @parameterized.parameters("first_steps", "late_visible_devices", "horovod_gpu")
+    @support.slow
+    def test_scenarios_under_mpi(self, name):
+        command = support.mpirun(2, SCENARIOS, name)
+        self.assertIn("HELD", support.run(command, env=self.environment()).succeeded())
+
+    def test_the_example(self):
+        command = support.mpirun(2, support.ROOT / "examples" / "train.py", "--steps=30")
+        output = support.run(command, env=self.environment()).succeeded()
+        self.assertRegex(output, "(?s)gradients by nccl.*test accuracy")
+        self.assertEqual(self.log.read_text().count("ncclAllReduce count=669706"), 2 * 30)
+
+    @unittest.skipUnless(importlib.util.find_spec("ray"), "needs Ray")
+    @support.slow
+    def test_ray(self):
+        output = ray_test.run_offline(self, support.PROGRAMS / "gpu_actors.py", self.environment())
+        self.assertIn("trained by nccl nccl", output)
+
+    @support.slow
+    def test_the_doctor(self):
+        command = support.python("-m", "graphsync", "doctor")
+        output = support.run(command, 300, env=self.environment()).succeeded()
+        self.assertRegex(output, r"ok +GPUs +2, driver 555.42.06\nok +NCCL +2.30.7")
+        self.assertRegex(output, "nccl job +2 workers, right sum")
+        self.assertRegex(output, "worker 1: Mock card 1, .*events")
+
+    @support.slow
+    def test_the_benchmark(self):
+        words = ["--gpu", "--ranks", 2, "--repeats", 1, "--workloads", "4 x 256"]
+        command = support.python(support.ROOT / "benchmarks" / "allreduce.py", *words)
+        output = support.run(command, 300, env=self.environment(MOCK_GPU_DELAY_US="0")).succeeded()
+        self.assertRegex(output, r"\| graphsync \| \d")
+        self.assertIn("ncclAllReduce count=1024", self.log.read_text())
+
+
+class TransportTest(RigCase):
+    def test_its_check_needs_no_tensorflow_and_finds_the_pip_package(self):
+        site = Path(self.create_tempdir())
+        shutil.copytree(Path(built_rig().name, "nccl"), site / "nvidia" / "nccl" / "lib")
+        (site / "tensorflow.py").write_text("raise ImportError")
+        env = self.environment(nccl=False, PYTHONPATH=str(site), MOCK_GPU_CARDS="3")
+        command = support.python("-m", "graphsync.transport.nccl_check")
+        self.assertEqual(support.run(command, env=env).succeeded().count("\nok "), 9)
+
+    def test_its_check_fails_without_the_stream_wait(self):
+        text = "import graphsync.transport.nccl_check as c; c.cuda.Gpu.wait_for = print; c.main()"
+        output = support.run(support.python("-c", text), env=self.environment()).succeeded()
+        self.assertIn("FAIL", output)
+
+    @support.slow
+    def test_the_rig_notices_mistakes(self):
+        support.run(support.python(RIG / "check_mocks.py"), env=self.environment()).succeeded()
+
+    def test_visible_cards(self):
+        cards = ["GPU-aa", "GPU-ab", "GPU-c"]
+        for setting, visible in [
+            (None, cards),
+            ("", []),
+            ("-1", []),
+            ("2, 0", ["GPU-c", "GPU-aa"]),
+            ("1,7,0", ["GPU-ab"]),
+            ("GPU-ab,GPU-a", ["GPU-ab"]),
+            ("MIG-1", None),
+        ]:
+            self.assertEqual(gpus._visible(cards, setting), visible, setting)
+
+
+DESCRIBE = """
+#include <cstdio>
+#include <type_traits>
+#define __CUDA_FP16_H__  // nccl.h uses nothing of these, and they need CUDA's compiler.
+#define __CUDA_BF16_H__
+#define __CUDA_FP8_H__
+#include <cuda.h>
+#include <nccl.h>
+#include <nvml.h>
+#undef cuDeviceGetUuid
+template <class T> void describe() {
+  if constexpr (!std::is_pointer_v<T>) printf(" %zu", sizeof(T));
+  else if constexpr (std::is_scalar_v<std::remove_pointer_t<T>>) printf(" *%zu", sizeof(*T()));
+  else printf(" *");
+}
+template <class R, class... A> void show(const char *name, R (**)(A...)) {
+  printf("%s", name), (describe<A>(), ...), puts("");
+}
+"""
+
+
+def pattern(kind):
+    """A void pointer may stand for any pointer. A pointer to a scalar must have its size."""
+    if kind is ctypes.c_char_p:
+        return r"\*1"
+    if kind is ctypes.c_void_p or kind is ctypes.POINTER(libnccl.UniqueId):
+        return r"\*\d*"
+    if issubclass(kind, ctypes._Pointer):
+        return rf"\*{ctypes.sizeof(kind._type_)}"
+    return str(ctypes.sizeof(kind))
+
+
+@unittest.skipUnless((HEADERS / "external/cuda_nccl").exists(), "this wheel has no nccl.h")
+class DeclarationsTest(support.TestCase):
+    """Against NVIDIA's own headers, so that the rig and graphsync cannot share a mistake."""
+
+    def test_they_match(self):
+        functions = {**cuda.DECLARATIONS, **libnccl.DECLARATIONS, **gpus.DECLARATIONS}
+        constants = dict(cuda.CONSTANTS)
+        constants.update({f"nccl{name.title()}": n for name, (n, _) in libnccl.TYPES.items()})
+        names = {"mean": "avg"}
+        constants.update({f"nccl{names.get(op, op).title()}": n for op, n in libnccl.OPS.items()})
+        lines = [f'show("{name}", (decltype(&{name}) *)0);' for name in functions]
+        lines += [f'printf("{name} %d\\n", (int){name});' for name in constants]
+        source = self.create_tempfile(
+            "check.cc", "\n".join([DESCRIBE, "int main() {", *lines, "}"])
+        )
+        folders = ["external/cuda_nccl", "external/cuda_nvml", "third_party/gpus/cuda"]
+        flags = [f"-I{HEADERS / folder / 'include'}" for folder in folders]
+        program = source.full_path + ".out"
+        support.run(["c++", "-std=c++17", *flags, source.full_path, "-o", program]).succeeded()
+        found = dict(
+            line.partition(" ")[::2] for line in support.run([program]).output.splitlines()
+        )
+        for name, kinds in functions.items():
+            self.assertRegex(f"({found[name]})", rf"^\({' '.join(map(pattern, kinds))}\)$", name)
+        self.assertEqual({name: int(found[name]) for name in constants}, constants)
+
+
+if __name__ == "__main__":
+    testing.main()
