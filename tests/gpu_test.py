@@ -16,7 +16,7 @@ import support
 import tensorflow.compat.v1 as tf
 from absl.testing import parameterized
 
-from graphsync import testing
+from graphsync import testing, tf_compat
 from graphsync.cluster import gpus
 from graphsync.transport import cuda, libnccl
 
@@ -25,9 +25,7 @@ SCENARIOS = support.PROGRAMS / "gpu_scenarios.py"
 NAMES = re.findall(r"@case\ndef (\w+)", SCENARIOS.read_text())
 HEADERS = Path(tf.sysconfig.get_include())
 needs_cuda_build = unittest.skipUnless(
-    tf.sysconfig.get_build_info().get("cuda_version", "").startswith("12")
-    if hasattr(tf.sysconfig, "get_build_info")
-    else False,
+    tf.test.is_built_with_cuda() and tf_compat.VERSION >= (2, 15),
     "the simulated GPUs need a TensorFlow that is built for CUDA 12",
 )
 
