@@ -13,9 +13,9 @@ HERE = Path(__file__).parent
 VERSION = re.search(r'__version__ = "(.+)"', (HERE / "graphsync/__init__.py").read_text()).group(1)
 
 KERNEL = Extension(
-    "graphsync.transport.libgraphsync",
-    [f"graphsync/transport/c/{name}.c" for name in ("sum", "door", "lane", "ops")],
-    depends=["graphsync/transport/c/graphsync.h"],
+    "graphsync.native.libgraphsync",
+    [f"graphsync/native/c/{name}.c" for name in ("sum", "rendezvous", "path", "ops")],
+    depends=["graphsync/native/c/graphsync.h"],
     libraries=["m", "pthread"],
     # Fusing a multiply with an add would change the bits from one kind of processor to another.
     extra_compile_args=["-std=c11", "-O3", "-ffp-contract=off"],
@@ -54,7 +54,7 @@ setup(
     long_description=(HERE / "README.md").read_text(encoding="utf-8"),
     long_description_content_type="text/markdown",
     packages=find_packages(include=["graphsync", "graphsync.*"]),
-    package_data={"graphsync": ["py.typed", "transport/c/*.h", "horovod/stand_in/horovod/*.py"]},
+    package_data={"graphsync": ["py.typed", "native/c/*.h", "horovod/stand_in/horovod/*.py"]},
     ext_modules=[KERNEL] if sys.platform == "linux" else [],
     cmdclass={"build_ext": BuildPlainLibrary},
     python_requires=">=3.7",

@@ -22,7 +22,7 @@ import graphsync as gs
 from graphsync.cluster import host, server
 from graphsync.cluster.addresses import reserve_port
 from graphsync.cluster.layout import Layout
-from graphsync.graph.dense import join, split
+from graphsync.training.buckets import join, split
 
 WORLD = MPI.COMM_WORLD
 _instance_keys = itertools.count(1)

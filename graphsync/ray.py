@@ -6,13 +6,13 @@ import time
 import uuid
 from typing import Any
 
-from graphsync import job
 from graphsync.cluster.addresses import reserve_port
 from graphsync.cluster.layout import Layout
-from graphsync.errors import SetupError
-from graphsync.log import Patience
-from graphsync.options import Options, check_whole
-from graphsync.transport import reports
+from graphsync.engine import reports
+from graphsync.runtime import api
+from graphsync.runtime.options import Options, check_whole
+from graphsync.util.errors import SetupError
+from graphsync.util.log import Patience
 
 __all__ = ["init"]
 
@@ -37,7 +37,7 @@ def init(rank: int, size: int, *, group: str = "default", **init_options: Any) -
         raise TypeError(f"graphsync.ray.init sets {name} itself")
     options = Options(**init_options)
     num_ps = check_whole("num_ps", options.num_ps or 0, 0, size - 1)
-    if job.is_initialized():
+    if api.is_initialized():
         if _joined_with != (rank, size, group, options):
             raise SetupError("this actor is in a job already, and a process joins only one")
         return
@@ -50,7 +50,7 @@ def init(rank: int, size: int, *, group: str = "default", **init_options: Any) -
             for task, (host, port) in zip(layout.tasks, places)
         }
         me = layout.me
-        job.init(
+        api.init(
             cluster=layout.jobs(),
             job_name=me.job,
             task_index=me.number,

@@ -33,7 +33,7 @@ use_stack() {
   fi
   venv=$environments/$1
   export PATH=$venv/bin:$PATH
-  stamp=$( (echo "$root" && cat "$pins" "$root/setup.py" "$root"/graphsync/transport/c/*) | cksum)
+  stamp=$( (echo "$root" && cat "$pins" "$root/setup.py" "$root"/graphsync/native/c/*) | cksum)
   [ "$(cat "$venv/stamp" 2>/dev/null)" = "$stamp" ] && return
 
   echo "Installing the $1 stack in $venv. This takes a few minutes, once." >&2

@@ -14,8 +14,10 @@ import tensorflow.compat.v1 as tf
 from absl.testing import parameterized
 
 import graphsync as gs
-from graphsync import job, log, testing
+from graphsync import testing
+from graphsync.runtime import api
 from graphsync.testing import multiprocess
+from graphsync.util import log
 
 
 class GraphTest(support.TestCase):
@@ -152,7 +154,7 @@ class GraphTest(support.TestCase):
 
     @multiprocess()
     def test_autograph_leaves_our_code_alone(self):
-        engine, callers = job.current().engine, []
+        engine, callers = api.current().engine, []
 
         def spy(message, offer=engine.transport.offer):
             callers.extend(frame.filename for frame in traceback.extract_stack())
@@ -243,7 +245,7 @@ class WaitingTest(support.TestCase):
 
     @multiprocess()
     def test_a_failure_is_never_taken_for_a_finish(self):
-        engine = job.current().engine
+        engine = api.current().engine
         if gs.rank() == 1:
             return engine.leave(gs.PeerFailedError("out of luck"))
         while not engine.transport.notices():

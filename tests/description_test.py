@@ -10,8 +10,9 @@ import tensorflow.compat.v1 as tf
 from absl.testing import parameterized
 
 import graphsync as gs
-from graphsync import job, testing
+from graphsync import testing
 from graphsync.cluster import description
+from graphsync.runtime import api
 
 CLUSTER = {"chief": ["a:1"], "worker": ["b:2", "c:3"], "ps": ["d:4"]}
 CLEAN = json.dumps({"cluster": CLUSTER, "task": {"type": "worker", "index": 1}})
@@ -90,7 +91,7 @@ class DescriptionTest(support.TestCase):
             )
 
     def test_an_evaluator_waits_for_nobody(self):
-        self.addCleanup(job.forget)
+        self.addCleanup(api.forget)
         text = json.dumps({"cluster": CLUSTER, "task": {"type": "evaluator", "index": 0}})
         with mock.patch.dict(os.environ, TF_CONFIG=text):
             self.assertRaisesRegex(gs.SetupError, "num_ps=2, but the cluster lists 1", gs.init, 2)

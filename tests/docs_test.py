@@ -8,7 +8,8 @@ import support
 import tensorflow.compat.v1 as tf
 
 import graphsync as gs
-from graphsync import job, testing
+from graphsync import testing
+from graphsync.runtime import api
 
 PAGES = [support.ROOT / "README.md", *sorted((support.ROOT / "docs").glob("*.md"))]
 
@@ -29,7 +30,7 @@ class DocsTest(support.TestCase):
         self.assertGreater(len(programs), 5)
         for page, text in programs:
             gs.shutdown()
-            job.forget()
+            api.forget()
             tf.reset_default_graph()
             try:
                 exec(compile(text, str(page), "exec"), {})

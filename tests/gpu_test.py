@@ -16,9 +16,10 @@ import support
 import tensorflow.compat.v1 as tf
 from absl.testing import parameterized
 
-from graphsync import testing, tf_compat
+from graphsync import testing
 from graphsync.cluster import gpus
 from graphsync.transport import cuda, libnccl
+from graphsync.util import tf_compat
 
 RIG = support.ROOT / "tests" / "gpu_rig"
 SCENARIOS = support.PROGRAMS / "gpu_scenarios.py"

@@ -14,7 +14,8 @@ import tensorflow.compat.v1 as tf
 
 import graphsync as gs
 import graphsync.horovod as hvd
-from graphsync import job, testing
+from graphsync import testing
+from graphsync.runtime import api
 
 SCRIPT = support.PROGRAMS / "horovod_script.py"
 RECORDED = json.loads((support.ROOT / "tests" / "horovod_results.json").read_text())
@@ -68,7 +69,7 @@ class StandInTest(support.TestCase):
     @testing.multiprocess()
     def test_it_can_start_again_with_fewer_ranks(self):
         gs.shutdown()
-        job.forget()
+        api.forget()
         hvd.init()
         hvd.init()
         rank = hvd.rank()

@@ -96,7 +96,7 @@ class StartingTest(support.TestCase):
             self.skipTest("needs two cores")
         self.addCleanup(os.sched_setaffinity, 0, cpus)
         os.sched_setaffinity(0, [cpus[rank]])
-        with mock.patch("graphsync.log.logger.warning") as warning:
+        with mock.patch("graphsync.util.log.logger.warning") as warning:
             support.rejoin()
         self.assertEqual(
             ["--bind-to none" in c[0][0] for c in warning.call_args_list], [True] * (rank == 0)
@@ -104,8 +104,8 @@ class StartingTest(support.TestCase):
 
     @testing.multiprocess()
     def test_an_untested_tensorflow_gets_one_warning(self):
-        with mock.patch("graphsync.tf_compat.VERSION", (2, 3)):
-            with mock.patch("graphsync.log.logger.warning") as warning:
+        with mock.patch("graphsync.util.tf_compat.VERSION", (2, 3)):
+            with mock.patch("graphsync.util.log.logger.warning") as warning:
                 support.rejoin()
                 gs.init()
         self.assertEqual(

@@ -11,9 +11,9 @@ from absl.testing import parameterized
 
 import graphsync as gs
 from graphsync import testing
-from graphsync.graph import dense
+from graphsync.engine import exchange
 from graphsync.testing import multiprocess
-from graphsync.transport import exchange
+from graphsync.training import buckets
 
 SGD = tf.train.GradientDescentOptimizer
 OPTIMIZERS = {
@@ -46,7 +46,7 @@ class EqualsOneProcessTest(support.TestCase):
 
     @multiprocess()
     def test_many_buckets_on_one_thread(self):
-        with mock.patch.object(dense, "BUCKET_BYTES", 1000):
+        with mock.patch.object(buckets, "BUCKET_BYTES", 1000):
             models.assert_equals_one_process(
                 lambda x, ids, wrap: wrap(SGD(0.1)).minimize(models.perceptron(x, ids)),
                 config=support.threads(1),
@@ -207,7 +207,7 @@ class DisagreementTest(support.TestCase):
             pairs = {"none": [pairs[0], (None, culprit)], "swapped": pairs[::-1]}.get(fault, pairs)
         elif fault == "extra":
             pairs.pop()
-        with mock.patch.object(dense, "BUCKET_BYTES", 1):
+        with mock.patch.object(buckets, "BUCKET_BYTES", 1):
             train = gs.DistributedOptimizer(SGD(1.0)).apply_gradients(pairs)
         with gs.Session() as sess:
             sess.run(tf.global_variables_initializer())

@@ -10,7 +10,7 @@ from absl.testing import parameterized
 
 from graphsync import testing
 
-WHERE = "import graphsync.transport.kernel as k; print(k.__file__, k.find()[1])"
+WHERE = "import graphsync.native.loader as k; print(k.__file__, k.find()[1])"
 
 
 @support.slow

@@ -10,8 +10,9 @@ import tensorflow.compat.v1 as tf
 from absl.testing import parameterized
 
 import graphsync as gs
-from graphsync import testing, tf_compat
+from graphsync import testing
 from graphsync.testing import multiprocess
+from graphsync.util import tf_compat
 
 SGD = tf.train.GradientDescentOptimizer
 

@@ -9,7 +9,7 @@ import tensorflow.compat.v1 as tf
 
 import graphsync as gs
 from graphsync import testing
-from graphsync.graph import weight_channel
+from graphsync.ps import weight_channel
 from graphsync.testing import multiprocess
 
 

@@ -16,9 +16,10 @@ import tensorflow.compat.v1 as tf
 from tensorflow.python.eager import context
 
 import graphsync as gs
-from graphsync import job, testing
+from graphsync import testing
 from graphsync.cluster import addresses
 from graphsync.cluster.mpirun import find_mpirun
+from graphsync.runtime import api
 
 tf.disable_v2_behavior()
 tf.logging.set_verbosity(tf.logging.ERROR)
@@ -56,7 +57,7 @@ def everywhere(**options):
 def rejoin(**options):
     """Starts another job in the same processes."""
     gs.shutdown()
-    job.forget()
+    api.forget()
     tf.reset_default_graph()
     gs.init(**options)
 

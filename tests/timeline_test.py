@@ -10,7 +10,7 @@ from absl.testing import parameterized
 
 import graphsync as gs
 from graphsync import testing
-from graphsync.transport import timeline
+from graphsync.engine import timeline
 
 SCRIPT = """
 import sys, time, numpy, graphsync as gs, tensorflow.compat.v1 as tf

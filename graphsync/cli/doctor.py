@@ -15,12 +15,13 @@ from typing import Iterator, NamedTuple, Sequence
 import numpy as np
 
 import graphsync
-from graphsync import tf_compat
 from graphsync.cli import probe
 from graphsync.cluster import gpus, world
 from graphsync.cluster.mpirun import Mpirun, find_mpirun
-from graphsync.tf_compat import tf
-from graphsync.transport import c_ops, cuda, kernel, libnccl, segment, shm
+from graphsync.native import kernels, loader
+from graphsync.transport import cuda, libnccl, segment, shm
+from graphsync.util import tf_compat
+from graphsync.util.tf_compat import tf
 
 _TIMEOUT_SECS = 180
 # In a process of its own: MPI that fails to start takes the process with it.
@@ -141,10 +142,10 @@ def _shared_memory() -> Finding:
 
 
 def _kernel() -> Finding:
-    library, why = kernel.find()
+    library, why = loader.find()
     if not library:
         return Finding("C kernel", f"NumPy does its work, as {why}")
-    obstacle = c_ops.obstacle(library)
+    obstacle = kernels.obstacle(library)
     way = f"through Python, as {obstacle}" if obstacle else "directly"
     return Finding("C kernel", f"in use: {why}; graphs call it {way}")
 

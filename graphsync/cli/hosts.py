@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 from typing import Dict, Iterable, Optional
 
-from graphsync.errors import SetupError
+from graphsync.util.errors import SetupError
 
 Slots = Dict[str, Optional[int]]
 

@@ -10,7 +10,7 @@ import numpy as np
 
 import graphsync as gs
 from graphsync.ops.lowering import gpu_kernels
-from graphsync.tf_compat import tf
+from graphsync.util.tf_compat import tf
 
 MARK = "graphsync probe: "
 _VALUES = 1 << 21

@@ -16,8 +16,8 @@ from typing import Any
 from graphsync.cli import hosts, task
 from graphsync.cluster import addresses
 from graphsync.cluster.mpirun import Mpirun, find_mpirun
-from graphsync.errors import SetupError
-from graphsync.options import NUM_PS_VARIABLE
+from graphsync.runtime.options import NUM_PS_VARIABLE
+from graphsync.util.errors import SetupError
 
 # These describe this machine or this login, and would mislead a task elsewhere.
 _NOT_FORWARDED = re.compile(

@@ -1,1 +1,1 @@
-"""Who is in the job: discovery, roles, servers, handshakes and liveness."""
+"""Who is in the job: discovery, roles, hosts, GPUs and servers."""

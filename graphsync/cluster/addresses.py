@@ -10,7 +10,7 @@ import socket
 import struct
 from typing import Mapping, NamedTuple, Sequence
 
-from graphsync.errors import SetupError
+from graphsync.util.errors import SetupError
 
 OVERRIDE = "GRAPHSYNC_INTERFACE"
 

@@ -8,8 +8,8 @@ import re
 from typing import Any, Mapping
 
 from graphsync.cluster.layout import Layout, Task, split_address
-from graphsync.errors import SetupError
-from graphsync.tf_compat import tf
+from graphsync.util.errors import SetupError
+from graphsync.util.tf_compat import tf
 
 _EXAMPLE = (
     '{"cluster": {"worker": ["localhost:2222", "localhost:2223"], "ps": ["localhost:2224"]}, '

@@ -9,9 +9,9 @@ from __future__ import annotations
 
 from typing import Any, Callable
 
-from graphsync import tf_compat
-from graphsync.errors import SetupError
-from graphsync.tf_compat import Graph, tf
+from graphsync.util import tf_compat
+from graphsync.util.errors import SetupError
+from graphsync.util.tf_compat import Graph, tf
 
 _REMAPPED = "being mapped to multiple"  # TensorFlow's complaint of a second choice.
 

@@ -12,8 +12,8 @@ from typing import Any, Callable
 
 from graphsync.cluster import server
 from graphsync.cluster.layout import Layout, Task, split_address
-from graphsync.log import logger
-from graphsync.tf_compat import tf
+from graphsync.util.log import logger
+from graphsync.util.tf_compat import tf
 
 Handler = Callable[[Task, bytes], None]
 

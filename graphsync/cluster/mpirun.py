@@ -9,7 +9,7 @@ import subprocess
 import sys
 from typing import NamedTuple
 
-from graphsync.errors import SetupError
+from graphsync.util.errors import SetupError
 
 
 class Mpirun(NamedTuple):

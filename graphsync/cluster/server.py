@@ -7,11 +7,11 @@ import os
 import time
 from typing import Any, Sequence
 
-from graphsync.cluster import doors
+from graphsync.cluster import firewall
 from graphsync.cluster.layout import Layout, Task, split_address
-from graphsync.errors import SetupError
-from graphsync.log import Patience, logger
-from graphsync.tf_compat import Graph, tf
+from graphsync.util.errors import SetupError
+from graphsync.util.log import Patience, logger
+from graphsync.util.tf_compat import Graph, tf
 
 
 def start_server(
@@ -52,11 +52,11 @@ def _bypass_proxies(hosts: Sequence[str]) -> None:
 
 def _resolve(
     layout: Layout, allow_hosts: Sequence[str], timeout_secs: float | None
-) -> set[doors.Network]:
+) -> set[firewall.Network]:
     networks = set()
     for host in allow_hosts:
         try:
-            networks.update(doors.resolve(host))
+            networks.update(firewall.resolve(host))
         except (OSError, UnicodeError) as error:
             raise SetupError(f"allow_hosts: {host!r} is no host or network: {error}") from None
     patience = Patience(timeout_secs)
@@ -64,7 +64,7 @@ def _resolve(
         warned = False
         while True:
             try:
-                networks.update(doors.resolve(split_address(address)[0]))
+                networks.update(firewall.resolve(split_address(address)[0]))
                 break
             except OSError as error:
                 if task not in layout.tasks:
@@ -79,13 +79,13 @@ def _resolve(
     return {network for network in networks if not network.is_loopback}
 
 
-def _close_doors(port: int, networks: set[doors.Network], speak: bool) -> None:
+def _close_doors(port: int, networks: set[firewall.Network], speak: bool) -> None:
     try:
-        listeners = doors.find_listeners(port)
+        listeners = firewall.find_listeners(port)
         if not listeners:
             raise OSError("its listening socket was not found")
         for descriptor in listeners:
-            doors.admit_only(descriptor, networks)
+            firewall.admit_only(descriptor, networks)
     except OSError as error:
         if speak or os.path.isdir("/proc/self/fd"):  # Off Linux, every task would say the same.
             logger.warning(

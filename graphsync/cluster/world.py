@@ -9,8 +9,8 @@ import time
 from typing import Any, Callable
 
 from graphsync.cluster.launcher import Launcher
-from graphsync.errors import SetupError
-from graphsync.log import Patience
+from graphsync.util.errors import SetupError
+from graphsync.util.log import Patience
 
 # Under another MPI's launcher, each process of Open MPI 4 would start a daemon. The one from pip
 # cannot find it, and aborts before we can say what is wrong.

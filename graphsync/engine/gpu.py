@@ -12,14 +12,15 @@ from typing import Any, Callable, Sequence
 
 import numpy as np
 
-from graphsync import errors
 from graphsync.cluster import gpus
-from graphsync.log import Patience, logger
-from graphsync.tf_compat import tf
-from graphsync.transport import cuda, exchange, libnccl, nccl
+from graphsync.engine import exchange
+from graphsync.engine.engine import Engine
+from graphsync.engine.request import Request, Terms, digest
+from graphsync.transport import cuda, libnccl, nccl
 from graphsync.transport.base import Transport
-from graphsync.transport.engine import Engine
-from graphsync.transport.request import Request, Terms, digest
+from graphsync.util import errors
+from graphsync.util.log import Patience, logger
+from graphsync.util.tf_compat import tf
 
 _WATCH_SECS = 0.1
 _LAUNCHED = object()

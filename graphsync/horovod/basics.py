@@ -8,11 +8,12 @@ import sys
 from typing import Any
 
 import graphsync as gs
-from graphsync import is_initialized, job, local_rank, local_size, rank, shutdown, size
+from graphsync import is_initialized, local_rank, local_size, rank, shutdown, size
 from graphsync.cluster import launcher, world
 from graphsync.horovod.absent import refuse_process_set
-from graphsync.tf_compat import tf
+from graphsync.runtime import api
 from graphsync.transport import cuda, libnccl
+from graphsync.util.tf_compat import tf
 
 __all__ = [
     "ccl_built",
@@ -45,12 +46,12 @@ def init(comm: Any = None, process_sets: Any = None) -> None:
     refuse_process_set(process_sets)
     if not is_initialized():
         if _places:  # Horovod can start again after shutdown.
-            job.forget()
+            api.forget()
         if isinstance(comm, (list, tuple)):
             everyone = world.start_mpi().COMM_WORLD
             comm = everyone.Create_group(everyone.Get_group().Incl(comm)) if comm else None
         gs.init(0, comm=comm)
-        if job.current().is_alone and "mpi4py" in sys.modules:
+        if api.current().is_alone and "mpi4py" in sys.modules:
             _mpi()  # The script may have left it to us to start MPI.
     elif _places:
         return
@@ -58,7 +59,7 @@ def init(comm: Any = None, process_sets: Any = None) -> None:
 
 
 def _mpi() -> Any:
-    is_child = job.current().is_alone and launcher.environment_is_claimed()
+    is_child = api.current().is_alone and launcher.environment_is_claimed()
     with contextlib.suppress(gs.SetupError):
         return None if is_child else world.start_mpi()
     return None

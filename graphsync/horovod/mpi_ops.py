@@ -9,11 +9,11 @@ from __future__ import annotations
 from typing import Any, Sequence
 
 import graphsync as gs
-from graphsync.graph.operands import with_gradient
 from graphsync.horovod.absent import explain_absence as __getattr__  # noqa: F401
 from graphsync.horovod.absent import refuse_process_set
 from graphsync.horovod.basics import *  # noqa: F403
-from graphsync.tf_compat import Tensor, tf
+from graphsync.ops.lowering.operands import with_gradient
+from graphsync.util.tf_compat import Tensor, tf
 
 Average, Sum, Min, Max = 0, 1, 3, 4
 _OPS = {Average: "mean", Sum: "sum", Min: "min", Max: "max"}

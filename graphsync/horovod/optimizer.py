@@ -5,13 +5,13 @@ from __future__ import annotations
 from typing import Any, Callable, Sequence
 
 import graphsync as gs
-from graphsync.graph import pacing
-from graphsync.graph.gradients import scaled
 from graphsync.horovod import mpi_ops
 from graphsync.horovod.absent import refuse_process_set
 from graphsync.horovod.compression import Compression
 from graphsync.horovod.reduce import allreduce
-from graphsync.tf_compat import Operation, Tensor, Variable, tf
+from graphsync.training import backpressure
+from graphsync.training.gradients import scaled
+from graphsync.util.tf_compat import Operation, Tensor, Variable, tf
 
 
 class DistributedOptimizer(gs.DistributedOptimizer):
@@ -54,7 +54,7 @@ class DistributedOptimizer(gs.DistributedOptimizer):
         self._is_due: Tensor | None = None
 
     def compute_gradients(self, *args: Any, **kwargs: Any) -> list[tuple[Any, Variable]]:
-        with pacing.own_gradients(args, kwargs):
+        with backpressure.own_gradients(args, kwargs):
             pairs = list(self._optimizer.compute_gradients(*args, **kwargs))
             owners = [variable for _, variable in pairs]
             gradients = [gradient for gradient, _ in pairs]

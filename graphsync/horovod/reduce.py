@@ -8,7 +8,7 @@ import graphsync as gs
 from graphsync.horovod import mpi_ops
 from graphsync.horovod.absent import refuse_process_set
 from graphsync.horovod.compression import Compression
-from graphsync.tf_compat import tf
+from graphsync.util.tf_compat import tf
 
 
 def allreduce(

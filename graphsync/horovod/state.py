@@ -6,7 +6,7 @@ from typing import Any, Iterable
 
 import graphsync as gs
 from graphsync.horovod.absent import refuse_process_set
-from graphsync.tf_compat import Operation, Variable, tf
+from graphsync.util.tf_compat import Operation, Variable, tf
 
 
 def broadcast_variables(

@@ -6,11 +6,12 @@ import os
 import uuid
 from typing import Any
 
-from graphsync import job, tf_compat
 from graphsync.cluster import server
-from graphsync.errors import RunError, SetupError
-from graphsync.graph.state import state_of
-from graphsync.tf_compat import tf
+from graphsync.ops.lowering.graph_state import state_of
+from graphsync.runtime import api
+from graphsync.util import tf_compat
+from graphsync.util.errors import RunError, SetupError
+from graphsync.util.tf_compat import tf
 
 
 def restore_newest(sess: Any, directory: str, saver: Any) -> str | None:
@@ -67,7 +68,7 @@ def _default_saver(graph: Any) -> Any:
 
 def _check_ps_sees(directory: str, index: str) -> None:
     """A Saver reads and writes on the tasks that hold the variables."""
-    layout = job.current().layout
+    layout = api.current().layout
     if not layout.ps:
         return
     probe = index

@@ -7,12 +7,12 @@ from typing import Any, Iterable
 
 import numpy as np
 
-from graphsync import tf_compat
-from graphsync.errors import MismatchError
-from graphsync.graph import variables
-from graphsync.graph.allgather import allgather_object
-from graphsync.tf_compat import Variable, tf
-from graphsync.transport import arrays, reports
+from graphsync.engine import reports
+from graphsync.ops import variables
+from graphsync.ops.allgather import allgather_object
+from graphsync.util import arrays, tf_compat
+from graphsync.util.errors import MismatchError
+from graphsync.util.tf_compat import Variable, tf
 
 
 def assert_in_sync(sess: Any, var_list: Iterable[Variable] | None = None) -> None:

@@ -5,19 +5,20 @@ from __future__ import annotations
 import contextlib
 from typing import Any
 
-from graphsync import errors, job
-from graphsync.cluster.signals import StopSignals
-from graphsync.graph import bridge
-from graphsync.graph.barrier import barrier
-from graphsync.graph.state import state_of
+from graphsync.engine.engine import END_OF_TRAINING
+from graphsync.engine.exchange import Exchange
+from graphsync.ops.barrier import barrier
+from graphsync.ops.lowering import py_func
+from graphsync.ops.lowering.graph_state import state_of
+from graphsync.process.signals import StopSignals
+from graphsync.runtime import api
 from graphsync.session.initialize import meet
-from graphsync.tf_compat import tf
-from graphsync.transport.engine import END_OF_TRAINING
-from graphsync.transport.exchange import Exchange
+from graphsync.util import errors
+from graphsync.util.tf_compat import tf
 
 
 def refuse_recovery() -> errors.RunError:
-    failure = job.current().failure
+    failure = api.current().failure
     return errors.PeerFailedError(
         f"{failure or 'the Session lost a task'}. TensorFlow would now carry on in a new Session, "
         "perhaps from fresh weights. Restart the job instead, to resume from its checkpoint."
@@ -34,14 +35,14 @@ class InitBarrierHook(tf.train.SessionRunHook):
     def begin(self) -> None:
         self._has_met = False
         # Left to TensorFlow, a worker that is early would sleep for 30 s.
-        if job.current().layout.ps and not job.is_chief():
+        if api.current().layout.ps and not api.is_chief():
             barrier("variables ready")
 
     def after_create_session(self, session: Any, coord: Any) -> None:
         if self._has_met:
             raise refuse_recovery()
         self._has_met = True
-        if job.current().layout.ps and job.is_chief():
+        if api.current().layout.ps and api.is_chief():
             barrier("variables ready")
         meet(session, None, lambda: None)
         barrier("first step")
@@ -58,7 +59,7 @@ class StopTogetherHook(tf.train.SessionRunHook):
     """Goes first, so that all workers have stopped before any other hook ends."""
 
     def __init__(self) -> None:
-        self._job = job.current()
+        self._job = api.current()
         self.signals = StopSignals(self._job.request_stop)
 
     def after_create_session(self, session: Any, coord: Any) -> None:
@@ -74,4 +75,4 @@ class StopTogetherHook(tf.train.SessionRunHook):
             request = Exchange([("operation", END_OF_TRAINING)])
             request.key, request.timeout_secs = END_OF_TRAINING, float("inf")
             with contextlib.suppress(errors.PeerFinishedError):
-                bridge.call_now(request, "the end of the session")
+                py_func.call_now(request, "the end of the session")

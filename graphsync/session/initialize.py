@@ -9,16 +9,18 @@ from typing import Any, Callable, Iterable, Sequence
 
 import numpy as np
 
-from graphsync import errors, job, tf_compat
-from graphsync.graph import bridge, variables
-from graphsync.graph.allgather import pickled
-from graphsync.graph.barrier import barrier
-from graphsync.graph.broadcast import broadcast, broadcast_object
-from graphsync.graph.state import state_of
+from graphsync.engine import reports
+from graphsync.engine.exchange import Exchange
+from graphsync.ops import variables
+from graphsync.ops.allgather import pickled
+from graphsync.ops.barrier import barrier
+from graphsync.ops.broadcast import broadcast, broadcast_object
+from graphsync.ops.lowering import py_func
+from graphsync.ops.lowering.graph_state import state_of
+from graphsync.runtime import api
 from graphsync.session import checkpoints
-from graphsync.tf_compat import Variable, tf
-from graphsync.transport import reports
-from graphsync.transport.exchange import Exchange
+from graphsync.util import errors, tf_compat
+from graphsync.util.tf_compat import Variable, tf
 
 
 def initialize(
@@ -102,7 +104,7 @@ def meet(
     mine = {variables.name_of(variable): variable for variable in [*chosen, *on_ps]}
     path = problem = None
     try:
-        if job.is_chief():
+        if api.is_chief():
             path = chief_part()
     except Exception as error:
         problem = (
@@ -112,14 +114,14 @@ def meet(
             _gather((None, problem, {}, 0), timeout_secs)
         raise
     table = {name: _summary(variable) for name, variable in mine.items()}
-    answers = _gather((path, None, table, next(job.current().graph_numbers)), timeout_secs)
+    answers = _gather((path, None, table, next(api.current().graph_numbers)), timeout_secs)
     path, problem, chiefs, _ = answers[0]
     if problem is not None:
         raise errors.SetupError(f"the chief could not initialize: {problem}")
     _, _, tables, graph_numbers = zip(*answers)
     state_of(sess.graph).renumber(max(graph_numbers))
     _check_agreement(tables)
-    if job.size() > 1:
+    if api.size() > 1:
         wanted = [name for name in chiefs if any(name in table for table in tables[1:])]
         _copy_from_chief(sess, mine, {name: chiefs[name] for name in wanted})
     return path
@@ -128,7 +130,7 @@ def meet(
 def _gather(value: Any, timeout_secs: float | None) -> list[Any]:
     request = Exchange([("operation", "initialize")], pickled(value))
     request.timeout_secs = timeout_secs
-    return [pickle.loads(data.data) for data in bridge.call_now(request, "initialize")]
+    return [pickle.loads(data.data) for data in py_func.call_now(request, "initialize")]
 
 
 def _summary(variable: Variable) -> tuple[str, str, int]:
@@ -155,7 +157,7 @@ def _check_agreement(tables: Sequence[dict[str, Any]]) -> None:
 def _copy_from_chief(sess: Any, mine: dict[str, Variable], chiefs: dict[str, Any]) -> None:
     sizes = {name: size for name, (_, place, size) in chiefs.items() if not place}
     for names in variables.batches(list(sizes), sizes.__getitem__):
-        if job.is_chief():
+        if api.is_chief():
             values = variables.read(sess, [mine[name] for name in names])
             broadcast_object([(value.dtype.name, value.shape) for value in values])
             broadcast(values)

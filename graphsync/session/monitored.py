@@ -6,10 +6,9 @@ import os
 import time
 from typing import Any, Iterable
 
-from graphsync import job
-from graphsync.graph import variables
-from graphsync.log import Patience
-from graphsync.options import check_seconds
+from graphsync.ops import variables
+from graphsync.runtime import api
+from graphsync.runtime.options import check_seconds
 from graphsync.session import initialize
 from graphsync.session.hooks import (
     FirstStepHook,
@@ -18,7 +17,8 @@ from graphsync.session.hooks import (
     refuse_recovery,
 )
 from graphsync.session.session import Session
-from graphsync.tf_compat import tf
+from graphsync.util.log import Patience
+from graphsync.util.tf_compat import tf
 
 _DEFAULT: Any = object()  # None has a meaning of its own: never.
 
@@ -54,12 +54,12 @@ def MonitoredTrainingSession(
             variables, for up to `max_wait_secs`. At an init barrier it is told at once.
         init_barrier: Nobody takes a step until all are ready. With no ps there always is one.
     """
-    member = job.current()
+    member = api.current()
     check_seconds("recovery_wait_secs", 0 if recovery_wait_secs is None else recovery_wait_secs)
     check_seconds("max_wait_secs", max_wait_secs)
-    if master and (master.decode() if isinstance(master, bytes) else master) != job.target():
+    if master and (master.decode() if isinstance(master, bytes) else master) != api.target():
         raise ValueError(f"master={master!r} is not this task's server: leave it out")
-    if is_chief is not None and bool(is_chief) != job.is_chief() and member.layout.ps:
+    if is_chief is not None and bool(is_chief) != api.is_chief() and member.layout.ps:
         raise ValueError(f"is_chief={is_chief} is wrong for {member.layout.me}: leave it out")
     scaffold = scaffold or tf.train.Scaffold()
     hooks = list(hooks or ())
@@ -162,7 +162,7 @@ class _Creator(tf.train.SessionCreator):
 
         if self._init_barrier:
             initialize.meet(sess, None, chief_part, self._max_wait_secs or float("inf"))
-        elif job.is_chief():
+        elif api.is_chief():
             chief_part()
         else:
             self._wait_for_ps(sess)

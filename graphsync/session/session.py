@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
-from graphsync import job
 from graphsync.cluster.server import keep_for_ever
-from graphsync.graph import failures, placement
-from graphsync.tf_compat import Graph, tf
+from graphsync.ops.lowering import failures
+from graphsync.ps import placement
+from graphsync.runtime import api
+from graphsync.util.tf_compat import Graph, tf
 
 
 class Session(tf.Session):
@@ -19,16 +20,16 @@ class Session(tf.Session):
     _session = None  # TensorFlow's destructor reads it, even if our constructor has raised.
 
     def __init__(self, config: tf.ConfigProto | None = None, graph: Graph | None = None) -> None:
-        self._job = job.current()
+        self._job = api.current()
         if graph is None and tf.executing_eagerly():
             raise RuntimeError(
                 "a Session needs a graph: call tf.compat.v1.disable_v2_behavior() first, "
                 "or build under `with tf.Graph().as_default():`"
             )
-        config = job.config_for(config, graph or tf.get_default_graph())
+        config = api.config_for(config, graph or tf.get_default_graph())
         if self._job.spans_tasks:
             placement.keep_local_ops_here(graph or tf.get_default_graph())
-        super().__init__(job.target(), graph, config)
+        super().__init__(api.target(), graph, config)
 
     def run(self, *args: Any, **kwargs: Any) -> Any:
         if self._job.spans_tasks:

@@ -17,9 +17,11 @@ from typing import Any
 
 from absl import flags
 
-from graphsync import errors, job, tf_compat
-from graphsync.cluster import exits, world
+from graphsync.cluster import world
+from graphsync.process import exits
+from graphsync.runtime import api
 from graphsync.testing.protocol import DUMP_STACKS, Order, Report
+from graphsync.util import errors, tf_compat
 
 order: Order | None = None  # The test that is running, if this process is a task.
 
@@ -58,7 +60,7 @@ def main() -> None:
 
 
 def _run(order: Order, scratch: str) -> Report:
-    job.forget()
+    api.forget()
     os.chdir(order.cwd)
     sys.path[:] = order.sys_path
     case = operator.attrgetter(order.case)(_load(order))(order.method)
@@ -66,7 +68,7 @@ def _run(order: Order, scratch: str) -> Report:
     tf_compat.enter_v1_modes(order.v1_modes)
     tf_compat.tf.reset_default_graph()
     try:
-        job.init(**order.options)
+        api.init(**order.options)
     except SystemExit:
         return Report()  # A ps that has served.
     except errors.PeerFailedError as error:
@@ -97,7 +99,7 @@ def _load(order: Order) -> Any:
 
 
 def _leave(report: Report) -> None:
-    if job.is_initialized():
-        member = job.current()
+    if api.is_initialized():
+        member = api.current()
         failed = errors.PeerFailedError(f"the test failed on {member.layout.me}")
         member.leave(None if report.failure is None else failed)

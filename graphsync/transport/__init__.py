@@ -1,1 +1,1 @@
-"""Moving NumPy arrays between workers, and agreeing on what to move."""
+"""Moving buffers between workers: shared memory, MPI, NCCL and gRPC."""

@@ -8,7 +8,7 @@ from typing import Callable, Sequence, Tuple
 
 import numpy as np
 
-from graphsync.transport.lane import Lane
+from graphsync.native.path import Lane
 
 # Through ctypes the call releases the GIL, which os.sched_yield does not before Python 3.12.
 yield_cpu = ctypes.CDLL(None).sched_yield

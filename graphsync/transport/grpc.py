@@ -11,9 +11,9 @@ import numpy as np
 
 from graphsync.cluster.layout import Task
 from graphsync.cluster.mailbox import Mailbox
-from graphsync.transport import arrays
 from graphsync.transport.base import LONGEST_PAUSE_SECS
 from graphsync.transport.pairwise import PairwiseTransport
+from graphsync.util import arrays
 
 
 class GrpcTransport(PairwiseTransport):

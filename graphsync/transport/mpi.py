@@ -10,9 +10,9 @@ from typing import Any, Mapping
 
 import numpy as np
 
-from graphsync.transport import arrays
 from graphsync.transport.base import LONGEST_PAUSE_SECS, yield_cpu
 from graphsync.transport.pairwise import PairwiseTransport
+from graphsync.util import arrays
 
 _ROUND, _DATA, _NOTICE = range(3)
 _SPIN_SECS = 0.002

@@ -7,8 +7,8 @@ from typing import Mapping, Sequence
 
 import numpy as np
 
-from graphsync.transport import arrays
 from graphsync.transport.base import Transport
+from graphsync.util import arrays
 
 
 class PairwiseTransport(Transport):

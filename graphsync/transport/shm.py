@@ -14,10 +14,11 @@ from typing import Any, Sequence
 
 import numpy as np
 
-from graphsync.transport import arrays, kernel
+from graphsync.native import loader
+from graphsync.native.path import Lane
 from graphsync.transport.base import LONGEST_PAUSE_SECS, Pair, Transport, yield_cpu
-from graphsync.transport.lane import Lane
 from graphsync.transport.segment import SEMAPHORE_BYTES, Semaphore
+from graphsync.util import arrays
 
 _PAGE = 4096
 _SPIN_SECS = 0.002
@@ -86,14 +87,14 @@ class ShmTransport(Transport):
         self._slot_bytes = _slot_bytes(size)
         self._side = 0
         self._memory = memory
-        self.kernel: kernel.Kernel | None = None
+        self.kernel: loader.Kernel | None = None
         self._absent = self.peers
         self._notices: dict[int, bytes] = {}
         self._reading_notices = threading.Lock()
 
     def use_kernel(self, library: Any) -> None:
         """All workers of the host must, or none."""
-        self.kernel = kernel.Kernel(
+        self.kernel = loader.Kernel(
             library,
             self._memory,
             lambda: self.watch(),
@@ -193,7 +194,7 @@ class ShmTransport(Transport):
     def allreduce_many(self, pairs: Sequence[Pair], op: str, divisor: int) -> None:
         if self.kernel is None or op != "sum":
             return super().allreduce_many(pairs, op, divisor)
-        for by_numpy, group in itertools.groupby(pairs, lambda p: not kernel.type_code(p[0].dtype)):
+        for by_numpy, group in itertools.groupby(pairs, lambda p: not loader.type_code(p[0].dtype)):
             if by_numpy:
                 super().allreduce_many(list(group), op, divisor)
             else:

@@ -6,9 +6,9 @@ from typing import Sequence
 
 import numpy as np
 
-from graphsync.transport import arrays
 from graphsync.transport.base import LONGEST_PAUSE_SECS, Transport
 from graphsync.transport.shm import ShmTransport
+from graphsync.util import arrays
 
 _CHUNK_BYTES = 1 << 21
 _NOTHING = np.empty(0, np.uint8)

@@ -15,10 +15,11 @@ from gpu_scenarios import CPU, GPU, Descent, Model, logged
 
 import graphsync as gs
 import graphsync.horovod as hvd
-from graphsync import job, testing
-from graphsync.graph import dense
+from graphsync import testing
 from graphsync.ops.lowering import gpu_kernels
+from graphsync.runtime import api
 from graphsync.testing import multiprocess
+from graphsync.training import buckets
 from graphsync.transport import cuda
 
 REFERENCE = {"sum": np.sum, "mean": np.mean, "min": np.min, "max": np.max}
@@ -91,7 +92,7 @@ class Collectives:
     def test_the_reducer_launches_once_for_each_bucket(self):
         shapes = [(300,), (2, 3), (), (0, 2), (300,), (7,), (300,)]
         feds = [tf.placeholder(tf.float32, shape) for shape in shapes]
-        with mock.patch.object(dense, "GPU_BUCKET_BYTES", 1500):
+        with mock.patch.object(buckets, "GPU_BUCKET_BYTES", 1500):
             means = gs.reduce_gradients([computed(fed, 1) for fed in feds])
         with tf.Session() as sess:
             results = sess.run(means, {f: values(gs.rank(), s) for f, s in zip(feds, shapes)})
@@ -322,7 +323,7 @@ class ArithmeticTest(GpuCase):
     @parameterized.product(compression=[None, "fp16", "bf16"], version=[(2, 7), (2, 30)])
     @multiprocess()
     def test_training_equals_one_process(self, compression, version):
-        job.current().gpu_router.version = version
+        api.current().gpu_router.version = version
 
         def build(x, ids, wrap):
             optimizer = wrap(tf.train.GradientDescentOptimizer(0.1), compression=compression)

@@ -11,13 +11,14 @@ from typing import Any, Callable, Sequence
 
 import numpy as np
 
-from graphsync import job, tf_compat
+from graphsync.engine import reports
 from graphsync.engine.gpu import GpuRequest
-from graphsync.graph import bridge
-from graphsync.ops.lowering import gpu_kernels
-from graphsync.tf_compat import Tensor, tf
-from graphsync.transport import libnccl, reports
-from graphsync.transport.request import Request
+from graphsync.engine.request import Request
+from graphsync.ops.lowering import gpu_kernels, py_func
+from graphsync.runtime import api
+from graphsync.transport import libnccl
+from graphsync.util import tf_compat
+from graphsync.util.tf_compat import Tensor, tf
 
 # TensorFlow keeps int32 tensors and strings on the host, whichever device their op is on.
 _DTYPES = {tf.float16, tf.float32, tf.float64, tf.complex64, tf.complex128}
@@ -25,13 +26,13 @@ _DTYPES |= {tf.int8, tf.uint8, tf.int64, tf.bool}
 
 
 def has_mean() -> bool:
-    router = job.current().gpu_router
+    router = api.current().gpu_router
     return router is not None and router.version >= libnccl.MEAN_AND_BFLOAT16_SINCE
 
 
 def takes(tensor: Tensor) -> bool:
     """Whether it may be on a GPU, and NCCL can move it."""
-    if job.current().gpu_router is None or tf_compat.is_eager_outside():
+    if api.current().gpu_router is None or tf_compat.is_eager_outside():
         return False
     dtype, spec = tensor.dtype.base_dtype, tf.DeviceSpec.from_string(tensor.device)
     return spec.device_type in (None, "GPU") and (
@@ -59,7 +60,7 @@ def device_of(tensors: Sequence[Tensor]) -> str:
     """The GPU that the script has named for all of them. Otherwise the Session takes its first."""
     numbers = {tf.DeviceSpec.from_string(tensor.device).device_index for tensor in tensors}
     named = numbers.pop() if len(numbers) == 1 else None
-    return job.current().device + ("" if named is None else f"/device:GPU:{named}")
+    return api.current().device + ("" if named is None else f"/device:GPU:{named}")
 
 
 def collective(
@@ -68,7 +69,7 @@ def collective(
     operation: str,
     tensors: Sequence[Tensor],
     through_nccl: Callable[..., None],
-    through_host: bridge.MakeRequest,
+    through_host: py_func.MakeRequest,
     annotate: Callable[[Request], Request] = lambda request: request,
     rows: Tensor | None = None,
 ) -> list[Tensor]:
@@ -77,7 +78,7 @@ def collective(
     Each result has its tensor's shape. With `rows`, a table of what each worker gives to each
     result, it has their sum of rows, and `through_nccl` also gets a table of those parts' bytes.
     """
-    member = job.current()
+    member = api.current()
     router = member.gpu_router
     assert router is not None
 
@@ -107,7 +108,7 @@ def collective(
             )
         with tf_compat.placed_on(device):
             handle = gpu_kernels.hold([tf.stop_gradient(tensor) for tensor in tensors], totals)
-        ended = bridge.collective_op(
+        ended = py_func.collective_op(
             kind, name, [handle, *[rows] * (rows is not None)], make_request
         )
         with tf_compat.placed_on(member.cpu_device):

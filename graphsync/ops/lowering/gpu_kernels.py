@@ -20,10 +20,11 @@ from typing import Any, Callable, Iterator, Sequence
 
 import numpy as np
 
-from graphsync import tf_compat
 from graphsync.engine.gpu import Buffers
-from graphsync.tf_compat import Tensor, tf
-from graphsync.transport import arrays, c_ops, cuda
+from graphsync.native import kernels
+from graphsync.transport import cuda
+from graphsync.util import arrays, tf_compat
+from graphsync.util.tf_compat import Tensor, tf
 
 EVENTS_SWITCH = "GRAPHSYNC_STREAM_EVENTS"
 
@@ -64,11 +65,11 @@ held: dict[int, _Held] = {}  # Each for as long as TensorFlow keeps the tensor w
 def hold(tensors: Sequence[Tensor], rows: Tensor) -> Tensor:
     """The results get the shapes of the tensors; or, unless `rows` is empty, that many rows."""
     dtypes = [tf.int32, *(tensor.dtype.base_dtype for tensor in tensors)]
-    return c_ops.call("hold", [rows, *tensors], dtypes, outputs=1)[0]
+    return kernels.call("hold", [rows, *tensors], dtypes, outputs=1)[0]
 
 
 def release(handle: Tensor, ended: Tensor, dtypes: Sequence[tf.DType]) -> list[Tensor]:
-    return c_ops.call("release", [handle, ended], dtypes)
+    return kernels.call("release", [handle, ended], dtypes)
 
 
 @functools.lru_cache(maxsize=None)
@@ -78,7 +79,7 @@ def obstacle() -> str | None:
         for name, types in _API.items():
             setattr(_api, name, ctypes.PYFUNCTYPE(*types)(("TF_" + name, tf_compat.c_api())))
         for (name, device), kernel in _KERNELS.items():
-            c_ops.register(name, device, kernel)
+            kernels.register(name, device, kernel)
     except (OSError, AttributeError, RuntimeError) as error:
         return f"TensorFlow's C API is not usable ({error})"
     return None

@@ -1,0 +1,104 @@
+"""This task's TensorFlow server, and the Session configs that go with it."""
+
+from __future__ import annotations
+
+import socket
+from typing import Any, Sequence
+
+from graphsync.cluster import addresses, gpu_choice, host, server
+from graphsync.cluster.layout import Layout
+from graphsync.runtime.options import Options
+from graphsync.util.errors import SetupError
+from graphsync.util.log import logger
+from graphsync.util.tf_compat import Graph, tf
+
+
+class Station:
+    """What this task has of its host: a share of the cores, a card, and perhaps a server."""
+
+    def __init__(self, layout: Layout, options: Options, seats: Sequence[host.Seat]) -> None:
+        """`seats` has every task's, workers first."""
+        self._layout, self._options = layout, options
+        self._server: Any = None
+        self._port: socket.socket | None = None
+        self._devices = tf.ConfigProto()  # The options that count only on the Server.
+        self.take_seat(seats)
+
+    def take_seat(self, seats: Sequence[host.Seat]) -> None:
+        rank, workers = self._layout.rank, seats[: len(self._layout.workers)]
+        self.local_rank, self.local_size = 0, 1
+        self._cores: float | None = None
+        self.has_cards = False
+        if rank is not None and len(workers) > 1:
+            neighbours = [r for r, seat in enumerate(workers) if seat.host == workers[rank].host]
+            self.local_rank, self.local_size = neighbours.index(rank), len(neighbours)
+            self._cores = host.cores_for(workers[rank], workers)
+            self.has_cards = workers[rank].gpus is not None
+            if self.has_cards:
+                gpu_choice.install(self.local_rank, self.local_size)
+        elif self._layout.me in self._layout.ps:
+            mine = seats[self._layout.tasks.index(self._layout.me)]
+            if any(seat.host == mine.host for seat in workers):
+                self._cores = host.cores_for(mine, seats)
+
+    @property
+    def has_one_core(self) -> bool:
+        """Whether this task's share is a whole core, but not two."""
+        return self._cores is not None and int(self._cores) == 1
+
+    def configure(self, config: Any, graph: Graph | None = None, on_server: bool = False) -> Any:
+        """Fills in what the user has left open."""
+        self._share_cores(config)
+        if self._layout.me in self._layout.ps:
+            config.device_count["GPU"] = 0
+        if self._server is None:
+            self._devices = tf.ConfigProto(
+                gpu_options=config.gpu_options, device_count=config.device_count
+            )
+        elif on_server and self.has_cards and self._devices.device_count.get("GPU", 1):
+            gpu_choice.check_same_cards(config, self._devices)
+        elif on_server and self.has_cards:
+            logger.warning(
+                "graphsync: shared state puts this Session on the task's server, which has no GPU. "
+                "Call graphsync.init(servers=True)."
+            )
+        gpu_choice.configure(config, graph)
+        return config
+
+    def _share_cores(self, config: Any) -> None:
+        if self._cores is not None:
+            share = max(1, int(self._cores))
+            config.intra_op_parallelism_threads = config.intra_op_parallelism_threads or share
+            # Legacy input code blocks in ops, and with one thread would wait for itself.
+            config.inter_op_parallelism_threads = config.inter_op_parallelism_threads or max(
+                2, share
+            )
+
+    def reserve_port(self) -> int:
+        self._port = addresses.reserve_port()
+        return self._port.getsockname()[1]
+
+    def target(self) -> str:
+        """Starts the server if need be. That is put off, as the script may yet choose a card."""
+        layout = self._layout
+        if self._server is None:
+            if layout.tasks == [layout.me] and not layout.addresses:
+                layout.addresses = {layout.me: f"127.0.0.1:{self.reserve_port()}"}
+            if layout.me not in layout.addresses or layout.me not in layout.tasks:
+                raise SetupError(f"{layout.me} has no TensorFlow server")
+            config = self._devices
+            self._share_cores(config)
+            runs_sessions = layout.ps or self._options.servers or len(layout.tasks) == 1
+            if layout.me in layout.ps or (self.has_cards and not runs_sessions):
+                config.device_count["GPU"] = 0
+                config.device_filters.append("/device:CPU:*")  # So it does not even start CUDA.
+            gpu_choice.configure(config)
+            options = self._options
+            self._server = server.start_server(
+                layout, config, options.extra_hosts, options.timeout_secs
+            )
+            if self._port is not None:
+                self._port.close()
+            gpu_choice.fix(config)
+        target = self._server.target
+        return target.decode() if isinstance(target, bytes) else target

@@ -1,0 +1,103 @@
+"""The wording of errors about collectives: what happened, who saw what, and what to do."""
+
+from __future__ import annotations
+
+import functools
+from typing import Iterable, Sequence
+
+import numpy as np
+
+from graphsync.engine.request import Terms
+
+UPDATES = "updates applied"
+
+_MOST_SUBJECTS = 5
+_ADVICE = {
+    "operation": "Every worker must call the same collectives, with the same arguments.",
+    "device": "Every worker must place the tensor alike: all on the CPU, or none.",
+    "name": "Immediate calls pair in the order in which each worker makes them.",
+    "value": (
+        "Every worker must pass the same shape and dtype. "
+        "To join tensors of different lengths, use allgather."
+    ),
+    UPDATES: (
+        "A worker fetched a reduced gradient without applying it, as a summary of gradients on "
+        "the chief alone does. Fetch it in the same run as the train op."
+    ),
+}
+_VARIABLE_ADVICE = "Every worker must build the same variables, and list them in the same order."
+
+
+def name_workers(ranks: Iterable[int]) -> str:
+    numbers = [str(rank) for rank in ranks]
+    return ("worker " if len(numbers) == 1 else "workers ") + ", ".join(numbers)
+
+
+def describe(dtype_name: str, shape: Iterable[object]) -> str:
+    return f"{dtype_name}[{','.join('?' if n is None else str(n) for n in shape)}]"
+
+
+@functools.lru_cache(maxsize=1024)  # A gather asks at every step, and `dtype.name` is slow.
+def _describe_array(dtype: np.dtype, shape: tuple[int | None, ...]) -> str:
+    return describe("string" if dtype.kind in "OSU" else dtype.name, shape)
+
+
+def describe_arrays(values: Sequence[np.ndarray], any_length: bool = False) -> Terms:
+    return [
+        (
+            "value" if len(values) == 1 else f"value {index}",
+            _describe_array(value.dtype, (None, *value.shape[1:]) if any_length else value.shape),
+        )
+        for index, value in enumerate(values)
+    ]
+
+
+def sides(values: Sequence[str], indent: str = "  ") -> str:
+    """One line for each distinct value, with the workers that hold it."""
+    holders: dict[str, list[int]] = {}
+    for rank, value in enumerate(values):
+        holders.setdefault(value, []).append(rank)
+    names = {value: name_workers(ranks) + ":" for value, ranks in holders.items()}
+    width = max(map(len, names.values()))
+    return "\n".join(f"{indent}{name:<{width}} {value}" for value, name in names.items())
+
+
+def mismatch(labels: Sequence[str], terms: Sequence[Terms]) -> str:
+    tables = [dict(pairs) for pairs in terms]
+    subjects = dict.fromkeys(subject for table in tables for subject in table)
+    rows = {subject: [table.get(subject, "none") for table in tables] for subject in subjects}
+    differing = [subject for subject, row in rows.items() if len(set(row)) > 1]
+    kind = differing[0].rstrip("0123456789 ")
+    # Terms run from the general to the particular, and later ones follow from the first kind.
+    shown = [subject for subject in differing if subject.rstrip("0123456789 ") == kind]
+    lines = [f"workers disagree on {labels[0]}"]
+    for subject in shown[:_MOST_SUBJECTS]:
+        if subject == "value":
+            lines.append(sides(rows[subject]))
+        else:
+            lines += [f"  {subject}", sides(rows[subject], "    ")]
+    if len(shown) > _MOST_SUBJECTS:
+        lines.append(f"  and {len(shown) - _MOST_SUBJECTS} more")
+    if len(set(labels)) > 1:
+        lines += ["  called as", sides(labels, "    ")]
+    return "\n".join([*lines, _ADVICE.get(kind, _VARIABLE_ADVICE)])
+
+
+def deadlock(waits: Sequence[Sequence[str]], seconds: float | None) -> str:
+    shown = [
+        ", ".join(labels[:3]) + (f" and {len(labels) - 3} more" if len(labels) > 3 else "")
+        for labels in waits
+    ]
+    return (
+        f"deadlock: every worker waits, and nothing has completed for {seconds or 0:g} s\n"
+        f"{sides(shown)}\n"
+        "Every worker must run the same collectives. Look for one that only some of them reach, "
+        "such as under `if is_chief()`. Ops that the workers build in different orders need a name."
+    )
+
+
+def finished(ranks: Iterable[int]) -> str:
+    return (
+        f"{name_workers(ranks)} finished, so no further collective can complete. If the workers "
+        'have uneven numbers of batches, agree on one: steps = graphsync.allreduce(batches, "min").'
+    )

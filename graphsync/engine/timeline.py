@@ -1,0 +1,110 @@
+"""Records each worker's collectives, and writes one trace of the whole job for Perfetto."""
+
+from __future__ import annotations
+
+import collections
+import json
+import os
+import time
+from typing import Any, Sequence, Tuple
+
+from graphsync.engine.request import Request
+from graphsync.native.path import Lane
+from graphsync.util.errors import SetupError
+from graphsync.util.log import logger
+
+VARIABLE = "GRAPHSYNC_TIMELINE"
+_MOST_EVENTS = 200_000  # The latest are kept, by the engine and by the lane.
+
+# A label, and when the collective was asked for, when all had arrived, and when it ended.
+Event = Tuple[str, float, float, float]
+
+
+def wanted_path() -> str | None:
+    """Checked now, so that a typo does not cost the whole run's trace."""
+    given = os.environ.get(VARIABLE, "").strip()
+    if not given:
+        return None
+    path = os.path.abspath(os.path.expanduser(given))
+    try:
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+        open(path, "a").close()
+    except OSError as error:
+        raise SetupError(f"{VARIABLE} must name a file that can be written: {error}") from None
+    return path
+
+
+class Recorder:
+    """All workers make theirs as they leave a barrier, which sets their clocks alike."""
+
+    def __init__(self, lane: Lane | None) -> None:
+        self._lane = lane
+        if lane is not None:
+            lane.record(_MOST_EVENTS)
+        self._origin = time.monotonic()
+        self._events: collections.deque[Event] = collections.deque(maxlen=_MOST_EVENTS)
+
+    def record(self, requests: Sequence[Request], began: float) -> None:
+        """Requests that moved together each get an equal part of the time, in their order."""
+        part = (time.monotonic() - began) / len(requests)
+        for number, request in enumerate(requests):
+            start = began - self._origin + number * part
+            self._events.append((request.label, request.asked - self._origin, start, start + part))
+
+    def events(self) -> list[Event]:
+        """The engine's, and then the lane's: only within each do all workers share one order."""
+        origin, express = self._origin, self._lane.events() if self._lane else []
+        return [*self._events, *((n, a - origin, b - origin, c - origin) for n, a, b, c in express)]
+
+
+def write(path: str, workers: Sequence[Sequence[Event]]) -> None:
+    entries: list[dict[str, Any]] = []
+    for rank, events in enumerate(workers):
+        entries.append(
+            {"ph": "M", "pid": rank + 1, "name": "process_name", "args": {"name": f"worker {rank}"}}
+        )
+        lanes: list[float] = []  # Slices of one track must not overlap.
+        for label, asked, agreed, ended in sorted(events, key=lambda event: event[1]):
+            lane = next(
+                (i for i, busy_until in enumerate(lanes) if busy_until <= asked), len(lanes)
+            )
+            lanes[lane : lane + 1] = [ended]
+            for phase, start, end in [("waiting", asked, agreed), ("moving data", agreed, ended)]:
+                begin = round(start * 1e6)
+                where = {
+                    "pid": rank + 1,
+                    "tid": lane + 1,
+                    "ts": begin,
+                    "dur": round(end * 1e6) - begin,
+                }
+                entries.append({"ph": "X", "name": f"{phase}: {label}", "cat": phase, **where})
+    with open(path, "w") as file:
+        json.dump({"traceEvents": entries, "displayTimeUnit": "ms"}, file)
+    logger.warning("graphsync: wrote the timeline to %s\n%s", path, summarize(workers))
+
+
+def summarize(workers: Sequence[Sequence[Event]]) -> str:
+    """All workers complete the same collectives in one order, so their events line up."""
+    count = len(workers[0])
+    delay, last = [0.0] * len(workers), [0] * len(workers)
+    for events in zip(*workers):
+        # Whoever waited least came last. Durations, unlike times, do not mind drifting clocks.
+        waits = sorted((agreed - asked, rank) for rank, (_, asked, agreed, _) in enumerate(events))
+        last[waits[0][1]] += 1
+        delay[waits[0][1]] += waits[-1][0] - waits[0][0]
+    lines = [
+        f"  worker {rank}: waited {_covered([e[1:3] for e in events]):.3f} s, moved data for "
+        f"{sum(e[3] - e[2] for e in events):.3f} s, came last in {last[rank]} of {count}"
+        for rank, events in enumerate(workers)
+    ]
+    if max(delay) > 0:
+        lines.append(f"  The straggler is worker {delay.index(max(delay))}.")
+    return "\n".join(lines)
+
+
+def _covered(spans: list[Any]) -> float:
+    total = reach = 0.0
+    for start, end in sorted(spans):
+        total += max(0, end - max(start, reach))
+        reach = max(reach, end)
+    return total

@@ -1,0 +1,88 @@
+"""The public names, which the package hands out."""
+
+from graphsync.ops.allgather import allgather, allgather_object
+from graphsync.ops.allreduce import allreduce
+from graphsync.ops.barrier import barrier
+from graphsync.ops.broadcast import broadcast, broadcast_object, broadcast_variables
+from graphsync.ps.placement import describe_placement, replica_device_setter, worker_device
+from graphsync.ps.shared_queue import shared_queue
+from graphsync.ps.shared_variable import shared_variable
+from graphsync.ps.weight_channel import WeightChannel
+from graphsync.runtime.api import (
+    abort,
+    backend,
+    cluster_spec,
+    init,
+    is_chief,
+    is_initialized,
+    is_ps,
+    local_rank,
+    local_size,
+    rank,
+    session_config,
+    shutdown,
+    size,
+    target,
+    workers_done,
+)
+from graphsync.session.drift import assert_in_sync
+from graphsync.session.hooks import InitBarrierHook
+from graphsync.session.initialize import initialize
+from graphsync.session.monitored import MonitoredTrainingSession
+from graphsync.session.session import Session
+from graphsync.training.gradients import reduce_gradients
+from graphsync.training.optimizer import DistributedOptimizer
+from graphsync.util.errors import (
+    DeadlockError,
+    Error,
+    MismatchError,
+    PeerFailedError,
+    PeerFinishedError,
+    SetupError,
+    WaitTimeoutError,
+)
+
+__all__ = [
+    "DeadlockError",
+    "DistributedOptimizer",
+    "Error",
+    "InitBarrierHook",
+    "MismatchError",
+    "MonitoredTrainingSession",
+    "PeerFailedError",
+    "PeerFinishedError",
+    "Session",
+    "SetupError",
+    "WaitTimeoutError",
+    "WeightChannel",
+    "abort",
+    "allgather",
+    "allgather_object",
+    "allreduce",
+    "assert_in_sync",
+    "backend",
+    "barrier",
+    "broadcast",
+    "broadcast_object",
+    "broadcast_variables",
+    "cluster_spec",
+    "describe_placement",
+    "init",
+    "initialize",
+    "is_chief",
+    "is_initialized",
+    "is_ps",
+    "local_rank",
+    "local_size",
+    "rank",
+    "reduce_gradients",
+    "replica_device_setter",
+    "session_config",
+    "shared_queue",
+    "shared_variable",
+    "shutdown",
+    "size",
+    "target",
+    "worker_device",
+    "workers_done",
+]

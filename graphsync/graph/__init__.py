@@ -1,1 +1,0 @@
-"""Building graphs: collectives, the reducer, the optimizer, placement and shared state."""

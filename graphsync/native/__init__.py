@@ -1,0 +1,1 @@
+"""The optional C library, and its loader."""

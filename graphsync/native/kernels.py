@@ -1,0 +1,130 @@
+"""Registers the kernels of c/ops.c with the TensorFlow that is running, and tests them.
+
+They are further kernels of the stock PyFunc op, which a node chooses by a label. Placing such a
+node fails where graphsync is missing, so each stands in a function of its own: a Session inlines
+the functions that a run needs, and never looks into the others. So saved graphs open anywhere.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import subprocess
+import sys
+from ctypes import c_char_p, c_void_p
+from typing import Any, Sequence
+
+from graphsync.native import loader, path
+from graphsync.util import arrays, tf_compat
+from graphsync.util.tf_compat import Tensor, tf
+
+# In the order of the table in c/ops.c.
+_API = """AllocateTensor DeleteStatus DeleteTensor Dim GetInput NewStatus NumDims NumInputs
+    OpKernelContext_Failure SetOutput SetStatus TensorByteSize TensorData TensorMaybeMove
+    TensorType""".split()
+_OPS = ("post", "attend", "collect", "count")
+_TRIAL_SECS = 120
+
+
+def call(
+    name: str, inputs: Sequence[Tensor], dtypes: Sequence[tf.DType], outputs: int | None = None
+) -> list[Tensor]:
+    """The kernel's first `outputs` results, or all.
+
+    Grappler inlines the call only if some op has a control dependency on it, and no other.
+    """
+    given = tuple(tensor.dtype.base_dtype for tensor in inputs)
+    results = _function(name, given, tuple(dtypes), outputs)(*inputs, name=name)
+    return list(results) if len(dtypes[:outputs]) > 1 else [results]
+
+
+@functools.lru_cache(maxsize=None)
+def _function(
+    name: str, given: tuple[tf.DType, ...], returned: tuple[tf.DType, ...], outputs: int | None
+) -> Any:
+    label = "graphsync_" + name
+
+    def body(*inputs: Tensor) -> list[Tensor]:
+        with tf_compat.kernel_label("PyFunc", label):
+            results = tf.raw_ops.PyFunc(input=inputs, token=label, Tout=returned)
+        tf_compat.keep_int32_on_host(results[0].op)
+        return results[:outputs]
+
+    body.__name__ = label
+    with tf.Graph().as_default():  # A function keeps the device scope that it is defined under.
+        function = tf_compat.defun(*given)(body)
+        function.add_to_graph(tf.get_default_graph())  # Defines it now.
+    return function
+
+
+def register(name: str, device_type: str, compute: Any) -> None:
+    api, label = tf_compat.c_api(), "graphsync_" + name
+
+    def function(name: str, result: Any, *arguments: Any) -> Any:
+        return ctypes.CFUNCTYPE(result, *arguments)(("TF_" + name, api))
+
+    new_builder = function("NewKernelBuilder", c_void_p, c_char_p, c_char_p, *[c_void_p] * 3)
+    builder = new_builder(
+        b"PyFunc", device_type.encode(), None, ctypes.cast(compute, c_void_p), None
+    )
+    tf_compat.label_kernel_builder(builder, label)
+    status = function("NewStatus", c_void_p)()
+    function("RegisterKernelBuilder", None, c_char_p, c_void_p, c_void_p)(
+        label.encode(), builder, status
+    )
+    function("DeleteStatus", None, c_void_p)(status)
+    if not tf_compat.has_kernel("PyFunc", device_type, label):
+        raise RuntimeError("it did not take the kernels")
+
+
+@functools.lru_cache(maxsize=None)
+def obstacle(library: Any) -> str | None:
+    """Why the ops cannot be used. If they can, they are now registered."""
+    if tf_compat.VERSION > tf_compat.TESTED_VERSIONS[-1]:
+        # The C API may change, and a failure may be a crash. Nor could the trial run here:
+        # a process's first Session fixes the thread pools and GPUs for all later ones.
+        command = [sys.executable, "-c", f"import {__name__} as ops; ops.trial()"]
+        try:
+            subprocess.run(command, input=b"", capture_output=True, timeout=_TRIAL_SECS, check=True)
+        except (OSError, subprocess.SubprocessError):
+            return f"its ops fail their trial on TensorFlow {tf.__version__}"
+    try:
+        _register(library)
+    except (OSError, AttributeError, RuntimeError) as error:
+        return f"TensorFlow's C API is not usable ({error})"
+    return None
+
+
+def _register(library: Any) -> None:
+    table = [ctypes.cast(getattr(tf_compat.c_api(), "TF_" + name), c_void_p) for name in _API]
+    library.graphsync_bind((c_void_p * len(table))(*table))
+    for name in _OPS:
+        register(name, "CPU", getattr(library, "graphsync_op_" + name))
+
+
+def trial() -> None:
+    """Takes tensors through the ops, and negates them on the detour. Raises if that goes wrong."""
+    library = loader.find()[0]
+    _register(library)
+    memory = arrays.aligned_bytes(path.memory_bytes(library, 2))
+    memory[:] = 0
+    alone, updates = path.Lane(library, memory, 0, 2, 0, False), ctypes.c_int64()
+
+    def negate(ticket: Any, is_late: Any) -> Any:
+        detour = path.Detour(int(ticket))
+        for value in detour.values:
+            value *= -1
+        detour.end(bool(is_late))
+        return ticket
+
+    with tf.Graph().as_default() as graph, tf.device("/device:CPU:0"):
+        site = tf.constant(alone.open_site(graph, "", (updates, b""), b"", updates, 1), tf.int64)
+        kept = tf.placeholder(tf.float32) + 1
+        (ticket,) = call("post", [site, tf.timestamp(), kept, kept * 2], [tf.int64])
+        ticket = tf.py_func(negate, [ticket, *call("attend", [ticket], [tf.bool])], tf.int64)
+        fetches = [kept, *call("collect", [ticket], [tf.float32] * 2)]
+        with tf.Session(config=tf.ConfigProto(device_count={"GPU": 0})) as sess:
+            results = [value.tolist() for value in sess.run(fetches, {kept.op.inputs[0]: [[0, 1]]})]
+            sess.run(call("count", [site], [tf.int64]))
+    if results != [[[1, 2]], [[-1, -2]], [[-2, -4]]] or updates.value != 1:
+        raise RuntimeError(f"the ops gave {results}, and counted {updates.value}")

@@ -1,0 +1,37 @@
+"""Finds the cause behind an error from `Session.run`."""
+
+from __future__ import annotations
+
+import time
+
+from graphsync.ops.lowering import waiting
+from graphsync.runtime import api
+from graphsync.util import errors
+from graphsync.util.tf_compat import tf
+
+_DIAGNOSIS_SECS = 2
+_LOST_TASK = (tf.errors.UnavailableError, tf.errors.AbortedError)
+_SYMPTOMS = (
+    *_LOST_TASK,
+    tf.errors.CancelledError,
+    tf.errors.OutOfRangeError,
+    tf.errors.UnknownError,
+)
+
+
+def explain(error: tf.errors.OpError) -> errors.RunError | None:
+    """The graphsync error to raise in its place, if there is one."""
+    ours = waiting.original_error(error)
+    if ours is not None:
+        return ours.again()
+    member = api.current()
+    if member.roster is None or not isinstance(error, _SYMPTOMS):
+        return None
+    if isinstance(error, _LOST_TASK):
+        # TensorFlow says "Socket closed". In a moment we will know whose.
+        deadline = time.monotonic() + _DIAGNOSIS_SECS
+        while member.failure is None and time.monotonic() < deadline:
+            time.sleep(0.05)
+        if member.failure is None:
+            return errors.PeerFailedError(f"lost the connection to a task: {error.message}")
+    return member.failure and member.failure.again()

@@ -1,0 +1,127 @@
+"""Waiting for a request inside a graph, without holding an inter-op thread.
+
+The wait is a dataset op, which TensorFlow runs on a thread of its own. A plain PyFunc after it
+hands over the results, or raises: an error from inside a dataset would lose its type.
+"""
+
+from __future__ import annotations
+
+import collections
+import functools
+import itertools
+import threading
+from typing import Any, Callable, Sequence
+
+from graphsync.engine.request import Request
+from graphsync.util import errors, tf_compat
+from graphsync.util.tf_compat import Tensor, tf
+
+# A Defun is defined at its first use, and two threads that do so at once can crash TensorFlow.
+_defining = threading.Lock()
+_tickets = itertools.count(1)
+_held: dict[int, tuple[Request, int]] = {}
+_raised: collections.deque[errors.RunError] = collections.deque(maxlen=8)
+
+
+class Cloakroom:
+    """Keeps the requests of one op under tickets, which a graph can pass along. None is 0."""
+
+    def __init__(self, outputs: int) -> None:
+        self._outputs = outputs
+        self._recent: collections.deque[int] = collections.deque()
+
+    def keep(self, request: Request) -> int:
+        ticket = next(_tickets)
+        _held[ticket] = request, self._outputs
+        self._recent.append(ticket)
+        if len(self._recent) > 16:  # A run that failed elsewhere never came for its result.
+            oldest = self._recent.popleft()
+            if oldest in _held and _held[oldest][0].run != request.run:
+                del _held[oldest]
+        return ticket
+
+
+def take(ticket: int) -> Request:
+    return _held.pop(int(ticket))[0]
+
+
+def results_of(request: Request, outputs: int) -> Sequence[Any]:
+    """For a PyFunc, which picks its status by an exception's class and knows only built-in ones."""
+    error = request.error
+    if error is None:
+        return request.result[:outputs] if outputs else ()
+    _raised.append(error)
+    message = f"graphsync.{type(error).__name__}: {error}"
+    if isinstance(error, tf.errors.OutOfRangeError):
+        raise StopIteration(message)
+    if isinstance(error, tf.errors.InvalidArgumentError):
+        raise ValueError(message)
+    raise RuntimeError(message)
+
+
+def original_error(error: tf.errors.OpError) -> errors.RunError | None:
+    """The graphsync error that `Session.run` has reported as `error`, if it was one."""
+    return next((ours for ours in reversed(list(_raised)) if str(ours) in error.message), None)
+
+
+def _block(ticket: int) -> int:
+    if ticket:
+        _held[int(ticket)][0].wait()
+    return ticket
+
+
+def _hand_over(ticket: int) -> Sequence[Any]:
+    return [ticket, *(results_of(*_held.pop(int(ticket))) if ticket else ())]
+
+
+def wait_if(
+    condition: Tensor,
+    ticket: Tensor,
+    results: Sequence[Tensor],
+    block: Callable[[int], int] = _block,
+    hand_over: Callable[[int], Sequence[Any]] = _hand_over,
+) -> list[Tensor]:
+    """The ticket and its request's results, once there; or without `condition`, what was given.
+
+    `block` may take any time, and returns the ticket. `hand_over` follows it, and may raise.
+    """
+    dtypes = tuple(result.dtype for result in results)
+    with _defining:
+        functions = _functions(dtypes, block, hand_over, tf_compat.is_eager_outside())
+        return tf_compat.lowered_if(condition, [ticket, *results], *functions)
+
+
+@functools.lru_cache(maxsize=None)
+def _token(callback: Any) -> str:
+    return tf_compat.register_callback(callback, callback)
+
+
+@functools.lru_cache(maxsize=None)
+def _functions(
+    dtypes: tuple[tf.DType, ...], block: Any, hand_over: Any, is_eager: bool
+) -> tuple[Any, Any]:
+    """Eager mode needs functions of its own, as it hears only of those that are defined in it."""
+    element = {"output_types": [tf.int64], "output_shapes": [[]]}
+    with tf.Graph().as_default():  # A function keeps the device scope that it is defined under.
+
+        @tf_compat.defun(tf.int64)
+        def graphsync_block(ticket: Tensor) -> Tensor:
+            return tf.raw_ops.PyFunc(input=[ticket], token=_token(block), Tout=[tf.int64])[0]
+
+        @tf_compat.defun(tf.int64, *dtypes)
+        def graphsync_wait(ticket: Tensor, *_: Tensor) -> list[Tensor]:
+            dataset = tf.raw_ops.MapDataset(
+                input_dataset=tf.raw_ops.TensorDataset(components=[ticket], output_shapes=[[]]),
+                other_arguments=[],
+                f=graphsync_block,
+                use_inter_op_parallelism=False,
+                **element,
+            )
+            done = tf.raw_ops.DatasetToSingleElement(dataset=dataset, **element)
+            return tf.raw_ops.PyFunc(input=done, token=_token(hand_over), Tout=[tf.int64, *dtypes])
+
+        @tf_compat.defun(tf.int64, *dtypes)
+        def graphsync_ready(ticket: Tensor, *results: Tensor) -> list[Tensor]:
+            return [ticket, *results]
+
+    return graphsync_wait, graphsync_ready

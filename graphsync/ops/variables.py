@@ -1,0 +1,162 @@
+"""Naming, reading and writing variables, of whatever kind."""
+
+from __future__ import annotations
+
+import collections
+import re
+from typing import Any, Callable, Iterable, Sequence
+
+import numpy as np
+
+from graphsync.engine import reports
+from graphsync.engine.request import Context, digest
+from graphsync.ops.lowering.graph_state import state_of
+from graphsync.ops.lowering.py_func import as_array
+from graphsync.util import tf_compat
+from graphsync.util.tf_compat import Tensor, Variable, tf
+
+_BATCH_BYTES = 16 << 20
+_COUNTER = re.compile(r"_(\d+)(?=/|$)")
+
+
+def listed(var_list: Iterable[Any]) -> list[Variable]:
+    """The variables in `var_list`, with partitioned ones taken apart."""
+    if hasattr(var_list, "assign") and type(var_list).__name__ != "PartitionedVariable":
+        raise TypeError("expected a list of variables, but got one variable: put it in a list")
+    result = []
+    for item in var_list:
+        if not hasattr(item, "assign"):
+            raise TypeError(f"expected a variable, but got {item!r}")
+        result += list(item) if type(item).__name__ == "PartitionedVariable" else [item]
+    return result
+
+
+def name_of(variable: Variable) -> str:
+    return str(getattr(variable, "path", None) or variable.name).rsplit(":", 1)[0]
+
+
+def dtype_of(variable: Variable) -> tf.DType:
+    return tf.as_dtype(variable.dtype).base_dtype
+
+
+def describe(value: Variable | Tensor) -> str:
+    shape = tf.TensorShape(value.shape)
+    return reports.describe(
+        dtype_of(value).name, ["..."] if shape.ndims is None else shape.as_list()
+    )
+
+
+def bytes_of(dtype: tf.DType, shape: Any) -> int:
+    """A guess, for strings and unknown shapes."""
+    return (8 if dtype == tf.string else dtype.size) * (tf.TensorShape(shape).num_elements() or 0)
+
+
+def is_on_ps(variable: Variable) -> bool:
+    device = getattr(tf_compat.components(variable)[0], "device", "")
+    return tf.DeviceSpec.from_string(device or "").job == "ps"
+
+
+def steady_names(names: Sequence[str]) -> list[tuple[str, int]]:
+    """Names without the counters that TensorFlow appends, which spare ops on one worker shift.
+
+    The counters' order is kept, so that `dense` and `dense_1` can still be told apart.
+    """
+    families = collections.defaultdict(list)
+    for position, name in enumerate(names):
+        parts = [_COUNTER.search(part) for part in name.split("/")]
+        counters = [int(match.group(1)) if match else -1 for match in parts]
+        families[_COUNTER.sub("", name)].append((counters, position))
+    result = [("", 0)] * len(names)
+    for stem, members in families.items():
+        for place, (_, position) in enumerate(sorted(members)):
+            result[position] = (stem, place)
+    return result
+
+
+def manifest(owners: Sequence[Variable | None], details: Sequence[str]) -> Context:
+    """Lets the workers check that they all mean the same list of variables."""
+    names = ["" if owner is None else name_of(owner) for owner in owners]
+    terms = [
+        (f"{'variable' if name else 'gradient'} {index}", f"{name} {detail}".strip())
+        for index, (name, detail) in enumerate(zip(names, details))
+    ]
+    return Context(digest((steady_names(names), list(details))), terms)
+
+
+def size_of(value: Variable | Tensor) -> int:
+    return bytes_of(dtype_of(value), value.shape)
+
+
+def batches(
+    items: Sequence[Any], size: Callable[[Any], int] = size_of, limit: int = _BATCH_BYTES
+) -> list[list[Any]]:
+    """Cuts a list into runs of about `limit` bytes, so that no copy of the whole is ever made."""
+    result: list[list[Any]] = []
+    filled = limit
+    for item in items:
+        if filled >= limit:
+            result.append([])
+            filled = 0
+        result[-1].append(item)
+        filled += size(item)
+    return result
+
+
+def assign(variable: Variable, value: Tensor) -> Any:
+    copies = tf_compat.components(variable)
+    if tf.executing_eagerly():
+        return [copy.assign(value) for copy in copies]
+    updates = []
+    for copy in copies:
+        with tf_compat.placed_on(copy.device):
+            if copy.dtype == dtype_of(copy):
+                updates.append(copy.assign(value, read_value=False))
+            else:  # A ref variable, whose shape may be open.
+                updates.append(tf.assign(copy, value, copy.shape.is_fully_defined()).op)
+    return updates
+
+
+def read(sess: Any, var_list: Sequence[Variable]) -> list[np.ndarray]:
+    """The variables' values. Eager variables need no `sess`."""
+    firsts = [tf_compat.components(variable)[0] for variable in var_list]
+    if firsts and tf_compat.is_graph_value(firsts[0]):
+        return [as_array(value) for value in _session_for(sess, firsts[0]).run(firsts)]
+    return [as_array(variable.numpy()) for variable in firsts]
+
+
+def write(sess: Any, var_list: Sequence[Variable], values: Sequence[np.ndarray]) -> None:
+    """Assigns the values. The ops for that are built once, even in a finalized graph."""
+    if not var_list or not tf_compat.is_graph_value(tf_compat.components(var_list[0])[0]):
+        for variable, value in zip(var_list, values):
+            variable.assign(value)
+        return
+    sess = _session_for(sess, var_list[0])
+    built = state_of(sess.graph).built
+    for variable in var_list:
+        if ("write", variable.name) not in built:
+            with tf_compat.unfinalized(sess.graph), tf.name_scope("graphsync_write/"):
+                with tf_compat.placed_on("" if is_on_ps(variable) else variable.device):
+                    fed = tf.placeholder(dtype_of(variable), variable.shape)
+                built["write", variable.name] = fed, assign(variable, fed)
+    feeds, updates = zip(*(built["write", variable.name] for variable in var_list))
+    sess.run(updates, {fed.name: value for fed, value in zip(feeds, values)})
+
+
+def uninitialized(sess: Any, var_list: Sequence[Variable]) -> list[Variable]:
+    built = state_of(sess.graph).built
+    for variable in var_list:
+        if ("ready", variable.name) not in built:
+            with tf_compat.unfinalized(sess.graph), tf.name_scope("graphsync_ready/"):
+                built["ready", variable.name] = []
+                for copy in tf_compat.components(variable):
+                    with tf_compat.placed_on(copy.device):
+                        built["ready", variable.name].append(tf.is_variable_initialized(copy))
+    answers = sess.run([built["ready", variable.name] for variable in var_list])
+    return [variable for variable, answer in zip(var_list, answers) if not all(answer)]
+
+
+def _session_for(sess: Any, variable: Variable) -> Any:
+    sess = sess or tf.get_default_session() or tf_compat.keras_session(variable)
+    if sess is None:
+        raise ValueError(f"{name_of(variable)} is a graph variable: pass the Session that holds it")
+    return tf_compat.raw_session(sess)

@@ -1,0 +1,1 @@
+"""How a process ends: its exit status, signals, and noticing that another has ended."""

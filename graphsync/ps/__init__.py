@@ -1,0 +1,1 @@
+"""Parameter servers: placement, and the state that tasks share."""

@@ -1,0 +1,108 @@
+"""Which task each op runs on."""
+
+from __future__ import annotations
+
+import collections
+from typing import Any, Callable
+
+from graphsync.ops import variables
+from graphsync.ops.lowering.graph_state import state_of
+from graphsync.runtime import api
+from graphsync.runtime.options import check_choice, check_whole
+from graphsync.util import tf_compat
+from graphsync.util.tf_compat import Graph, Operation, tf
+
+_VARIABLES = {"Variable", "VariableV2", "VarHandleOp"}
+_TABLES = {
+    table + version
+    for table in ("MutableHashTable", "MutableHashTableOfTensors", "MutableDenseHashTable")
+    for version in ("", "V2")
+}
+
+
+def worker_device() -> str:
+    """This task's device, for what must not go to a ps. Empty if Sessions use no server."""
+    return api.current().device
+
+
+def replica_device_setter(
+    *, strategy: str | Callable[[Operation], int] = "balanced"
+) -> Callable[[Operation], str]:
+    """A device function that puts variables on the ps tasks, and other ops on this worker.
+
+    An inner device scope wins. With no ps, everything stays on this worker.
+
+    Args:
+        strategy: "balanced" picks the ps that holds the fewest bytes so far, and "round_robin"
+            the next one. A callable gets a variable's op and returns a ps's index.
+    """
+    if not callable(strategy):
+        check_choice("strategy", strategy, ("balanced", "round_robin"))
+    member = api.current()
+
+    def choose_ps(op: Operation, fixed: int | None) -> int:
+        # The counts are the graph's, so that several setters balance together.
+        state, count = state_of(op.graph), len(member.layout.ps)
+        if fixed is not None:
+            task = fixed
+        elif callable(strategy):
+            task = check_whole(
+                f"the ps that strategy picks for {op.name}", strategy(op), 0, count - 1
+            )
+        elif strategy == "round_robin":
+            task = state.ps_variables % count
+        else:
+            task = min(range(count), key=state.ps_bytes.__getitem__)
+        state.ps_variables += 1
+        state.ps_bytes[task] += max(1, _bytes(op))
+        return task
+
+    def place(op: Operation) -> str:
+        if not member.device:
+            return op.device
+        inner = tf.DeviceSpec.from_string(op.device or "")
+        if member.layout.ps and op.type in _VARIABLES | _TABLES and inner.job in (None, "ps"):
+            outer = f"/job:ps/replica:0/task:{choose_ps(op, inner.task)}"
+        elif inner.job in (None, member.layout.me.job):
+            outer = member.device
+        else:
+            return op.device
+        return tf.DeviceSpec.from_string(outer).make_merged_spec(inner).to_string()
+
+    return place
+
+
+def _bytes(op: Operation) -> int:
+    if op.type not in _VARIABLES:
+        return 0
+    return variables.bytes_of(op.get_attr("dtype"), op.get_attr("shape"))
+
+
+def keep_local_ops_here(graph: Graph) -> None:
+    """Makes ops that name no job mean this task, as they do in a Session without a server.
+
+    TensorFlow 1.15 would give them to the first task, and MirroredStrategy calls its own "task:0".
+    """
+    member = api.current()
+    here = tf.DeviceSpec.from_string(member.layout.me.device)
+    for op in graph.get_operations():
+        spec = tf.DeviceSpec.from_string(op.device)
+        holds_state = op.type in _VARIABLES or op.type in ("PyFunc", "If", "Timestamp")
+        is_free = op.colocation_groups() == [b"loc:@" + op.name.encode()]
+        if spec.job is None and (spec.task == 0 or (holds_state and is_free)):
+            tf_compat.set_device(op, spec.make_merged_spec(here).to_string())
+
+
+def describe_placement(graph: Graph | None = None) -> str:
+    """A table of the variables, bytes and share of bytes on each device."""
+    sizes: dict[str, list[int]] = collections.defaultdict(list)
+    for task in api.current().layout.ps:
+        sizes[task.device] = []
+    for op in (graph or tf.get_default_graph()).get_operations():
+        if op.type in _VARIABLES:
+            sizes[op.device or "this worker"].append(_bytes(op))
+    total = sum(map(sum, sizes.values())) or 1
+    rows: list[Any] = [("device", "variables", "bytes", "share")]
+    rows += [(d, len(s), f"{sum(s):,}", f"{sum(s) / total:.1%}") for d, s in sorted(sizes.items())]
+    width = max(len(row[0]) for row in rows)
+    return "\n".join("{:<{}}  {:>9}  {:>15}  {:>6}".format(row[0], width, *row[1:]) for row in rows)

@@ -1,0 +1,101 @@
+"""Private graphs that work on the server which keeps the job's shared state."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+from typing import Any, Callable, Iterator, Sequence
+
+from graphsync.cluster import server
+from graphsync.ops.lowering import failures
+from graphsync.runtime import api
+from graphsync.util import tf_compat
+from graphsync.util.errors import MismatchError
+from graphsync.util.tf_compat import Operation, Tensor, tf
+
+
+def resource_name(kind: str, name: Any) -> str:
+    """A name that is valid for an op, and different for different names."""
+    if not isinstance(name, str):
+        raise TypeError(f"name must be a string, not {name!r}")
+    if not name:
+        raise ValueError("name must not be empty: it is how the tasks find the same object")
+    return f"graphsync_{kind}/" + re.sub(r"[^A-Za-z0-9_]", lambda m: f".{ord(m.group()):x}.", name)
+
+
+@contextlib.contextmanager
+def on_keeper() -> Iterator[None]:
+    """Builds ops on the keeper, free of the scopes that would change a resource's identity."""
+    graph = tf.get_default_graph()
+    with graph.control_dependencies(None), graph.name_scope(None), graph.container(""):
+        with tf_compat.placed_on(api.current().layout.keeper.device + "/device:CPU:0"):
+            yield
+
+
+def handle(shared_name: str, dtype: tf.DType, shape: Any) -> Tensor:
+    return tf.raw_ops.VarHandleOp(dtype=dtype, shape=shape, shared_name=shared_name)
+
+
+class Remote:
+    """One shared object, seen through a graph and a Session of its own."""
+
+    def __init__(self, kind: str, name: str) -> None:
+        self.shared_name = resource_name(kind, name)
+        self._label = f'{kind} "{name}"'
+        self._job = api.current()
+        self._graph = tf.Graph()
+        layout = self._job.layout
+        self._session = server.open_session(
+            layout, layout.keeper, self._graph, self._job.keeper_target()
+        )
+
+    @contextlib.contextmanager
+    def building(self) -> Iterator[None]:
+        with self._graph.as_default(), on_keeper():
+            yield
+
+    def locked(self, build: Callable[[], Sequence[Any]]) -> list[Tensor]:
+        """Builds ops that no other task's locked ops on this object can overlap with."""
+        mutex = tf.raw_ops.MutexV2(shared_name=self.shared_name + "/lock")
+        lock = tf.raw_ops.MutexLock(mutex=mutex)
+        with tf.control_dependencies([lock]):
+            results = build()
+        with tf.control_dependencies(results):
+            release = tf.raw_ops.ConsumeMutexLock(mutex_lock=lock)
+        with tf.control_dependencies([release]):
+            return [tf.identity(result) for result in results]
+
+    def claim(self, description: str, create: Callable[[], Operation]) -> None:
+        """The first task to come creates the object. The others must describe it alike."""
+        with self.building():
+            record = handle(self.shared_name + "/description", tf.string, [])
+
+            def first() -> Tensor:
+                with tf.control_dependencies([create()]):
+                    write = tf.raw_ops.AssignVariableOp(resource=record, value=description)
+                with tf.control_dependencies([write]):
+                    return later()
+
+            def later() -> Tensor:
+                return tf.raw_ops.ReadVariableOp(resource=record, dtype=tf.string)
+
+            (found,) = self.locked(
+                lambda: [tf.cond(tf.raw_ops.VarIsInitializedOp(resource=record), later, first)]
+            )
+        existing = self.run(found).decode()
+        if existing != description:
+            raise SharedStateError(
+                f"shared {self._label} exists as {existing}, but this task asks for "
+                f"{description}. Make them agree, or use another name."
+            )
+
+    def run(self, fetches: Any, feeds: Any = None) -> Any:
+        self._job.check()
+        try:
+            return self._session.run(fetches, feeds)
+        except tf.errors.OpError as error:
+            raise failures.explain(error) or error from None
+
+
+class SharedStateError(MismatchError, ValueError):
+    """Tasks disagree on a shared object: a mismatch, and a wrong argument."""

@@ -1,0 +1,141 @@
+"""WeightChannel."""
+
+from __future__ import annotations
+
+import time
+import weakref
+from typing import Any, Iterable
+
+from graphsync.ops import variables
+from graphsync.ops.variables import describe, dtype_of, listed
+from graphsync.ps import state_server
+from graphsync.runtime import api
+from graphsync.runtime.options import check_seconds, check_whole
+from graphsync.util.errors import PeerFinishedError
+from graphsync.util.log import Patience
+from graphsync.util.tf_compat import Operation, Tensor, Variable, tf
+
+
+class WeightChannel:
+    """Carries the newest weights from a learner to actors. Nobody waits for anybody.
+
+    Args:
+        name: The tasks that give the same name share the channel.
+        variables: This task's copy of the weights. They match by position, shape and dtype.
+    """
+
+    def __init__(self, name: str, variables: Iterable[Variable]) -> None:
+        state_server.resource_name("channel", name)
+        self._name = name
+        self._variables = listed(variables)
+        if not self._variables:
+            raise ValueError("the channel has no variables: build the model first")
+        api.current().keeper_target()
+        self._store: _Store | None = None
+        self._loaded = 0
+        self._loaded_into: Any = None
+
+    def publish(self, sess: Any = None) -> int:
+        """Stores the variables' values as the next version, and returns its number, from 1."""
+        version = self._open().put(variables.read(sess, self._variables))
+        self._remember(version, sess)
+        return version
+
+    def pull(
+        self, sess: Any = None, *, min_version: int = 0, timeout_secs: float | None = None
+    ) -> int:
+        """Loads the newest whole version, if it is new, and returns its number: 0 if none exists.
+
+        Args:
+            sess: The Session that holds graph variables.
+            min_version: Waits until this version has been published.
+            timeout_secs: For that wait. By default, the job's.
+        """
+        check_whole("min_version", min_version, 0)
+        check_seconds("timeout_secs", timeout_secs or None)
+        member, store = api.current(), self._open()
+        limit = member.options.timeout_secs if timeout_secs is None else timeout_secs
+        patience = Patience(limit, "timeout_secs")
+        while True:
+            deserted = member.roster is not None and member.roster.others_have_left()
+            version = store.version()
+            if version >= min_version:
+                break
+            what = f'version {min_version} of channel "{self._name}", which is at {version}'
+            if deserted:
+                raise PeerFinishedError(
+                    f"every other task has finished, so nobody will publish {what}"
+                )
+            patience.check(what.__str__)
+            time.sleep(min(0.05, 0.001 + patience.waited / 10))
+        holder = sess or tf.get_default_session()
+        same_place = holder is (self._loaded_into and self._loaded_into())
+        if version and not (version == self._loaded and same_place):
+            version, *values = store.get()
+            variables.write(sess, self._variables, values)
+            self._remember(int(version), sess)
+        return int(version)
+
+    def _remember(self, version: int, sess: Any) -> None:
+        holder = sess or tf.get_default_session()
+        self._loaded, self._loaded_into = version, holder and weakref.ref(holder)
+
+    def _open(self) -> _Store:
+        if self._store is None:
+            shared = api.current().shared
+            key = ("channel", self._name, ", ".join(map(describe, self._variables)))
+            if key not in shared:
+                shared[key] = _Store(self._name, self._variables, key[2])
+            self._store = shared[key]
+        return self._store
+
+
+class _Store:
+    """The channel's variables on the keeper. Its lock is held only to swap references."""
+
+    def __init__(self, name: str, like: list[Variable], description: str) -> None:
+        self._remote = remote = state_server.Remote("channel", name)
+        write, read = tf.raw_ops.AssignVariableOp, tf.raw_ops.ReadVariableOp
+        dtypes = [dtype_of(variable) for variable in like]
+        with remote.building():
+            counter = state_server.handle(remote.shared_name, tf.int64, [])
+            slots = [
+                state_server.handle(f"{remote.shared_name}/{i}", d, None)
+                for i, d in enumerate(dtypes)
+            ]
+            self._fed = [tf.placeholder(dtype) for dtype in dtypes]
+            self._version = read(resource=counter, dtype=tf.int64)
+
+            def put() -> list[Tensor]:
+                with tf.control_dependencies(
+                    [write(resource=s, value=v) for s, v in zip(slots, arrived)]
+                ):
+                    count = tf.raw_ops.AssignAddVariableOp(
+                        resource=counter, value=tf.constant(1, tf.int64)
+                    )
+                with tf.control_dependencies([count]):
+                    return [read(resource=counter, dtype=tf.int64)]
+
+            def get() -> list[Tensor]:
+                return [
+                    read(resource=r, dtype=d)
+                    for r, d in zip([counter, *slots], [tf.int64, *dtypes])
+                ]
+
+            def create() -> Operation:
+                return write(resource=counter, value=tf.constant(0, tf.int64))
+
+            arrived = tf.identity_n(self._fed)
+            with tf.control_dependencies(arrived):
+                (self._put,) = remote.locked(put)
+            self._get = remote.locked(get)
+        remote.claim(description, create)
+
+    def version(self) -> int:
+        return int(self._remote.run(self._version))
+
+    def put(self, values: list[Any]) -> int:
+        return int(self._remote.run(self._put, dict(zip(self._fed, values))))
+
+    def get(self) -> list[Any]:
+        return self._remote.run(self._get)

@@ -1,0 +1,1 @@
+"""Joining and leaving the job, and its group of workers."""

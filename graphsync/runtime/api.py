@@ -1,0 +1,196 @@
+"""Joining and leaving the job, and asking about it. Holds the process's one job."""
+
+from __future__ import annotations
+
+import os
+import sys
+from typing import Any, NoReturn, Sequence
+
+from graphsync.cluster import launcher
+from graphsync.runtime.job import Job
+from graphsync.runtime.options import Options
+from graphsync.runtime.startup import join
+from graphsync.util import tf_compat
+from graphsync.util.errors import SetupError
+from graphsync.util.log import logger
+from graphsync.util.tf_compat import tf
+
+_job: Job | None = None
+_owner = 0  # A forked child has its parent's memory, but no part in its job.
+_inherited: list[Job] = []  # Kept, as destructors would act on the parent's MPI and servers.
+
+
+def current() -> Job:
+    if _job is None:
+        raise SetupError("this process has not joined a job: call graphsync.init() first")
+    if _owner != os.getpid():
+        raise SetupError(
+            "this process was forked from a task of the job, and is not one itself. "
+            "Pass it what it needs, or call graphsync.init() to let it run alone."
+        )
+    return _job
+
+
+def is_initialized() -> bool:
+    """Whether this process has joined a job and not left it."""
+    return _job is not None and _owner == os.getpid() and not _job.has_left
+
+
+def init(
+    num_ps: int | None = None,
+    *,
+    backend: str = "auto",
+    timeout_secs: float | None = 1800,
+    deadlock_secs: float | None = 50,
+    comm: Any = None,
+    cluster: Any = None,
+    job_name: str | None = None,
+    task_index: int | str | None = None,
+    servers: bool = False,
+    block_ps: bool = True,
+    allow_hosts: str | Sequence[str] | None = None,
+) -> None:
+    """Joins the job, and returns once all its tasks have.
+
+    The job is the first of these that exists: the `cluster` arguments, `comm`, the ranks of an
+    MPI launcher, TF_CONFIG, this process alone. A second call does nothing if it has the same
+    arguments or none.
+
+    Args:
+        num_ps: How many of the MPI ranks, the last ones, are parameter servers.
+        backend: What carries gradients: "auto", "shm", "mpi", "grpc" or "nccl"; or "host",
+            which is "auto" without NCCL.
+        timeout_secs: How long to wait for a slow task. None is for ever.
+        deadlock_secs: How long all workers may wait for different things. None is for ever.
+        comm: An mpi4py communicator to use in place of all ranks.
+        cluster: A `tf.train.ClusterSpec`, or a dict from job names to addresses.
+        job_name: This task's job in `cluster`.
+        task_index: This task's index in that job.
+        servers: Run Sessions on TensorFlow servers even with no ps, for shared state.
+        block_ps: A ps serves inside this call and then exits 0. If False, it returns.
+        allow_hosts: Further hosts or networks that may connect to this task's server.
+    """
+    global _job, _owner
+    options = Options(
+        *(num_ps, backend, timeout_secs, deadlock_secs, comm, cluster, job_name, task_index),
+        *(servers, block_ps, allow_hosts),
+    )
+    if _job is not None and _owner != os.getpid():
+        _inherited.append(_job)
+    elif _job is not None and not (_job.has_left and _job.is_alone):
+        if _job.has_left:
+            raise SetupError("this process has left its job, and a process joins only one")
+        if options not in (Options(), _job.options):
+            raise SetupError(
+                f"init() was already called, with {_job.options.differences(options)}. "
+                "A process joins one job: pass the same arguments, or none."
+            )
+        return
+    if _job is None and not tf_compat.is_tested() and not launcher.is_later_rank():
+        tested = ", ".join(f"{major}.{minor}" for major, minor in tf_compat.TESTED_VERSIONS)
+        logger.warning(
+            "graphsync: TensorFlow %s is untested; the tested versions are %s. "
+            "`graphsync doctor` runs a small job to check it.",
+            *(tf.__version__, tested),
+        )
+    job = join(options)
+    _job, _owner = job, os.getpid()
+    if is_ps() and block_ps:
+        job.serve()
+        sys.exit(0)
+
+
+def forget() -> None:
+    """Lets `init` start another job. For the test harness, whose processes all do so together."""
+    global _job
+    _job = None
+    launcher.release_environment()
+
+
+def shutdown() -> None:
+    """Leaves the job. Workers that go on reducing get an OutOfRangeError. It runs at exit."""
+    if is_initialized():
+        current().leave()
+
+
+def abort(message: str) -> NoReturn:
+    """Fails the job. A launcher ends all its tasks; without one, they raise PeerFailedError."""
+    raise current().abort(message)
+
+
+def rank() -> int:
+    """This worker's number, from 0. A ps or an evaluator has none, and raises."""
+    return current().rank
+
+
+def size() -> int:
+    """The number of workers."""
+    return current().size
+
+
+def local_rank() -> int:
+    """This worker's number among the workers on its host."""
+    rank()
+    return current().station.local_rank
+
+
+def local_size() -> int:
+    """The number of workers on this worker's host."""
+    rank()
+    return current().station.local_size
+
+
+def is_chief() -> bool:
+    """Whether this is worker 0, which restores and writes checkpoints."""
+    return current().layout.rank == 0
+
+
+def is_ps() -> bool:
+    """Whether this task is a parameter server."""
+    layout = current().layout
+    return layout.me in layout.ps
+
+
+def workers_done() -> bool:
+    """Whether every worker has left. Raises PeerFailedError if the job has failed instead."""
+    job = current()
+    job.check()
+    if job.roster is not None:
+        return job.roster.workers_done()
+    return job.has_left and job.size == 1
+
+
+def backend() -> str:
+    """What carries gradients: "local", "shm", "mpi", "grpc" or "nccl"."""
+    return current().backend
+
+
+def cluster_spec() -> tf.train.ClusterSpec:
+    """The addresses of the job's TensorFlow servers. Empty if it has none."""
+    return tf.train.ClusterSpec(current().layout.jobs())
+
+
+def target() -> str:
+    """The `target` or `master` for a Session of your own."""
+    job = current()
+    return job.station.target() if job.spans_tasks else ""
+
+
+def session_config(config: tf.ConfigProto | None = None) -> tf.ConfigProto:
+    """A copy of `config`, with this task's device filters, its GPU and its share of the threads."""
+    return config_for(config, None)
+
+
+def config_for(config: tf.ConfigProto | None, graph: tf.Graph | None) -> tf.ConfigProto:
+    if config is not None and not isinstance(config, tf.ConfigProto):
+        raise TypeError(f"config must be a tf.ConfigProto, not {type(config).__name__}")
+    job = current()
+    result = tf.ConfigProto()
+    if config is not None:
+        result.CopyFrom(config)
+    if job.spans_tasks and not result.device_filters:
+        # Unfiltered, the first run waits for every task, those that have finished too.
+        layout = job.layout
+        tasks = {layout.me, layout.keeper, *layout.ps}
+        result.device_filters.extend(t.device for t in sorted(tasks))
+    return job.station.configure(result, graph, job.spans_tasks)

@@ -1,0 +1,228 @@
+"""Finds out which job this process belongs to, and connects it to the other tasks."""
+
+from __future__ import annotations
+
+import functools
+import os
+from typing import Any, Callable, NamedTuple, Sequence
+
+from graphsync.cluster import addresses, description, gpus, host, launcher, world
+from graphsync.cluster.layout import Layout
+from graphsync.cluster.mailbox import Mailbox
+from graphsync.cluster.queues import QueueCloser
+from graphsync.cluster.task_server import Station
+from graphsync.engine import gpu, reports, timeline
+from graphsync.ops.lowering import gpu_kernels
+from graphsync.process.exits import ExitWatch
+from graphsync.process.liveness import Roster
+from graphsync.runtime import transports
+from graphsync.runtime.job import Job
+from graphsync.runtime.options import Options
+from graphsync.runtime.tracing import Tracing
+from graphsync.transport import cuda, libnccl
+from graphsync.transport.base import Transport
+from graphsync.transport.grpc import GrpcTransport
+from graphsync.transport.mpi import MpiTransport
+from graphsync.util import errors
+from graphsync.util.log import logger
+
+
+class _Hello(NamedTuple):
+    seat: host.Seat
+    settings: str
+    interfaces: list[addresses.Interface]
+
+
+def join(options: Options) -> Job:
+    job = Job(options)
+    inherited = launcher.environment_is_claimed()
+    found = None if inherited else launcher.find_launcher()
+    described = None
+    if options.cluster is not None:
+        described = description.from_arguments(
+            options.cluster, options.job_name, options.task_index
+        )
+    elif options.comm is not None or found is not None:
+        job.launched = True
+    elif not inherited:
+        described = description.from_tf_config(os.environ.get("TF_CONFIG", ""))
+
+    if job.launched:
+        _join_mpi(job, found)
+    elif described is not None:
+        _join_cluster(job, described)
+    else:
+        _join_alone(job)
+    if not job.is_alone:
+        launcher.claim_environment()
+        host.keep_freed_memory()
+    if job.layout.me in job.layout.tasks and (job.layout.ps or options.servers):
+        job.spans_tasks = True
+    job.joined = True
+    return job
+
+
+def _join_alone(job: Job) -> None:
+    if job.options.wanted_ps:
+        logger.warning("graphsync: this process runs alone, so num_ps is ignored")
+    _refuse_backend(job, "mpi", "no MPI launcher started this process")
+    _refuse_backend(job, "grpc", "this process is in no cluster")
+    job.station = Station(job.layout, job.options, [])
+    _connect(job, [host.my_seat()], lambda value: [value])
+
+
+def _join_mpi(job: Job, found: launcher.Launcher | None) -> None:
+    options = job.options
+    ExitWatch(job.on_script_failure, job.on_exit)
+    job.world = ranks = world.World(options.comm, found, options.timeout_secs)
+    ranks.before_finalize(job.on_mpi_finalize)
+    hellos = _greet(job, ranks.allgather)
+    num_ps = options.wanted_ps or 0
+    if num_ps >= ranks.size:
+        raise errors.SetupError(
+            f"num_ps={num_ps} leaves no worker among {ranks.size} process(es). "
+            f"The ps tasks count too: use mpirun -n {num_ps + 1} or more."
+        )
+    job.layout = Layout.numbered(ranks.rank, ranks.size, num_ps)
+    if ranks.rank == 0 and host.is_pinned_to_one_core(hellos[0].seat):
+        logger.warning(
+            "graphsync: the launcher has pinned each rank to one core, so TensorFlow cannot "
+            "use the others. Add --bind-to none to mpirun (--cpu-bind=none to srun)."
+        )
+    seats = [hello.seat for hello in hellos]
+    job.station = Station(job.layout, options, seats)
+    if num_ps or options.servers or options.backend == "grpc":
+        interfaces = {hello.seat.host: hello.interfaces for hello in hellos}
+        address = addresses.choose_address(seats[ranks.rank].host, interfaces)
+        everyone = ranks.allgather(f"{address}:{job.station.reserve_port()}")
+        job.layout.addresses = dict(zip(job.layout.tasks, everyone))
+        _open_server(job)
+    _connect(job, seats, ranks.allgather)
+
+
+def _join_cluster(job: Job, layout: Layout) -> None:
+    wanted_ps = job.options.wanted_ps
+    if wanted_ps not in (None, len(layout.ps)):
+        raise errors.SetupError(
+            f"num_ps={wanted_ps}, but the cluster lists {len(layout.ps)} ps task(s). "
+            "Leave num_ps out, or make the two agree."
+        )
+    _refuse_backend(job, "mpi", "the cluster was not started by an MPI launcher")
+    job.layout = layout
+    mine = host.my_seat()
+    # The server's threads and card are fixed before the tasks can talk, so addresses must tell
+    # who shares this host.
+    seats = [mine._replace(host=layout.host_of(task)) for task in layout.tasks]
+    job.station = Station(layout, job.options, seats)
+    if layout.me not in layout.tasks:
+        return  # An evaluator.
+    ExitWatch(job.on_script_failure, job.on_exit)
+    roster = _open_server(job)
+    roster.watch_for_deaths()
+    _connect(job, [hello.seat for hello in _greet(job, roster.allgather)], roster.allgather)
+
+
+def _refuse_backend(job: Job, name: str, reason: str) -> None:
+    if job.options.backend == name:
+        raise errors.SetupError(f'backend="{name}" cannot run: {reason}. Use backend="auto".')
+
+
+def _greet(job: Job, allgather: Callable[[Any], list[Any]]) -> list[_Hello]:
+    options = job.options
+    settings = f"backend={options.backend!r}"
+    if job.launched:
+        settings += f", num_ps={options.wanted_ps or 0}, servers={bool(options.servers)}"
+    hellos = allgather(_Hello(host.my_seat(), settings, addresses.my_interfaces()))
+    if any(hello.settings != settings for hello in hellos):
+        sides = reports.sides([hello.settings for hello in hellos]).replace("worker", "rank")
+        raise errors.SetupError(f"every task must call init() alike, but:\n{sides}")
+    return hellos
+
+
+def _open_server(job: Job) -> Roster:
+    target = job.station.target()
+    job.mailbox = Mailbox(job.layout, target)
+    job.mailbox.on("stop", lambda *_: job.stop_requested.set())
+    job.roster = Roster(job.layout, job.mailbox, job.options.timeout_secs, job.on_peer_failure)
+    if job.layout.me == job.layout.keeper:
+        job.queues = QueueCloser(job.layout, job.mailbox, target)
+        job.roster.on_workers_done.append(job.queues.close_all)
+    job.mailbox.open()
+    return job.roster
+
+
+def _connect(job: Job, seats: Sequence[host.Seat], allgather: Callable[[Any], list[Any]]) -> None:
+    options, layout, size = job.options, job.layout, job.size
+    job.station.take_seat(seats)
+    if size > 1:
+        _refuse_backend(job, "local", f"the job has {size} workers")
+    wanted = "auto" if options.backend in ("host", "nccl") else options.backend
+    crowded = host.is_crowded(seats[layout.tasks.index(layout.me)].host, seats)
+    transport = transports.connect(
+        wanted, layout.rank, seats[:size], crowded, allgather, functools.partial(_network, job)
+    )
+    if transport is not None:
+        job.start_engine(transport)
+    path = timeline.wanted_path() if layout.rank == 0 and size > 1 else None
+    carrier, path = allgather((transport and transport.name, path))[0]  # Also: all are ready.
+    if path is not None:
+        job.tracing = Tracing(path, layout, job.engine if transport else None, job.mailbox)
+        allgather(None)
+    job.host_backend = carrier
+    if options.backend in ("auto", "nccl"):
+        _prepare_nccl(job, seats[:size], allgather)
+    if layout.rank == 0 and size == 1 and options.backend not in ("auto", "host", "local"):
+        logger.warning('graphsync: with one worker, backend="%s" is unused', options.backend)
+
+
+def _prepare_nccl(
+    job: Job, seats: Sequence[host.Seat], allgather: Callable[[Any], list[Any]]
+) -> None:
+    """NCCL itself connects at the first step, when the cards are known."""
+    options, views, hosts = job.options, [s.gpus for s in seats], [s.host for s in seats]
+    obstacle = gpus.lack(views, hosts)
+    if obstacle is None and job.size > 1:
+        versions = allgather(job.layout.rank is not None and _nccl_version())[: job.size]
+        obstacle = next(
+            (f"on worker {r}, {v}" for r, v in enumerate(versions) if isinstance(v, str)), None
+        )
+    expected = obstacle or gpus.sharing_by_default(views, hosts)
+    if expected and options.backend == "nccl":
+        raise errors.SetupError(gpu.refusal(expected))
+    if job.size == 1:
+        return
+    job.expects_nccl = expected is None
+    if obstacle is None and job.layout.rank is not None:
+        limits = list(filter(None, [options.deadlock_secs, options.timeout_secs]))
+        job.gpu_router = gpu.GpuRouter(
+            *(job.engine, min(versions), options.backend == "nccl", expected),
+            *(options.timeout_secs, min(limits, default=None)),
+        )
+    elif obstacle and job.layout.rank == 0 and any(views):
+        gpu.warn_of_host(obstacle)
+
+
+def _nccl_version() -> tuple[int, ...] | str:
+    """Or why this worker cannot use NCCL."""
+    try:
+        return gpu_kernels.obstacle() or libnccl.version()
+    except cuda.GpuError as error:
+        return str(error)
+
+
+def _network(job: Job, ranks: Sequence[int]) -> Transport | None:
+    layout = job.layout
+    member = layout.rank in ranks
+    if job.world is not None and job.options.backend != "grpc":
+        if not job.world.allows_threads:
+            raise errors.SetupError(
+                "the MPI transport calls MPI from several threads, but MPI was started "
+                "without support for that. Call graphsync.init() before importing mpi4py.MPI, "
+                'or set mpi4py.rc.thread_level = "multiple".'
+            )
+        comm = job.world.subgroup(member)
+        return MpiTransport(comm) if member else None
+    assert job.mailbox is not None
+    tasks = [layout.workers[rank] for rank in ranks]
+    channel = f"among-{len(ranks)}"
+    return GrpcTransport(job.mailbox, tasks, layout.me, channel) if member else None

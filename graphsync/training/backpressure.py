@@ -1,0 +1,130 @@
+"""Keeps the backward pass from running far ahead of the reductions.
+
+TensorFlow computes whatever is ready, so while one bucket waits it would pile up all the other
+gradients. Control dependencies hold back the ops that only later buckets need. They are added
+only to ops that an optimizer of ours has just built, which the user's code has never seen:
+fetching a held op would start a collective.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any, Iterator, Sequence
+
+from graphsync.ops import variables
+from graphsync.ops.lowering.graph_state import state_of
+from graphsync.ops.lowering.py_func import OnBuilt, Stages, lull
+from graphsync.runtime import api
+from graphsync.util import tf_compat
+from graphsync.util.tf_compat import Operation, Tensor, tf
+
+# A bucket is computed while the one before it is reduced, unless the two are larger than this.
+_OVERLAP_BYTES = 48 << 20
+_CONTROL_FLOW = ("Enter", "Exit", "Merge", "Switch", "NextIteration")
+
+
+@contextlib.contextmanager
+def own_gradients(args: Sequence[Any], kwargs: dict[str, Any]) -> Iterator[None]:
+    """For a `compute_gradients` with these arguments, and the reduction of its results."""
+    # A loss that is a function builds the user's ops in here. A GPU must not wait for the host.
+    loss = args[0] if args else kwargs.get("loss")
+    if tf.executing_eagerly() or callable(loss) or api.current().station.has_cards:
+        yield
+        return
+    graph = tf.get_default_graph()
+    state = state_of()
+    state.own_ops_after = graph.version, len(graph.get_collection(tf.GraphKeys.SUMMARIES))
+    try:
+        yield
+    finally:
+        state.own_ops_after = None
+
+
+class Pace:
+    """Orders the buckets of one reduction.
+
+    An inter-op thread runs the op that became ready last, and idle threads take the others. So with
+    one thread a bucket is reduced and applied while it is in cache, and freed before the next is
+    computed. With more, the next may be computed meanwhile. Only speed and memory depend on that.
+    """
+
+    def __init__(self) -> None:
+        self._buckets: list[Sequence[Tensor]] = []
+        self._sizes: list[int] = []
+        self._stages: list[Stages] = []
+
+    @contextlib.contextmanager
+    def next_bucket(self, tensors: Sequence[Tensor]) -> Iterator[OnBuilt]:
+        """Build its collective inside."""
+        self._buckets.append(tensors)
+        self._sizes.append(sum(map(variables.size_of, tensors)))
+        with tf.control_dependencies([stages.attended for stages in self._stages[-1:]]):
+            yield self._stages.append
+
+    def hold_back(self) -> None:
+        """Makes what is computed for a bucket, and for no earlier one, wait for earlier ones."""
+        buckets = self._buckets
+        if len(self._stages) < 2 or state_of().own_ops_after is None:
+            return
+        if tf.distribute.has_strategy() or not tf_compat.is_at_top_level():
+            return
+        version, summaries = state_of().own_ops_after
+        if len(tf.get_collection(tf.GraphKeys.SUMMARIES)) > summaries:
+            return  # The wrapped optimizer shows its gradients.
+        seen: set[Operation] = set()
+        needs = [_new_ancestors([tensor.op for tensor in bucket], seen) for bucket in buckets]
+        # The gradient of a loop adds ops to the forward pass, so an old op can need a new one.
+        # And a loop stalls until all its inputs have entered, whichever bucket they are for.
+        urgent = [
+            op for op in seen if tf_compat.serial_number(op) <= version or op.type.endswith("Enter")
+        ]
+        never_held = set(_new_ancestors(urgent, set()))
+        for number in range(1, len(buckets)):
+            gates = self._gates(number)
+            held: set[Operation] = set()
+            for op in needs[number]:
+                if any(source in held for source in _sources(op)):
+                    held.add(op)
+                elif op not in never_held and _may_be_large(op):
+                    tf_compat.add_control_inputs(op, gates)
+                    held.add(op)
+
+    def _gates(self, number: int) -> list[Operation]:
+        last = self._stages[number - 1]
+        # In the lane a worker does its own summing, so one core has nothing to overlap. Left free,
+        # workers would compute two buckets in different orders, and take turns to sit idle.
+        in_step = last.posted is not None and api.current().station.has_one_core
+        if in_step or sum(self._sizes[number - 1 : number + 1]) > _OVERLAP_BYTES:
+            gates = [last.ended]
+        else:
+            gates = [] if last.posted is None else [last.posted]
+        if number > 1:
+            gates.append(self._stages[number - 2].ended)
+        elif sum(self._sizes) > _OVERLAP_BYTES:
+            # The ops that give the updates their slots are queued from the start. Left under all
+            # later work, they would keep each reduced gradient alive until the end of the step.
+            with tf_compat.placed_on(api.current().cpu_device):
+                gates.append(lull())
+        return gates
+
+
+def _sources(op: Operation) -> list[Operation]:
+    return [*(tensor.op for tensor in op.inputs), *op.control_inputs]
+
+
+def _new_ancestors(ops: Sequence[Operation], seen: set[Operation]) -> list[Operation]:
+    """These ops and all that they need, if not yet seen, in the order of their creation."""
+    found, stack = [], list(ops)
+    while stack:
+        op = stack.pop()
+        if op not in seen:
+            seen.add(op)
+            found.append(op)
+            stack += _sources(op)
+    return sorted(found, key=tf_compat.serial_number)
+
+
+def _may_be_large(op: Operation) -> bool:
+    if tf_compat.is_in_control_flow(op) or op.type.endswith(_CONTROL_FLOW):
+        return False
+    return op.type != "Const" and any(output.dtype.is_floating for output in op.outputs)

@@ -1,0 +1,247 @@
+"""reduce_gradients: over the replicas of this worker, and then over the workers."""
+
+from __future__ import annotations
+
+from typing import Any, Iterable, NamedTuple, Sequence
+
+import numpy as np
+
+from graphsync.ops import variables
+from graphsync.ops.allreduce import check_dtype, request_maker
+from graphsync.ops.lowering import gpu, provenance, py_func
+from graphsync.ops.lowering.graph_state import state_of
+from graphsync.runtime import api
+from graphsync.runtime.options import check_choice
+from graphsync.training import buckets, sparse
+from graphsync.util import tf_compat
+from graphsync.util.tf_compat import Tensor, Variable, tf
+
+_COMPRESSION = {None: None, "fp16": tf.float16, "bf16": tf.bfloat16}
+
+
+class Recipe(NamedTuple):
+    op: str
+    compression: str | None
+    sparse_as_dense: bool
+    name: str | None = None
+
+    def checked(self) -> Recipe:
+        check_choice("op", self.op, ("mean", "sum"))
+        check_choice("compression", self.compression, list(_COMPRESSION))
+        return self
+
+    def wire_dtype(self, dtype: tf.DType) -> tf.DType:
+        wide = dtype.base_dtype in (tf.float32, tf.float64)
+        return _COMPRESSION[self.compression] if wide and self.compression else dtype.base_dtype
+
+
+def reduce_gradients(
+    grads_and_vars: Iterable[Any],
+    op: str = "mean",
+    *,
+    compression: str | None = None,
+    sparse_as_dense: bool = False,
+    name: str | None = None,
+) -> list[Any]:
+    """Reduces gradients over every replica of every worker.
+
+    It may be called with no strategy, in a replica function, or in cross-replica context.
+
+    Args:
+        grads_and_vars: `(gradient, variable)` pairs, or bare gradients. None stays None, and
+            IndexedSlices stay sparse. NumPy arrays and eager tensors are reduced at once.
+        op: "mean" or "sum".
+        compression: "fp16" or "bf16", to send float32 and float64 gradients in 16 bits.
+        sparse_as_dense: Sends IndexedSlices as dense tensors, which is faster if most rows are hit.
+        name: As for `allreduce`.
+
+    Returns:
+        A list of the same form.
+    """
+    recipe = Recipe(op, compression, sparse_as_dense, name).checked()
+    if hasattr(grads_and_vars, "dtype") or isinstance(grads_and_vars, dict):
+        raise TypeError("reduce_gradients takes a list: for a single tensor, use allreduce")
+    items = list(grads_and_vars)
+    are_pairs = [
+        isinstance(item, (tuple, list)) and len(item) == 2 and hasattr(item[1], "dtype")
+        for item in items
+    ]
+    if not any(are_pairs):
+        return reduce_all(items, [None] * len(items), recipe)
+    if not all(are_pairs):
+        raise TypeError("pass either (gradient, variable) pairs or bare gradients, not a mixture")
+    owners = [variable for _, variable in items]
+    return list(zip(reduce_all([gradient for gradient, _ in items], owners, recipe), owners))
+
+
+def reduce_all(gradients: Sequence[Any], owners: Sequence[Variable], recipe: Recipe) -> list[Any]:
+    # With no strategy, in_cross_replica_context() is still true inside a merge_call.
+    if tf.distribute.has_strategy() and not tf.distribute.in_cross_replica_context():
+        return _reduce_in_replica(gradients, owners, recipe)
+    if all(g is None or isinstance(g, (np.ndarray, np.generic, float)) for g in gradients):
+        if any(gradient is not None for gradient in gradients):
+            return _reduce_arrays(gradients, owners, recipe)
+    # A mirrored value is the same on all replicas, and counts as this worker's one value.
+    columns = [
+        tf_compat.components(g)[: None if tf_compat.is_per_replica(g) else 1] for g in gradients
+    ]
+    return _reduce_columns(columns, owners, recipe)
+
+
+def _reduce_in_replica(
+    gradients: Sequence[Any], owners: Sequence[Variable], recipe: Recipe
+) -> list[Any]:
+    # TensorFlow 1.15 can list each replica's copy of a variable, with a gradient for our own only.
+    container = tf.distribute.get_strategy().extended.value_container
+    places: dict[Any, list[int]] = {}
+    for index, owner in enumerate(owners):
+        is_copy = owner is not None and container(owner) is not owner
+        places.setdefault(("copy", id(container(owner))) if is_copy else index, []).append(index)
+    chosen = [next((i for i in at if gradients[i] is not None), at[0]) for at in places.values()]
+
+    def merge(_: Any, boxes: Any) -> _Box:
+        columns = list(zip(*(box.items for box in tf_compat.components(boxes))))
+        return _Box(_reduce_columns(columns, [owners[index] for index in chosen], recipe))
+
+    box = _Box([gradients[index] for index in chosen])
+    results = dict(zip(chosen, tf.distribute.get_replica_context().merge_call(merge, (box,)).items))
+    return [results.get(index) for index in range(len(gradients))]
+
+
+class _Box:
+    """Hides a list from merge_call, which would make one value of what all replicas share."""
+
+    def __init__(self, items: Sequence[Any]) -> None:
+        self.items = list(items)
+
+
+def _reduce_arrays(
+    gradients: Sequence[Any], owners: Sequence[Variable], recipe: Recipe
+) -> list[Any]:
+    given = [np.asarray(gradient) for gradient in gradients if gradient is not None]
+    for array in given:
+        check_dtype(array.dtype, recipe.op)
+    sent = [
+        a.astype(recipe.wire_dtype(tf.as_dtype(a.dtype)).as_numpy_dtype, copy=False) for a in given
+    ]
+    request = request_maker(recipe.op)(sent)
+    request.context = variables.manifest(
+        owners, ["no gradient" if g is None else "array" for g in gradients]
+    )
+    results = zip(py_func.call_now(request, "gradients", recipe.name), given)
+    restored = (result.astype(array.dtype, copy=False) for result, array in results)
+    return [None if gradient is None else next(restored) for gradient in gradients]
+
+
+def _reduce_columns(
+    columns: Sequence[Sequence[Any]], owners: Sequence[Variable], recipe: Recipe
+) -> list[Any]:
+    """Each column holds one gradient from each replica."""
+    member = api.current()
+    reduction = provenance.Reduction()
+    with tf_compat.placed_on(member.device), tf.name_scope("reduce_gradients"):
+        results = [_over_replicas(*pair, recipe) for pair in zip(columns, owners)]
+        if member.size > 1:
+            results = _over_workers(results, owners, recipe, reduction)
+        results = [None if result is None else _stamp(result, reduction) for result in results]
+    if not tf.executing_eagerly():
+        state_of().reduced_variables.update(
+            None if owner is None else variables.name_of(owner)
+            for owner, result in zip(owners, results)
+            if result is not None
+        )
+    return results
+
+
+def _over_replicas(column: Sequence[Any], owner: Variable, recipe: Recipe) -> Any:
+    present = [gradient for gradient in column if gradient is not None]
+    if not present:
+        return None
+    if not recipe.sparse_as_dense and all(isinstance(g, tf.IndexedSlices) for g in present):
+        total = present[0]
+        if len(present) > 1:
+            values, indices = zip(*((g.values, g.indices) for g in present))
+            total = tf.IndexedSlices(tf.concat(values, 0), tf.concat(indices, 0), total.dense_shape)
+    else:
+        tensors = [_to_dense(gradient, owner) for gradient in present]
+        total = tensors[0] if len(tensors) == 1 else tf.add_n(tensors)
+    check_dtype(total.dtype, recipe.op)
+    return scaled(total, len(column)) if recipe.op == "mean" else total
+
+
+def _to_dense(gradient: Any, owner: Variable) -> Any:
+    known = owner is not None and tf.TensorShape(owner.shape).is_fully_defined()
+    if isinstance(gradient, tf.IndexedSlices) and gradient.dense_shape is None and known:
+        gradient = tf.IndexedSlices(
+            gradient.values, gradient.indices, tf.constant(list(owner.shape))
+        )
+    tensor = tf.convert_to_tensor(gradient)
+    if known and not tensor.shape.is_fully_defined():
+        with tf_compat.placed_on(_device_of(tensor)):
+            tensor = tf.ensure_shape(tensor, owner.shape)  # Fusing and bucketing need the size.
+    return tensor
+
+
+def scaled(gradient: Any, divisor: float) -> Any:
+    if gradient is None or divisor == 1:
+        return gradient
+    if isinstance(gradient, tf.IndexedSlices):
+        return tf.IndexedSlices(gradient.values / divisor, gradient.indices, gradient.dense_shape)
+    return gradient / divisor
+
+
+def _over_workers(
+    gradients: Sequence[Any],
+    owners: Sequence[Variable],
+    recipe: Recipe,
+    reduction: provenance.Reduction,
+) -> list[Any]:
+    # Every bucket carries the whole list, so that none is applied if the workers' lists differ.
+    reduction.context = variables.manifest(owners, [_describe(gradient) for gradient in gradients])
+    annotate = reduction.annotate
+
+    def through_host(tensors: Sequence[Tensor]) -> list[Tensor]:
+        return buckets.reduce_dense(tensors, recipe.op, recipe.name, reduction)
+
+    def on_devices(tensors: Sequence[Tensor]) -> list[Tensor]:
+        return buckets.reduce_on_gpu(tensors, recipe.op, recipe.name, reduction)
+
+    def as_rows(slices: Sequence[tf.IndexedSlices]) -> list[tf.IndexedSlices]:
+        with tf_compat.placed_on(api.current().cpu_device):
+            return sparse.reduce_sparse(slices, recipe.op, recipe.name, recipe.wire_dtype, annotate)
+
+    ways: dict[Any, dict[int, Any]] = {on_devices: {}, through_host: {}, as_rows: {}}
+    for index, gradient in enumerate(gradients):
+        if isinstance(gradient, tf.IndexedSlices):
+            ways[as_rows][index] = gradient
+        elif gradient is not None:
+            with tf_compat.placed_on(_device_of(gradient)):
+                sent = tf.cast(gradient, recipe.wire_dtype(gradient.dtype))
+            ways[on_devices if gpu.takes(sent) else through_host][index] = sent
+    results = list(gradients)
+    for way, given in ways.items():
+        for index, result in zip(given, way(list(given.values())) if given else ()):
+            dtype = gradients[index].dtype.base_dtype
+            results[index] = result if way is as_rows else tf.cast(result, dtype)
+    return results
+
+
+def _device_of(gradient: Tensor) -> str:
+    return "" if tf.executing_eagerly() else gradient.device or api.current().device
+
+
+def _describe(gradient: Any) -> str:
+    if gradient is None:
+        return "with no gradient"
+    if isinstance(gradient, tf.IndexedSlices):
+        return f"sparse {gradient.dtype.name}"
+    return variables.describe(gradient)
+
+
+def _stamp(gradient: Any, reduction: provenance.Reduction) -> Any:
+    """A copy that is known to be reduced. The original may be the user's own tensor."""
+    is_sparse = isinstance(gradient, tf.IndexedSlices)
+    parts = [gradient.values, gradient.indices, gradient.dense_shape] if is_sparse else [gradient]
+    copies = [tf.identity(part) for part in parts if part is not None]
+    provenance.mark(copies, reduction)
+    return tf.IndexedSlices(*copies) if is_sparse else copies[0]

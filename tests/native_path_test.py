@@ -1,0 +1,169 @@
+"""The express lane: allreduces that run as C ops, and their detour through Python."""
+
+import ctypes
+import sys
+import time
+from unittest import mock
+
+import numpy as np
+import support
+import tensorflow.compat.v1 as tf
+from absl.testing import parameterized
+
+import graphsync as gs
+from graphsync import testing
+from graphsync.cluster import host
+from graphsync.engine import engine
+from graphsync.native import kernels, loader, path
+from graphsync.runtime import api
+from graphsync.testing import multiprocess
+from graphsync.util import tf_compat
+from graphsync.util.log import logger
+
+
+def count_detours(case):
+    original = engine.Engine.take_over
+    spy = mock.patch.object(engine.Engine, "take_over", autospec=True, side_effect=original)
+    return case.enter_context(spy)
+
+
+class LaneTest(support.TestCase):
+    @parameterized.parameters(1, 4)
+    @multiprocess()
+    def test_workers_in_step_sum_many_ops_without_python(self, threads):
+        fed = tf.placeholder(tf.float32, [])
+        totals = [gs.allreduce(tf.fill([100], fed + i), "sum") for i in range(30)]
+        detours, metadata = count_detours(self), tf.RunMetadata()
+        with tf.Session(config=support.threads(threads)) as sess:
+            options = tf.RunOptions(output_partition_graphs=True)
+            sess.run(totals, {fed: 0}, options, metadata)
+            for step in range(100):
+                detours.reset_mock()
+                results = sess.run(totals, {fed: step + gs.rank()})
+                self.assertSame(np.array(results)[:, 0], 2 * (step + np.arange(30)) + 1)
+                if not any(gs.allgather_object(detours.called)):
+                    break
+            else:
+                self.fail("every step took a detour")
+        calls = [n.op for g in metadata.partition_graphs for n in g.node if "graphsync" in n.op]
+        self.assertEmpty(calls, "the functions round the ops were not inlined")
+
+    @multiprocess()
+    def test_without_grappler(self):
+        weight = tf.Variable(1.0)
+        optimizer = gs.DistributedOptimizer(tf.train.GradientDescentOptimizer(1.0), "sum")
+        train = optimizer.minimize(weight * (gs.rank() + 1))
+        config = support.threads(1)
+        config.graph_options.rewrite_options.disable_meta_optimizer = True
+        with tf.Session(config=config) as sess:
+            gs.initialize(sess)
+            for step in range(10):
+                time.sleep(0.05 * (step == gs.rank()))
+                sess.run(train)
+            self.assertEqual(sess.run(weight), -29)
+
+    @multiprocess(workers=3)
+    def test_a_detour_gives_the_same_bits(self):
+        random = np.random.RandomState(gs.rank())
+        dtypes = [tf.float16, tf.bfloat16, tf.float32, tf.float64]
+        sources = [tf.constant(random.randn(*s)) for s in [(), (0, 2), (3, 5), (200001,)]]
+        means = gs.allreduce([tf.cast(source, dtype) for source in sources for dtype in dtypes])
+        detours, outcomes = count_detours(self), {}
+        with tf.Session() as sess:
+            for step in range(100):
+                detours.reset_mock()
+                time.sleep(0.1 * (step == gs.rank()))
+                results = [np.asarray(result).tobytes() for result in sess.run(means)]
+                self.assertEqual(outcomes.setdefault(detours.called, results), results)
+                if len(outcomes) == 2 and step >= gs.size():
+                    break
+        self.assertEqual(outcomes[True], outcomes[False])
+
+    @multiprocess()
+    def test_more_ops_than_a_meeting_takes(self):
+        fed = tf.placeholder(tf.float32, [])
+        site = tf.placeholder(tf.int64, [])
+        (ticket,) = kernels.call(
+            "post", [site, tf.constant(time.time(), tf.float64), fed], [tf.int64]
+        )
+        late = kernels.call("attend", [site], [tf.bool])
+        total = kernels.call("collect", [site], [tf.float32])
+        zero = ctypes.c_int64()
+        with tf.Session() as sess:
+            tickets = {}
+            for i in np.random.RandomState(gs.rank()).permutation(2500).tolist():
+                handle = api.current().lane.open_site(sess, "", (zero, b"%d" % i), b"", zero, 1)
+                tickets[i] = sess.run(ticket, {site: handle, fed: i})
+            gs.barrier()
+            summed = [i for i in range(2500) if sess.run(late, {site: tickets[i]}) == [False]]
+            self.assertGreater(len(summed), 2046)
+            for i in summed:
+                self.assertEqual(sess.run(total, {site: tickets[i]}), [2 * i])
+
+    @multiprocess()
+    def test_runs_that_never_collect_do_not_pile_up(self):
+        total = gs.allreduce(tf.random_uniform([1 << 18]))
+        with tf.Session() as sess:
+            sess.run(total)
+            before = support.resident_mb()
+            for _ in range(200):
+                sess.run("graphsync_allreduce/post:0")
+            self.assertLess(support.resident_mb(), before + 50)
+            self.assertSameEverywhere(sess.run(total))
+
+    @multiprocess(job_timeout_secs=1)
+    def test_a_worker_that_freezes_in_the_middle_of_a_sum(self):
+        total = gs.allreduce(tf.ones([10]))
+        api.current().lane._lane.group.progress_offset += 64 * gs.rank()  # Its steps go unseen.
+        with gs.Session() as sess, self.assertRaisesRegex(gs.Error, "may be frozen"):
+            for _ in range(100):  # Until one takes no detour.
+                self.assertSame(sess.run(total), np.ones(10))
+
+    @multiprocess()
+    def test_another_workers_graph_does_not_run(self):
+        total = gs.allreduce(tf.ones([10]))
+        theirs = gs.allgather_object(total.graph.as_graph_def().SerializeToString())[1 - gs.rank()]
+        with tf.Graph().as_default(), tf.Session() as sess:
+            tf.import_graph_def(tf.GraphDef.FromString(theirs), name="")
+            with self.assertRaisesRegex(tf.errors.OpError, "only in the process that built it"):
+                sess.run(total.name)
+
+    @multiprocess()
+    def test_workers_do_without_the_ops_if_one_must(self):
+        with mock.patch.object(kernels, "obstacle", return_value=[None, "of this"][gs.rank()]):
+            support.rejoin()
+        self.assertIsNone(api.current().lane)
+        with tf.Session() as sess:
+            self.assertEqual(sess.run(gs.allreduce(tf.constant(2.0 * gs.rank()))), 1)
+
+    @multiprocess()
+    def test_it_is_said_when_shared_memory_has_no_room_for_the_lane(self):
+        warning = self.enter_context(mock.patch.object(logger, "warning"))
+        with mock.patch.object(path, "memory_bytes", return_value=-1):  # Refused, as if full.
+            support.rejoin()
+        self.assertEqual((gs.backend(), api.current().lane), ("shm", None))
+        self.assertEqual("slower way" in str(warning.call_args_list), gs.is_chief())
+
+    @multiprocess(workers=3)
+    def test_workers_cut_the_same_buckets_when_only_some_share_a_core(self):
+        seat = host.my_seat()._replace(cpus=frozenset([gs.rank() // 2]))
+        with mock.patch.object(host, "my_seat", return_value=seat):
+            support.rejoin()
+        means = gs.reduce_gradients([tf.fill([1 << 18], float(i + gs.rank())) for i in range(3)])
+        with gs.Session() as sess:
+            self.assertSame(np.array(sess.run(means))[:, -1], [1, 2, 3])
+
+
+class TrialTest(support.TestCase):
+    def test_a_newer_tensorflow_gets_the_ops_only_after_a_trial(self):
+        self.enter_context(mock.patch.object(tf_compat, "VERSION", (9, 0)))
+        register = self.enter_context(mock.patch.object(kernels, "_register"))
+        obstacle, library = kernels.obstacle.__wrapped__, loader.find()[0]
+        with mock.patch.object(sys, "executable", "false"):
+            self.assertIn("fail their trial", obstacle(library))
+        register.assert_not_called()
+        self.assertIsNone(obstacle(library))
+
+
+if __name__ == "__main__":
+    testing.main()
