@@ -72,7 +72,7 @@ def train(cluster: Any, job: str, index: int, ours: bool, sync: bool, late: floa
 
 
 def publish(cluster: Any, job: str, index: int, count: int) -> Any:
-    """Returns the keeper's and this task's growth, and the bytes that an empty pull moves."""
+    """Returns the state server's and this task's growth, and the bytes that an empty pull moves."""
     gs.init(cluster=cluster, job_name=job, task_index=index, block_ps=False)
     channel = gs.WeightChannel("weights", [tf.Variable(tf.zeros([100000]))])
     with tf.Session() as sess:

@@ -47,18 +47,18 @@ def team(command: Sequence[str], ranks: int, **environment: str) -> Iterator[Cal
                 with contextlib.suppress(socket.timeout):
                     members.append(stack.enter_context(Connection(listener.accept()[0].detach())))
             with contextlib.suppress(EOFError, ConnectionError):
-                for member in members:
-                    member.send(request)
-                if len(members) == ranks and all(member.poll(_ANSWER_SECS) for member in members):
-                    answers = [member.recv() for member in members]
+                for job in members:
+                    job.send(request)
+                if len(members) == ranks and all(job.poll(_ANSWER_SECS) for job in members):
+                    answers = [job.recv() for job in members]
                     return answers[0]
             with contextlib.suppress(subprocess.TimeoutExpired):
                 process.wait(10)  # For its last words.
             return fail()
 
         yield ask
-        for member in members:
-            member.send(None)
+        for job in members:
+            job.send(None)
         if process.wait(_ANSWER_SECS):
             fail()
 

@@ -12,7 +12,7 @@ from graphsync.engine import reports
 from graphsync.runtime import api
 from graphsync.runtime.options import Options, check_whole
 from graphsync.util.errors import SetupError
-from graphsync.util.log import Patience
+from graphsync.util.log import Deadline
 
 __all__ = ["init"]
 
@@ -69,38 +69,40 @@ def _meet(rank: int, size: int, group: str, port: int, timeout_secs: float | Non
     if not ray.is_initialized():
         raise SetupError("call graphsync.ray.init inside a Ray actor")
     entry = (uuid.uuid4().hex, size, (ray.util.get_node_ip_address(), port))
-    patience = Patience(timeout_secs)
-    lobby, absent = None, list(range(size))
+    deadline = Deadline(timeout_secs)
+    rendezvous, absent = None, list(range(size))
     while True:
         try:
-            if lobby is None:
-                lobby_class: Any = ray.remote(num_cpus=0)(_lobby_class())
-                lobby = lobby_class.options(name=f"graphsync {group}", get_if_exists=True).remote()
-            state, answer = ray.get(lobby.visit.remote(rank, *entry), timeout=10)
+            if rendezvous is None:
+                actor_class: Any = ray.remote(num_cpus=0)(_rendezvous_class())
+                rendezvous = actor_class.options(
+                    name=f"graphsync {group}", get_if_exists=True
+                ).remote()
+            state, answer = ray.get(rendezvous.visit.remote(rank, *entry), timeout=10)
         except ray.exceptions.GetTimeoutError:
             state, answer = "waiting", absent
         except ray.exceptions.RayActorError:  # It ends with the actor that made it.
-            lobby, state, answer = None, "waiting", absent
+            rendezvous, state, answer = None, "waiting", absent
         if state == "complete":
-            _lobbies.append(lobby)  # The others may not have had their answer yet.
+            _rendezvous_actors.append(rendezvous)  # The others may not have had their answer yet.
             return answer
         if state == "refused":
             raise SetupError(f'in Ray group "{group}", {answer}')
         absent = answer
-        patience.check(
+        deadline.check(
             f'{reports.name_workers(absent)} of Ray group "{group}" to call graphsync.ray.init '
             "(are all the calls started, and has the cluster room for all actors?)".__str__
         )
         time.sleep(0.05)
 
 
-_lobbies: list[Any] = []
+_rendezvous_actors: list[Any] = []
 
 
-def _lobby_class() -> type:
+def _rendezvous_class() -> type:
     """Defined in here so that Ray sends its code, and its process need not import TensorFlow."""
 
-    class Lobby:
+    class Rendezvous:
         def __init__(self) -> None:
             self.waiting: dict[int, dict[str, Any]] = {}
             self.answers: dict[str, list[Any]] = {}
@@ -136,4 +138,4 @@ def _lobby_class() -> type:
             self.waiting = {}
             return "complete", places
 
-    return Lobby
+    return Rendezvous

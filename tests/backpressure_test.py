@@ -21,15 +21,15 @@ def sgd():
     return tf.train.GradientDescentOptimizer(1.0)
 
 
-class PacingTest(support.TestCase):
+class BackpressureTest(support.TestCase):
     def setUp(self):
         super().setUp()
         self.enter_context(mock.patch.object(buckets, "BUCKET_BYTES", 1))
 
     @parameterized.parameters(("graphsync", 1), ("graphsync", 2), ("horovod", 2))
     @multiprocess()
-    def test_gradients_wait_for_a_late_worker(self, api, cores):
-        self.enter_context(mock.patch.object(api.current().station, "_cores", cores))
+    def test_gradients_wait_for_a_late_worker(self, library, cores):
+        self.enter_context(mock.patch.object(api.current().task_server, "_cores", cores))
         computed = []
 
         @tf.custom_gradient
@@ -42,7 +42,7 @@ class PacingTest(support.TestCase):
 
         weights = [tf.Variable(0.0) for _ in range(10)]
         loss = tf.add_n([noted(w * 1) * (i + gs.rank()) for i, w in enumerate(weights)])
-        wrap = gs.DistributedOptimizer if api == "graphsync" else hvd.DistributedOptimizer
+        wrap = gs.DistributedOptimizer if library == "graphsync" else hvd.DistributedOptimizer
         train = wrap(sgd()).minimize(loss)
         with tf.Session(config=support.threads(4)) as sess:
             gs.initialize(sess)
@@ -52,7 +52,7 @@ class PacingTest(support.TestCase):
             self.assertSame(sess.run(weights), -np.arange(10) - 0.5)
         last_began = max(gs.allgather_object(began))
         self.assertLen(computed, 10)
-        allowed = 1 if cores == 1 and api.current().lane is not None else 2
+        allowed = 1 if cores == 1 and api.current().native_path is not None else 2
         self.assertLessEqual(sum(moment < last_began for moment in computed), allowed)
 
     @parameterized.parameters(False, True)

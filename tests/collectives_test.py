@@ -248,10 +248,10 @@ class WaitingTest(support.TestCase):
         engine = api.current().engine
         if gs.rank() == 1:
             return engine.leave(gs.PeerFailedError("out of luck"))
-        while not engine.transport.notices():
+        while not engine.transport.exit_statuses():
             time.sleep(0.01)
-        arriving = itertools.chain([{}], itertools.repeat(engine.transport.notices()))
-        with mock.patch.object(engine.transport, "notices", side_effect=arriving):
+        arriving = itertools.chain([{}], itertools.repeat(engine.transport.exit_statuses()))
+        with mock.patch.object(engine.transport, "exit_statuses", side_effect=arriving):
             self.assertRaisesRegex(gs.PeerFailedError, "out of luck", gs.barrier)
 
     @multiprocess(job_timeout_secs=2)

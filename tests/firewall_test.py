@@ -15,7 +15,7 @@ from graphsync.cluster import description, firewall, server
 KNOCK = "import socket, sys; socket.create_connection((sys.argv[1], int(sys.argv[2])), 1)"
 
 
-class DoorsTest(support.TestCase):
+class FirewallTest(support.TestCase):
     @unittest.skipUnless(namespaces.available(), namespaces.REQUIREMENT)
     @support.slow
     def test_only_the_jobs_hosts_get_in(self):
@@ -36,7 +36,7 @@ class DoorsTest(support.TestCase):
                 knocks = [
                     hosts.on(host) + support.python("-c", KNOCK, first, port) for host in range(4)
                 ]
-                return [host for host, knock in enumerate(knocks) if support.run(knock).status == 0]
+                return [host for host, probe in enumerate(knocks) if support.run(probe).status == 0]
 
             workers = [f"{first}:3000", f"{first}:3001", f"{second}:3000"]
             one_host = start(0, ["localhost:2000"], 0)
@@ -52,7 +52,7 @@ class DoorsTest(support.TestCase):
             self.assertEqual(who_reaches(3000), [0, 1])
             self.assertEqual(who_reaches(3001), [0, 1, 2])
 
-    def test_a_door_that_cannot_be_closed_gets_a_warning(self):
+    def test_a_rendezvous_that_cannot_be_closed_gets_a_warning(self):
         with support.free_addresses(1) as addresses, self.assertLogs("graphsync") as logs:
             layout = description.from_arguments({"worker": addresses}, "worker", 0)
             with mock.patch.object(firewall, "find_listeners", side_effect=OSError("no /proc")):

@@ -1,4 +1,4 @@
-"""The express lane: allreduces that run as C ops, and their detour through Python."""
+"""The native path: allreduces that run as C ops, and their fallback through Python."""
 
 import ctypes
 import sys
@@ -21,30 +21,30 @@ from graphsync.util import tf_compat
 from graphsync.util.log import logger
 
 
-def count_detours(case):
+def count_fallbacks(case):
     original = engine.Engine.take_over
     spy = mock.patch.object(engine.Engine, "take_over", autospec=True, side_effect=original)
     return case.enter_context(spy)
 
 
-class LaneTest(support.TestCase):
+class NativePathTest(support.TestCase):
     @parameterized.parameters(1, 4)
     @multiprocess()
     def test_workers_in_step_sum_many_ops_without_python(self, threads):
         fed = tf.placeholder(tf.float32, [])
         totals = [gs.allreduce(tf.fill([100], fed + i), "sum") for i in range(30)]
-        detours, metadata = count_detours(self), tf.RunMetadata()
+        fallbacks, metadata = count_fallbacks(self), tf.RunMetadata()
         with tf.Session(config=support.threads(threads)) as sess:
             options = tf.RunOptions(output_partition_graphs=True)
             sess.run(totals, {fed: 0}, options, metadata)
             for step in range(100):
-                detours.reset_mock()
+                fallbacks.reset_mock()
                 results = sess.run(totals, {fed: step + gs.rank()})
                 self.assertSame(np.array(results)[:, 0], 2 * (step + np.arange(30)) + 1)
-                if not any(gs.allgather_object(detours.called)):
+                if not any(gs.allgather_object(fallbacks.called)):
                     break
             else:
-                self.fail("every step took a detour")
+                self.fail("every step took a fallback")
         calls = [n.op for g in metadata.partition_graphs for n in g.node if "graphsync" in n.op]
         self.assertEmpty(calls, "the functions round the ops were not inlined")
 
@@ -63,42 +63,44 @@ class LaneTest(support.TestCase):
             self.assertEqual(sess.run(weight), -29)
 
     @multiprocess(workers=3)
-    def test_a_detour_gives_the_same_bits(self):
+    def test_a_fallback_gives_the_same_bits(self):
         random = np.random.RandomState(gs.rank())
         dtypes = [tf.float16, tf.bfloat16, tf.float32, tf.float64]
         sources = [tf.constant(random.randn(*s)) for s in [(), (0, 2), (3, 5), (200001,)]]
         means = gs.allreduce([tf.cast(source, dtype) for source in sources for dtype in dtypes])
-        detours, outcomes = count_detours(self), {}
+        fallbacks, outcomes = count_fallbacks(self), {}
         with tf.Session() as sess:
             for step in range(100):
-                detours.reset_mock()
+                fallbacks.reset_mock()
                 time.sleep(0.1 * (step == gs.rank()))
                 results = [np.asarray(result).tobytes() for result in sess.run(means)]
-                self.assertEqual(outcomes.setdefault(detours.called, results), results)
+                self.assertEqual(outcomes.setdefault(fallbacks.called, results), results)
                 if len(outcomes) == 2 and step >= gs.size():
                     break
         self.assertEqual(outcomes[True], outcomes[False])
 
     @multiprocess()
-    def test_more_ops_than_a_meeting_takes(self):
+    def test_more_ops_than_a_round_takes(self):
         fed = tf.placeholder(tf.float32, [])
         site = tf.placeholder(tf.int64, [])
-        (ticket,) = kernels.call(
+        (handle,) = kernels.call(
             "post", [site, tf.constant(time.time(), tf.float64), fed], [tf.int64]
         )
         late = kernels.call("attend", [site], [tf.bool])
         total = kernels.call("collect", [site], [tf.float32])
         zero = ctypes.c_int64()
         with tf.Session() as sess:
-            tickets = {}
+            handles = {}
             for i in np.random.RandomState(gs.rank()).permutation(2500).tolist():
-                handle = api.current().lane.open_site(sess, "", (zero, b"%d" % i), b"", zero, 1)
-                tickets[i] = sess.run(ticket, {site: handle, fed: i})
+                handle = api.current().native_path.open_record(
+                    sess, "", (zero, b"%d" % i), b"", zero, 1
+                )
+                handles[i] = sess.run(handle, {site: handle, fed: i})
             gs.barrier()
-            summed = [i for i in range(2500) if sess.run(late, {site: tickets[i]}) == [False]]
+            summed = [i for i in range(2500) if sess.run(late, {site: handles[i]}) == [False]]
             self.assertGreater(len(summed), 2046)
             for i in summed:
-                self.assertEqual(sess.run(total, {site: tickets[i]}), [2 * i])
+                self.assertEqual(sess.run(total, {site: handles[i]}), [2 * i])
 
     @multiprocess()
     def test_runs_that_never_collect_do_not_pile_up(self):
@@ -114,9 +116,11 @@ class LaneTest(support.TestCase):
     @multiprocess(job_timeout_secs=1)
     def test_a_worker_that_freezes_in_the_middle_of_a_sum(self):
         total = gs.allreduce(tf.ones([10]))
-        api.current().lane._lane.group.progress_offset += 64 * gs.rank()  # Its steps go unseen.
+        api.current().native_path._native_path.group.progress_offset += (
+            64 * gs.rank()
+        )  # Its steps go unseen.
         with gs.Session() as sess, self.assertRaisesRegex(gs.Error, "may be frozen"):
-            for _ in range(100):  # Until one takes no detour.
+            for _ in range(100):  # Until one takes no fallback.
                 self.assertSame(sess.run(total), np.ones(10))
 
     @multiprocess()
@@ -132,22 +136,22 @@ class LaneTest(support.TestCase):
     def test_workers_do_without_the_ops_if_one_must(self):
         with mock.patch.object(kernels, "obstacle", return_value=[None, "of this"][gs.rank()]):
             support.rejoin()
-        self.assertIsNone(api.current().lane)
+        self.assertIsNone(api.current().native_path)
         with tf.Session() as sess:
             self.assertEqual(sess.run(gs.allreduce(tf.constant(2.0 * gs.rank()))), 1)
 
     @multiprocess()
-    def test_it_is_said_when_shared_memory_has_no_room_for_the_lane(self):
+    def test_it_is_said_when_shared_memory_has_no_room_for_the_native_path(self):
         warning = self.enter_context(mock.patch.object(logger, "warning"))
         with mock.patch.object(path, "memory_bytes", return_value=-1):  # Refused, as if full.
             support.rejoin()
-        self.assertEqual((gs.backend(), api.current().lane), ("shm", None))
+        self.assertEqual((gs.backend(), api.current().native_path), ("shm", None))
         self.assertEqual("slower way" in str(warning.call_args_list), gs.is_chief())
 
     @multiprocess(workers=3)
     def test_workers_cut_the_same_buckets_when_only_some_share_a_core(self):
-        seat = host.my_seat()._replace(cpus=frozenset([gs.rank() // 2]))
-        with mock.patch.object(host, "my_seat", return_value=seat):
+        info = host.my_host_info()._replace(cpus=frozenset([gs.rank() // 2]))
+        with mock.patch.object(host, "my_host_info", return_value=info):
             support.rejoin()
         means = gs.reduce_gradients([tf.fill([1 << 18], float(i + gs.rank())) for i in range(3)])
         with gs.Session() as sess:

@@ -49,7 +49,7 @@ class Shared:
                 gs.shared_queue("q", [tf.int32, tf.string]),
             )
             total.assign_add(2)
-            queue.enqueue((gs.rank(), "hello"))
+            queue.enqueue((gs.rank(), "handshake"))
             gs.barrier()
             self.assertEqual([float(total), int(queue.size())], [2 * gs.size(), gs.size()])
         gs.barrier()
@@ -59,7 +59,7 @@ class Shared:
         ]
         with gs.Session() as sess:
             value, (number, text) = sess.run(fetches)
-        self.assertEqual([value, text], [2 * gs.size(), b"hello"])
+        self.assertEqual([value, text], [2 * gs.size(), b"handshake"])
         self.assertCountEqual(gs.allgather_object(number), range(gs.size()))
 
     def test_no_reader_sees_a_mix_of_versions(self):

@@ -181,5 +181,5 @@ class _Supervisor:
         number = signal.SIGINT if number == signal.SIGINT else signal.SIGTERM
         if self._process is not None:
             if is_first and self._mpirun.vendor == "Open MPI":
-                number = task.DISGUISES[number]
+                number = task.RELAYED_AS[number]
             self._process.send_signal(number)

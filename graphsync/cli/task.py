@@ -17,7 +17,7 @@ import urllib.parse
 from typing import IO, Any
 
 # Open MPI follows SIGTERM and SIGINT with SIGKILL a second later, but just relays these two.
-DISGUISES = {signal.SIGTERM: signal.SIGUSR1, signal.SIGINT: signal.SIGUSR2}
+RELAYED_AS = {signal.SIGTERM: signal.SIGUSR1, signal.SIGINT: signal.SIGUSR2}
 
 # A file that a failed task creates for `graphsync run`, if that is on the same host.
 FAILURE_FLAG = "GRAPHSYNC_FAILURE_FLAG"
@@ -67,18 +67,18 @@ def main() -> int:
 
     def prepare() -> None:
         end_with_parent(signal.SIGKILL)
-        for disguise in DISGUISES.values():
-            signal.signal(disguise, signal.SIG_IGN)
+        for relayed in RELAYED_AS.values():
+            signal.signal(relayed, signal.SIG_IGN)
 
     # Launchers signal the whole process group, so the script gets those without our help.
-    for number in DISGUISES:
+    for number in RELAYED_AS:
         signal.signal(number, lambda *_: None)
     # The launcher may talk to MPI through a descriptor that we have inherited.
     script = subprocess.Popen(
         program, stdout=output, stderr=output, close_fds=False, preexec_fn=prepare
     )
-    for number, disguise in DISGUISES.items():
-        signal.signal(disguise, lambda *_, number=number: script.send_signal(number))
+    for number, relayed in RELAYED_AS.items():
+        signal.signal(relayed, lambda *_, number=number: script.send_signal(number))
     copiers = [
         threading.Thread(target=_copy_tagged, args=(pipe, fd, f"[{name}] ".encode()), daemon=True)
         for fd, pipe in [(1, script.stdout), (2, script.stderr)]

@@ -137,7 +137,7 @@ def _start_eager(start: Callable[[], None], needs_gpu: bool) -> None:
     _fixed = chosen or None
 
 
-def check_same_cards(config: Any, server_config: Any) -> None:
+def check_same_gpus(config: Any, server_config: Any) -> None:
     """For a Session on this task's server."""
     asked, fixed = (c.gpu_options.visible_device_list for c in (config, server_config))
     if asked.replace(" ", "") not in ("", fixed.replace(" ", "") or "0"):

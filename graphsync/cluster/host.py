@@ -11,7 +11,7 @@ from typing import NamedTuple, Sequence
 from graphsync.cluster import gpus
 
 
-class Seat(NamedTuple):
+class HostInfo(NamedTuple):
     host: str
     cpus: frozenset[int]
     gpus: gpus.Gpus | None
@@ -31,32 +31,32 @@ def _cpus_of(pid: int) -> frozenset[int]:
         return frozenset(range(os.cpu_count() or 1))
 
 
-def my_seat() -> Seat:
+def my_host_info() -> HostInfo:
     # Cloned machines can have the same name, but not the same boot.
-    return Seat(
+    return HostInfo(
         f"{socket.gethostname()} {_read('/proc/sys/kernel/random/boot_id')}",
         _cpus_of(0),
         gpus.usable(),
     )
 
 
-def cores_for(seat: Seat, everyone: Sequence[Seat]) -> float:
-    """The cores that `seat` gets if those who may use the same ones share them evenly."""
-    rivals = sum(other.host == seat.host and bool(other.cpus & seat.cpus) for other in everyone)
-    return len(seat.cpus) / max(rivals, 1)
+def cores_for(info: HostInfo, everyone: Sequence[HostInfo]) -> float:
+    """The cores that `info` gets if those who may use the same ones share them evenly."""
+    rivals = sum(other.host == info.host and bool(other.cpus & info.cpus) for other in everyone)
+    return len(info.cpus) / max(rivals, 1)
 
 
-def is_crowded(host: str, everyone: Sequence[Seat]) -> bool:
+def is_crowded(host: str, everyone: Sequence[HostInfo]) -> bool:
     """Whether some task there has less than a core."""
-    local = [seat for seat in everyone if seat.host == host]
-    return any(cores_for(seat, local) < 1 for seat in local)
+    local = [info for info in everyone if info.host == host]
+    return any(cores_for(info, local) < 1 for info in local)
 
 
-def is_pinned_to_one_core(seat: Seat) -> bool:
+def is_pinned_to_one_core(info: HostInfo) -> bool:
     topology = "/sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
-    cores = {_read(topology.format(cpu)) or cpu for cpu in seat.cpus}
+    cores = {_read(topology.format(cpu)) or cpu for cpu in info.cpus}
     # Process 1 has all the cores that the machine or container allows.
-    return len(cores) == 1 and len(_cpus_of(1)) > len(seat.cpus)
+    return len(cores) == 1 and len(_cpus_of(1)) > len(info.cpus)
 
 
 def keep_freed_memory() -> None:

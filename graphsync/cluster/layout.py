@@ -36,7 +36,7 @@ class Layout:
         return cls(tasks, tasks[position])
 
     @property
-    def keeper(self) -> Task:
+    def state_server(self) -> Task:
         """The task whose server holds the shared state."""
         return (self.ps or self.workers)[0]
 

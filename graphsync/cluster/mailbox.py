@@ -22,13 +22,13 @@ UNREACHABLE = "unreachable"
 _CLOSE = "close"
 
 
-def knock(address: str) -> bool | None:
+def probe(address: str) -> bool | None:
     """Whether a server listens there; None if the host does not answer."""
     try:
         with socket.create_connection(split_address(address), timeout=1) as connection:
             # A reset leaves no TIME_WAIT entry behind.
             connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
-            # Knocking at a free port of this host can connect a socket to itself.
+            # Probing a free port of this host can connect a socket to itself.
             return bool(connection.getsockname() != connection.getpeername())
     except ConnectionRefusedError:
         return False
@@ -51,8 +51,8 @@ class Mailbox:
         self._graph = tf.Graph()
         with self._graph.as_default(), tf.container("graphsync"), tf.device("/device:CPU:0"):
             inbox = tf.FIFOQueue(-1, [tf.string, tf.string], shared_name="mailbox")
-            self._letter = (tf.placeholder(tf.string, []), tf.placeholder(tf.string, []))
-            self._enqueue = inbox.enqueue(self._letter)
+            self._message = (tf.placeholder(tf.string, []), tf.placeholder(tf.string, []))
+            self._enqueue = inbox.enqueue(self._message)
             self._dequeue = inbox.dequeue()
         self._graph.finalize()
         self._reader = threading.Thread(target=self._read, name="graphsync-inbox", daemon=True)
@@ -71,8 +71,8 @@ class Mailbox:
                 threading.Thread(
                     target=self._write, args=(task,), name="graphsync-outbox", daemon=True
                 ).start()
-        envelope = f"{self._stamp} {kind} {sender or self._layout.me}"
-        self._outboxes[task].put((envelope, body))
+        header = f"{self._stamp} {kind} {sender or self._layout.me}"
+        self._outboxes[task].put((header, body))
 
     def unsent(self) -> list[Task]:
         return [task for task, outbox in list(self._outboxes.items()) if outbox.unfinished_tasks]
@@ -85,15 +85,15 @@ class Mailbox:
     def _write(self, task: Task) -> None:
         layout = self._layout
         began = time.monotonic()
-        # gRPC backs off for seconds after a refused connection; knocking is quicker.
-        while task != layout.me and not knock(layout.addresses[task]):
+        # gRPC backs off for seconds after a refused connection; probing is quicker.
+        while task != layout.me and not probe(layout.addresses[task]):
             time.sleep(min(0.1, 0.01 + (time.monotonic() - began) / 50))
         target = self._target if task == layout.me else None
         session = server.open_session(layout, task, self._graph, target)
         outbox = self._outboxes[task]
         while True:
             try:
-                session.run(self._enqueue, dict(zip(self._letter, outbox.get())))
+                session.run(self._enqueue, dict(zip(self._message, outbox.get())))
             except tf.errors.OpError as error:
                 if task != layout.me:
                     self.send(layout.me, UNREACHABLE, error.message[:300].encode(), sender=task)
@@ -102,8 +102,8 @@ class Mailbox:
     def _read(self) -> None:
         session = server.open_session(self._layout, self._layout.me, self._graph, self._target)
         while True:
-            envelope, body = session.run(self._dequeue)
-            stamp, kind, job, number = envelope.decode().split()
+            header, body = session.run(self._dequeue)
+            stamp, kind, job, number = header.decode().split()
             if stamp != self._stamp:
                 logger.warning(
                     "graphsync: %s ignores a %s %s that describes the cluster differently. "

@@ -10,7 +10,7 @@ from typing import Any, Sequence
 from graphsync.cluster import firewall
 from graphsync.cluster.layout import Layout, Task, split_address
 from graphsync.util.errors import SetupError
-from graphsync.util.log import Patience, logger
+from graphsync.util.log import Deadline, logger
 from graphsync.util.tf_compat import Graph, tf
 
 
@@ -30,7 +30,7 @@ def start_server(
             f"{layout.me} cannot listen at {address}: port {port} is probably taken, perhaps by "
             "a task left over from an earlier run. End that process, or choose another port."
         ) from error
-    _close_doors(port, networks, speak=layout.rank == 0)
+    _close_firewall(port, networks, speak=layout.rank == 0)
     server.start()
     keep_for_ever(server)
     return server
@@ -59,7 +59,7 @@ def _resolve(
             networks.update(firewall.resolve(host))
         except (OSError, UnicodeError) as error:
             raise SetupError(f"allow_hosts: {host!r} is no host or network: {error}") from None
-    patience = Patience(timeout_secs)
+    deadline = Deadline(timeout_secs)
     for task, address in layout.addresses.items():
         warned = False
         while True:
@@ -74,12 +74,12 @@ def _resolve(
                 if not warned:
                     logger.warning("graphsync: waiting for %s. Is it spelled right?", what)
                     warned = True
-                patience.check(what.__str__)
+                deadline.check(what.__str__)
                 time.sleep(0.5)
     return {network for network in networks if not network.is_loopback}
 
 
-def _close_doors(port: int, networks: set[firewall.Network], speak: bool) -> None:
+def _close_firewall(port: int, networks: set[firewall.Network], speak: bool) -> None:
     try:
         listeners = firewall.find_listeners(port)
         if not listeners:

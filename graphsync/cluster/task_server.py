@@ -13,33 +13,33 @@ from graphsync.util.log import logger
 from graphsync.util.tf_compat import Graph, tf
 
 
-class Station:
+class TaskServer:
     """What this task has of its host: a share of the cores, a card, and perhaps a server."""
 
-    def __init__(self, layout: Layout, options: Options, seats: Sequence[host.Seat]) -> None:
-        """`seats` has every task's, workers first."""
+    def __init__(self, layout: Layout, options: Options, infos: Sequence[host.HostInfo]) -> None:
+        """`infos` has every task's, workers first."""
         self._layout, self._options = layout, options
         self._server: Any = None
         self._port: socket.socket | None = None
         self._devices = tf.ConfigProto()  # The options that count only on the Server.
-        self.take_seat(seats)
+        self.place_among(infos)
 
-    def take_seat(self, seats: Sequence[host.Seat]) -> None:
-        rank, workers = self._layout.rank, seats[: len(self._layout.workers)]
+    def place_among(self, infos: Sequence[host.HostInfo]) -> None:
+        rank, workers = self._layout.rank, infos[: len(self._layout.workers)]
         self.local_rank, self.local_size = 0, 1
         self._cores: float | None = None
-        self.has_cards = False
+        self.has_gpus = False
         if rank is not None and len(workers) > 1:
-            neighbours = [r for r, seat in enumerate(workers) if seat.host == workers[rank].host]
+            neighbours = [r for r, info in enumerate(workers) if info.host == workers[rank].host]
             self.local_rank, self.local_size = neighbours.index(rank), len(neighbours)
             self._cores = host.cores_for(workers[rank], workers)
-            self.has_cards = workers[rank].gpus is not None
-            if self.has_cards:
+            self.has_gpus = workers[rank].gpus is not None
+            if self.has_gpus:
                 gpu_choice.install(self.local_rank, self.local_size)
         elif self._layout.me in self._layout.ps:
-            mine = seats[self._layout.tasks.index(self._layout.me)]
-            if any(seat.host == mine.host for seat in workers):
-                self._cores = host.cores_for(mine, seats)
+            mine = infos[self._layout.tasks.index(self._layout.me)]
+            if any(info.host == mine.host for info in workers):
+                self._cores = host.cores_for(mine, infos)
 
     @property
     def has_one_core(self) -> bool:
@@ -55,9 +55,9 @@ class Station:
             self._devices = tf.ConfigProto(
                 gpu_options=config.gpu_options, device_count=config.device_count
             )
-        elif on_server and self.has_cards and self._devices.device_count.get("GPU", 1):
-            gpu_choice.check_same_cards(config, self._devices)
-        elif on_server and self.has_cards:
+        elif on_server and self.has_gpus and self._devices.device_count.get("GPU", 1):
+            gpu_choice.check_same_gpus(config, self._devices)
+        elif on_server and self.has_gpus:
             logger.warning(
                 "graphsync: shared state puts this Session on the task's server, which has no GPU. "
                 "Call graphsync.init(servers=True)."
@@ -89,7 +89,7 @@ class Station:
             config = self._devices
             self._share_cores(config)
             runs_sessions = layout.ps or self._options.servers or len(layout.tasks) == 1
-            if layout.me in layout.ps or (self.has_cards and not runs_sessions):
+            if layout.me in layout.ps or (self.has_gpus and not runs_sessions):
                 config.device_count["GPU"] = 0
                 config.device_filters.append("/device:CPU:*")  # So it does not even start CUDA.
             gpu_choice.configure(config)

@@ -10,7 +10,7 @@ from typing import Any, Callable
 
 from graphsync.cluster.launcher import Launcher
 from graphsync.util.errors import SetupError
-from graphsync.util.log import Patience
+from graphsync.util.log import Deadline
 
 # Under another MPI's launcher, each process of Open MPI 4 would start a daemon. The one from pip
 # cannot find it, and aborts before we can say what is wrong.
@@ -46,12 +46,12 @@ def library_name(mpi: Any) -> str:
     return " ".join(mpi.Get_library_version().strip("\0").splitlines()[0].split(",")[0].split())
 
 
-def _wait(request: Any, patience: Patience | None, verb: str = "call graphsync.init()") -> None:
+def _wait(request: Any, deadline: Deadline | None, verb: str = "call graphsync.init()") -> None:
     """Unlike `request.Wait()`, it sleeps."""
     began = time.monotonic()
     while not request.Test():
-        if patience is not None:
-            patience.check(lambda: f"every MPI rank to {verb}")
+        if deadline is not None:
+            deadline.check(lambda: f"every MPI rank to {verb}")
         time.sleep(min(0.02, (time.monotonic() - began) / 8))
 
 
@@ -75,14 +75,14 @@ class World:
             raise TypeError(f"comm must be an mpi4py communicator that holds this rank: {comm!r}")
         self._timeout_secs = timeout_secs
         self._comm, request = comm.Idup()
-        _wait(request, Patience(timeout_secs))
+        _wait(request, Deadline(timeout_secs))
         self.rank: int = self._comm.Get_rank()
         self.size: int = self._comm.Get_size()
         self.allows_threads: bool = mpi.Query_thread() >= mpi.THREAD_SERIALIZED
         self._closed = False
 
     def allgather(self, value: Any) -> list[Any]:
-        _wait(self._comm.Ibarrier(), Patience(self._timeout_secs))
+        _wait(self._comm.Ibarrier(), Deadline(self._timeout_secs))
         return self._comm.allgather(value)
 
     def subgroup(self, member: bool) -> Any:
@@ -101,8 +101,8 @@ class World:
         """
         if not self._closed:
             self._closed = True
-            patience = None if timeout_secs is None else Patience(timeout_secs)
-            _wait(self._comm.Ibarrier(), patience, "end")
+            deadline = None if timeout_secs is None else Deadline(timeout_secs)
+            _wait(self._comm.Ibarrier(), deadline, "end")
             then(self._comm.allgather)
 
     def close(self, timeout_secs: float | None, then: Callable[[Any], None]) -> None:

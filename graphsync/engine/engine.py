@@ -21,9 +21,9 @@ from typing import Any, Callable, Hashable, Sequence
 from graphsync.engine import exchange, reports
 from graphsync.engine.request import Request
 from graphsync.engine.timeline import Recorder
-from graphsync.transport.base import LONGEST_PAUSE_SECS, NOTICE_BYTES, Transport
+from graphsync.transport.base import EXIT_STATUS_BYTES, LONGEST_PAUSE_SECS, Transport
 from graphsync.util import arrays, errors
-from graphsync.util.log import Patience
+from graphsync.util.log import Deadline
 
 # A worker that waits under this key has ended its training loop, and will ask for nothing else.
 END_OF_TRAINING = "end of training"
@@ -46,10 +46,10 @@ class Engine:
         self._timeout_secs = timeout_secs
         self._deadlock_secs = deadlock_secs
         transport.watch = self._watch
-        self._lane = transport.lane
-        self._lane_patience = Patience(timeout_secs)
-        if self._lane is not None:
-            self._lane.watch = self._watch_lane
+        self._native_path = transport.native_path
+        self._native_path_deadline = Deadline(timeout_secs)
+        if self._native_path is not None:
+            self._native_path.watch = self._watch_native_path
 
         self._unsent: collections.deque[Request] = collections.deque()
         self._work = threading.Event()
@@ -57,7 +57,7 @@ class Engine:
         self._serving = False
         self._driving = threading.Lock()
         # The rest belongs to the thread that holds _driving.
-        self._sent: dict[Request, Patience | None] = {}
+        self._sent: dict[Request, Deadline | None] = {}
         self._table: dict[Hashable, list[list[Any]]] = {}
         self._offered: list[Request] | None = None
         self._rounds = 0
@@ -110,8 +110,8 @@ class Engine:
         return request.outcome()
 
     def take_over(self, request: Request, asked: float) -> None:
-        """Sees a request through that the lane has left. The calling thread is free to wait."""
-        breakage = self._lane and self._lane.breakage
+        """Sees a request through that the native path has left. The calling thread is free to wait."""
+        breakage = self._native_path and self._native_path.breakage
         if breakage:
             is_ours = isinstance(breakage, errors.RunError)
             self.fail(breakage if is_ours else self._own_failure(breakage))  # type: ignore[arg-type]
@@ -123,8 +123,8 @@ class Engine:
         """Makes every pending and later request raise `error`. Any thread may call it."""
         if self.failure is None:
             self.failure = error
-            if self._lane is not None:
-                self._lane.close()
+            if self._native_path is not None:
+                self._native_path.close()
             self._work.set()
             self.transport.wake()
 
@@ -179,8 +179,8 @@ class Engine:
                 at_most = LONGEST_PAUSE_SECS if mine is None else _INLINE_SECS - waited
                 if at_most <= 0:
                     break
-                if mine is not None and self._lane is not None:
-                    if self._lane.has_visitors():
+                if mine is not None and self._native_path is not None:
+                    if self._native_path.has_waiting_peers():
                         break  # They may be waiting for an op that needs this thread.
                     at_most = min(at_most, _QUIET_SECS)
                 self.transport.pause(waited, at_most)
@@ -316,8 +316,8 @@ class Engine:
         A failed `Session.run` waits for its other ops and may still start some. Their partners
         may never start, so everything else from those runs is refused as well.
         """
-        if self._lane is not None:
-            self._lane.begin_epoch()
+        if self._native_path is not None:
+            self._native_path.begin_epoch()
         for key in [key for key in self._table if key != keep]:
             for *_, request in self._table.pop(key):
                 if request is not None:
@@ -336,16 +336,16 @@ class Engine:
         if finished:
             raise errors.PeerFinishedError(reports.finished(finished))
 
-        for request, patience in self._sent.items():
-            if patience is None:
+        for request, deadline in self._sent.items():
+            if deadline is None:
                 limit = request.timeout_secs
-                patience = self._sent[request] = (
-                    Patience(self._timeout_secs)
+                deadline = self._sent[request] = (
+                    Deadline(self._timeout_secs)
                     if limit is None
-                    else Patience(limit, "timeout_secs")
+                    else Deadline(limit, "timeout_secs")
                 )
             if request is next(iter(self._sent)) or request.timeout_secs is not None:
-                patience.check(lambda: self._describe_wait(request, transferring))  # noqa: B023
+                deadline.check(lambda: self._describe_wait(request, transferring))  # noqa: B023
 
         if self._deadlock_secs is not None and self._offered is None:
             if time.monotonic() - self._last_news > self._deadlock_secs:
@@ -353,20 +353,22 @@ class Engine:
                 self._stuck = all(any(row[rank] for row in rows) for rank in range(self.size))
 
     def _raise_if_a_peer_has_failed(self) -> None:
-        for _, _, reason in self._read_notices():
+        for _, _, reason in self._read_exit_statuses():
             if reason is not None:
                 raise errors.PeerFailedError(reason.decode(errors="ignore"))
 
-    def _watch_lane(self, is_new: bool) -> None:
-        """As `_watch`, for a thread in the middle of one of the lane's sums."""
+    def _watch_native_path(self, is_new: bool) -> None:
+        """As `_watch`, for a thread in the middle of one of the native path's sums."""
         if self.failure is not None:
             raise self.failure.again()
-        for rank, _, reason in self._read_notices():
+        for rank, _, reason in self._read_exit_statuses():
             text = f"worker {rank} left in the middle of an allreduce"
             raise errors.PeerFailedError(reason.decode(errors="ignore") if reason else text)
         if is_new:
-            self._lane_patience = Patience(self._timeout_secs)
-        self._lane_patience.check(lambda: "the other workers' data: one of them may be frozen")
+            self._native_path_deadline = Deadline(self._timeout_secs)
+        self._native_path_deadline.check(
+            lambda: "the other workers' data: one of them may be frozen"
+        )
 
     def _describe_wait(self, request: Request, transferring: bool) -> str:
         if transferring:
@@ -386,7 +388,7 @@ class Engine:
         if not self._announced:
             self._announced = True
             if not isinstance(error, errors.PeerFinishedError):
-                self._announce(str(error).encode(errors="replace")[: NOTICE_BYTES - 64])
+                self._announce(str(error).encode(errors="replace")[: EXIT_STATUS_BYTES - 64])
                 self.on_failure(error)
             elif not self._finished_peers():  # The first to finish is the one to name.
                 self._announce(None)
@@ -399,12 +401,16 @@ class Engine:
     def _announce(self, reason: bytes | None) -> None:
         self.transport.announce(marshal.dumps((self._rounds, reason), _MARSHAL_VERSION))
 
-    def _read_notices(self) -> list[tuple[Any, ...]]:
+    def _read_exit_statuses(self) -> list[tuple[Any, ...]]:
         """For each peer that has left: its rank, the rounds it completed, and why it failed."""
-        notices = sorted(self.transport.notices().items())
-        return [(rank, *marshal.loads(notice)) for rank, notice in notices]
+        exit_statuses = sorted(self.transport.exit_statuses().items())
+        return [(rank, *marshal.loads(notice)) for rank, notice in exit_statuses]
 
     def _finished_peers(self) -> list[int]:
         """Those that left before the current round; one that completed it has done its part."""
-        notices = self._read_notices()  # One may be new since they were searched for failures.
-        return [rank for rank, rounds, why in notices if why is None and rounds <= self._rounds]
+        exit_statuses = (
+            self._read_exit_statuses()
+        )  # One may be new since they were searched for failures.
+        return [
+            rank for rank, rounds, why in exit_statuses if why is None and rounds <= self._rounds
+        ]

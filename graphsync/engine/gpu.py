@@ -19,7 +19,7 @@ from graphsync.engine.request import Request, Terms, digest
 from graphsync.transport import cuda, libnccl, nccl
 from graphsync.transport.base import Transport
 from graphsync.util import errors
-from graphsync.util.log import Patience, logger
+from graphsync.util.log import Deadline, logger
 from graphsync.util.tf_compat import tf
 
 _WATCH_SECS = 0.1
@@ -114,7 +114,7 @@ class GpuRequest(Request):
 
 
 class GpuRouter:
-    """Owns the NCCL communicators, and watches them: a stuck launch notices nothing by itself."""
+    """Owns the NCCL communicators, and watches them: a stuck launch exit_statuses nothing by itself."""
 
     def __init__(
         self,
@@ -184,7 +184,7 @@ class GpuRouter:
         if isinstance(identifier, str):
             return identifier
         communicator = nccl.Communicator(gpu, transport.rank, transport.size, identifier)
-        patience = Patience(self._timeout_secs)
+        deadline = Deadline(self._timeout_secs)
         while True:  # One that has failed leaves the others waiting inside NCCL.
             is_connected = communicator.connected.wait(_WATCH_SECS)
             mine = is_connected, communicator.failure and str(communicator.failure)
@@ -195,7 +195,7 @@ class GpuRouter:
                     return f"on worker {rank}, {failure}"
             if all(connected):
                 break
-            patience.check(
+            deadline.check(
                 "NCCL to connect the workers (NCCL_DEBUG=INFO shows how it tries)".__str__
             )
         self._communicators.append(communicator)

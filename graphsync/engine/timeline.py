@@ -9,12 +9,12 @@ import time
 from typing import Any, Sequence, Tuple
 
 from graphsync.engine.request import Request
-from graphsync.native.path import Lane
+from graphsync.native.path import NativePath
 from graphsync.util.errors import SetupError
 from graphsync.util.log import logger
 
 VARIABLE = "GRAPHSYNC_TIMELINE"
-_MOST_EVENTS = 200_000  # The latest are kept, by the engine and by the lane.
+_MOST_EVENTS = 200_000  # The latest are kept, by the engine and by the native path.
 
 # A label, and when the collective was asked for, when all had arrived, and when it ended.
 Event = Tuple[str, float, float, float]
@@ -37,10 +37,10 @@ def wanted_path() -> str | None:
 class Recorder:
     """All workers make theirs as they leave a barrier, which sets their clocks alike."""
 
-    def __init__(self, lane: Lane | None) -> None:
-        self._lane = lane
-        if lane is not None:
-            lane.record(_MOST_EVENTS)
+    def __init__(self, native_path: NativePath | None) -> None:
+        self._native_path = native_path
+        if native_path is not None:
+            native_path.record(_MOST_EVENTS)
         self._origin = time.monotonic()
         self._events: collections.deque[Event] = collections.deque(maxlen=_MOST_EVENTS)
 
@@ -52,9 +52,9 @@ class Recorder:
             self._events.append((request.label, request.asked - self._origin, start, start + part))
 
     def events(self) -> list[Event]:
-        """The engine's, and then the lane's: only within each do all workers share one order."""
-        origin, express = self._origin, self._lane.events() if self._lane else []
-        return [*self._events, *((n, a - origin, b - origin, c - origin) for n, a, b, c in express)]
+        """The engine's, and then the native path's: only within each do all workers share one order."""
+        origin, native = self._origin, self._native_path.events() if self._native_path else []
+        return [*self._events, *((n, a - origin, b - origin, c - origin) for n, a, b, c in native)]
 
 
 def write(path: str, workers: Sequence[Sequence[Event]]) -> None:
@@ -63,17 +63,17 @@ def write(path: str, workers: Sequence[Sequence[Event]]) -> None:
         entries.append(
             {"ph": "M", "pid": rank + 1, "name": "process_name", "args": {"name": f"worker {rank}"}}
         )
-        lanes: list[float] = []  # Slices of one track must not overlap.
+        tracks: list[float] = []  # Slices of one track must not overlap.
         for label, asked, agreed, ended in sorted(events, key=lambda event: event[1]):
-            lane = next(
-                (i for i, busy_until in enumerate(lanes) if busy_until <= asked), len(lanes)
+            track = next(
+                (i for i, busy_until in enumerate(tracks) if busy_until <= asked), len(tracks)
             )
-            lanes[lane : lane + 1] = [ended]
+            tracks[track : track + 1] = [ended]
             for phase, start, end in [("waiting", asked, agreed), ("moving data", agreed, ended)]:
                 begin = round(start * 1e6)
                 where = {
                     "pid": rank + 1,
-                    "tid": lane + 1,
+                    "tid": track + 1,
                     "ts": begin,
                     "dur": round(end * 1e6) - begin,
                 }

@@ -103,26 +103,26 @@ def _register(library: Any) -> None:
 
 
 def trial() -> None:
-    """Takes tensors through the ops, and negates them on the detour. Raises if that goes wrong."""
+    """Takes tensors through the ops, and negates them on the fallback. Raises if that goes wrong."""
     library = loader.find()[0]
     _register(library)
     memory = arrays.aligned_bytes(path.memory_bytes(library, 2))
     memory[:] = 0
-    alone, updates = path.Lane(library, memory, 0, 2, 0, False), ctypes.c_int64()
+    alone, updates = path.NativePath(library, memory, 0, 2, 0, False), ctypes.c_int64()
 
-    def negate(ticket: Any, is_late: Any) -> Any:
-        detour = path.Detour(int(ticket))
-        for value in detour.values:
+    def negate(handle: Any, is_late: Any) -> Any:
+        fallback = path.Fallback(int(handle))
+        for value in fallback.values:
             value *= -1
-        detour.end(bool(is_late))
-        return ticket
+        fallback.end(bool(is_late))
+        return handle
 
     with tf.Graph().as_default() as graph, tf.device("/device:CPU:0"):
-        site = tf.constant(alone.open_site(graph, "", (updates, b""), b"", updates, 1), tf.int64)
+        site = tf.constant(alone.open_record(graph, "", (updates, b""), b"", updates, 1), tf.int64)
         kept = tf.placeholder(tf.float32) + 1
-        (ticket,) = call("post", [site, tf.timestamp(), kept, kept * 2], [tf.int64])
-        ticket = tf.py_func(negate, [ticket, *call("attend", [ticket], [tf.bool])], tf.int64)
-        fetches = [kept, *call("collect", [ticket], [tf.float32] * 2)]
+        (handle,) = call("post", [site, tf.timestamp(), kept, kept * 2], [tf.int64])
+        handle = tf.py_func(negate, [handle, *call("attend", [handle], [tf.bool])], tf.int64)
+        fetches = [kept, *call("collect", [handle], [tf.float32] * 2)]
         with tf.Session(config=tf.ConfigProto(device_count={"GPU": 0})) as sess:
             results = [value.tolist() for value in sess.run(fetches, {kept.op.inputs[0]: [[0, 1]]})]
             sess.run(call("count", [site], [tf.int64]))

@@ -140,11 +140,11 @@ def _passes_test(library: Any) -> bool:
     wanted = [np.empty_like(array) for array in given[0]]
     for out, *parts in zip(wanted, *given):
         arrays.combine(parts, "sum", 2, out)
-    patience = iter(range(100))  # Naps of 50 ms. Running out raises.
+    naps_left = iter(range(100))  # Naps of 50 ms. Running out raises.
 
     def work(rank: int) -> None:
         sizes = {"area_bytes": 4096, "slot_bytes": 1024, "progress_offset": 2048}
-        watch: Any = patience.__next__
+        watch: Any = naps_left.__next__
         kernel = Kernel(library, memory, watch, rank=rank, size=2, spin_secs=0, **sizes)
         with contextlib.suppress(StopIteration):
             kernel.sum([(array, array) for array in given[rank]], 2, 0)

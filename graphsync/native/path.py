@@ -1,4 +1,4 @@
-"""Python's end of the express lane (c/lane.c), which serves workers that share one host."""
+"""Python's end of the native path (c/path.c), which serves workers that share one host."""
 
 from __future__ import annotations
 
@@ -18,10 +18,10 @@ from graphsync.util import arrays
 _NONCE = int.from_bytes(os.urandom(4), "little") >> 1 << 32
 
 
-class _Lane(ctypes.Structure):
+class _Path(ctypes.Structure):
     _fields_ = [
         ("group", loader.Group),
-        ("door", c_void_p),
+        ("rendezvous", c_void_p),
         ("events", c_void_p),
         ("most_events", c_int64),
         ("event_count", c_int64),
@@ -31,9 +31,9 @@ class _Lane(ctypes.Structure):
     ]
 
 
-class _Site(ctypes.Structure):
+class OpRecord(ctypes.Structure):
     _fields_ = [
-        ("lane", POINTER(_Lane)),
+        ("native_path", POINTER(_Path)),
         ("handle", c_int64),
         ("place", c_uint64),
         ("context", c_uint64),
@@ -46,7 +46,7 @@ class _Site(ctypes.Structure):
 
 class _Call(ctypes.Structure):
     _fields_ = [
-        ("site", POINTER(_Site)),
+        ("site", POINTER(OpRecord)),
         *((name, c_int64) for name in ("count", "shapes_length", "posted")),
         ("arrays", POINTER(loader.Array)),
         ("shapes", POINTER(c_int64)),
@@ -58,13 +58,13 @@ class _Call(ctypes.Structure):
 def _declare(library: Any) -> Any:
     for name, result, *arguments in [
         ("anyone_at", c_bool, c_void_p),
-        ("begin_detour", POINTER(_Call), c_int64),
-        ("begin_epoch", None, POINTER(_Lane), c_double),
-        ("close_lane", None, POINTER(_Lane)),
-        ("close_site", None, POINTER(_Site)),
-        ("door_bytes", c_int64, c_int64),
-        ("end_detour", None, POINTER(_Call), c_bool),
-        ("open_site", c_bool, POINTER(_Site)),
+        ("begin_fallback", POINTER(_Call), c_int64),
+        ("begin_epoch", None, POINTER(_Path), c_double),
+        ("close_path", None, POINTER(_Path)),
+        ("close_record", None, POINTER(OpRecord)),
+        ("rendezvous_bytes", c_int64, c_int64),
+        ("end_fallback", None, POINTER(_Call), c_bool),
+        ("open_record", c_bool, POINTER(OpRecord)),
     ]:
         function = getattr(library, f"graphsync_{name}")
         function.restype, function.argtypes = result, arguments
@@ -81,10 +81,10 @@ def _area_bytes(size: int) -> int:
 
 
 def memory_bytes(library: Any, size: int) -> int:
-    return size * _area_bytes(size) + _declare(library).graphsync_door_bytes(size)
+    return size * _area_bytes(size) + _declare(library).graphsync_rendezvous_bytes(size)
 
 
-class Lane:
+class NativePath:
     """`memory` is shared by all workers, and begins as zeros."""
 
     def __init__(
@@ -103,11 +103,11 @@ class Lane:
         self._watcher = loader.Watcher(lambda is_new: self.watch(is_new))
         slot, area = _slot_bytes(size), _area_bytes(size)
         group = loader.group(memory, area, slot, 2 * slot, rank, size, spin_secs, self._watcher)
-        self._lane = _Lane(group, memory.ctypes.data + size * area)
+        self._native_path = _Path(group, memory.ctypes.data + size * area)
         self._events: np.ndarray | None = None
         self._labels: dict[int, str] = {}
 
-    def open_site(
+    def open_record(
         self,
         owner: Any,
         label: str,
@@ -120,52 +120,55 @@ class Lane:
         graph, place = identity
         digests = [int.from_bytes(digest, "little") for digest in (place, context)]
         cells = [ctypes.pointer(cell) for cell in (graph, updates)]
-        site = _Site(ctypes.pointer(self._lane), _NONCE, *digests, *cells, divisor)
-        if not self._library.graphsync_open_site(site):
+        site = OpRecord(ctypes.pointer(self._native_path), _NONCE, *digests, *cells, divisor)
+        if not self._library.graphsync_open_record(site):
             raise MemoryError()
-        weakref.finalize(owner, self._close_site, site).atexit = False
+        weakref.finalize(owner, self._close_record, site).atexit = False
         if self._events is not None:
             self._labels[site.handle] = label
         return site.handle
 
-    def _close_site(self, site: _Site) -> None:
-        self._library.graphsync_close_site(site)
+    def _close_record(self, site: OpRecord) -> None:
+        self._library.graphsync_close_record(site)
 
-    def has_visitors(self) -> bool:
-        """Whether some worker waits at the door."""
-        return self._library.graphsync_anyone_at(self._lane.door)
+    def has_waiting_peers(self) -> bool:
+        """Whether some worker waits at the rendezvous."""
+        return self._library.graphsync_anyone_at(self._native_path.rendezvous)
 
     def begin_epoch(self) -> None:
         """Keeps the runs that are under way from pairing with later ones."""
-        self._library.graphsync_begin_epoch(self._lane, time.time())
+        self._library.graphsync_begin_epoch(self._native_path, time.time())
 
     def close(self) -> None:
-        """From now on every worker takes the detour."""
-        self._library.graphsync_close_lane(self._lane)
+        """From now on every worker takes the fallback."""
+        self._library.graphsync_close_path(self._native_path)
 
     @property
     def breakage(self) -> BaseException | None:
         """Why a sum was given up half done."""
-        return (self._watcher.error or MemoryError()) if self._lane.broken else None
+        return (self._watcher.error or MemoryError()) if self._native_path.broken else None
 
     def record(self, most_events: int) -> None:
         self._events = np.zeros([most_events, 4], np.int64)
-        self._lane.events, self._lane.most_events = self._events.ctypes.data, most_events
+        self._native_path.events, self._native_path.most_events = (
+            self._events.ctypes.data,
+            most_events,
+        )
 
     def events(self) -> list[tuple[str, float, float, float]]:
         """As the timeline's, on the clock of `time.monotonic`."""
         assert self._events is not None
-        count = self._lane.event_count
+        count = self._native_path.event_count
         rows = np.roll(self._events[:count], -count, 0).tolist()
         return [(self._labels[site], a / 1e9, b / 1e9, c / 1e9) for site, a, b, c in rows]
 
 
-class Detour:
+class Fallback:
     """A call that Python has to finish. `values` are to be overwritten with their results."""
 
-    def __init__(self, ticket: int) -> None:
+    def __init__(self, handle: int) -> None:
         self._library = loader.load(loader.LIBRARY)[0]
-        self._call = self._library.graphsync_begin_detour(ticket)
+        self._call = self._library.graphsync_begin_fallback(handle)
         if not self._call:
             raise MemoryError("out of memory, or one op is running in too many threads at once")
         call = self._call.contents
@@ -179,4 +182,4 @@ class Detour:
 
     def end(self, summed: bool) -> None:
         self.values = []
-        self._library.graphsync_end_detour(self._call, summed)
+        self._library.graphsync_end_fallback(self._call, summed)

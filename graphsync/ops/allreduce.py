@@ -93,14 +93,14 @@ def check_dtype(dtype: Any, op: str) -> None:
 
 def request_maker(op: str, ours: Collection[int] = ()) -> py_func.MakeRequest:
     """Makes the requests of one op, and keeps their plan while the shapes stay the same."""
-    member = api.current()
+    job = api.current()
     last: ReducePlan | None = None
 
     def make(values: Sequence[np.ndarray]) -> Request:
         nonlocal last
         plan = last
         if plan is None or plan.shapes != [value.shape for value in values]:
-            plan = last = ReducePlan(values, op, member.engine.transport.fuse_bytes, ours)
+            plan = last = ReducePlan(values, op, job.engine.transport.fuse_bytes, ours)
         return Reduce(plan, values)
 
     return make
@@ -154,14 +154,14 @@ def _reduce_on_host(
     reduction: provenance.Reduction | None,
     on_built: py_func.OnBuilt | None,
 ) -> list[Tensor]:
-    in_the_lane = native.takes(tensors, op)
-    ours = {i for i, tensor in enumerate(tensors) if in_the_lane or _is_worth_owning(tensor)}
+    is_native = native.takes(tensors, op)
+    ours = {i for i, tensor in enumerate(tensors) if is_native or _is_worth_owning(tensor)}
     make = request_maker(op, ours)
 
     def make_request(values: Sequence[np.ndarray]) -> Request:
         return make(values) if reduction is None else reduction.annotate(make(values))
 
-    if in_the_lane:
+    if is_native:
         return native.reduce(kind, name, tensors, op, make_request, reduction, on_built)
     inputs = [_owned(tensor) if i in ours else tensor for i, tensor in enumerate(tensors)]
     dtypes = [tensor.dtype.base_dtype for tensor in tensors]

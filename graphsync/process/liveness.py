@@ -9,14 +9,14 @@ import time
 from typing import Any, Callable
 
 from graphsync.cluster.layout import Layout, Task
-from graphsync.cluster.mailbox import UNREACHABLE, Mailbox, knock
+from graphsync.cluster.mailbox import UNREACHABLE, Mailbox, probe
 from graphsync.util.errors import PeerFailedError
-from graphsync.util.log import Patience
+from graphsync.util.log import Deadline
 
-_FAREWELL_SECS = 3
+_LAST_MESSAGE_SECS = 3
 
 
-class Roster:
+class LivenessMonitor:
     def __init__(
         self,
         layout: Layout,
@@ -36,7 +36,7 @@ class Roster:
         self._left: set[Task] = set()
         self._lost: set[Task] = set()
         self._failure: PeerFailedError | None = None
-        self._said_farewell = False
+        self._has_left = False
         mailbox.on("gather", self._on_gather)
         mailbox.on("left", self._on_left)
         mailbox.on("failed", self._on_failed)
@@ -56,8 +56,8 @@ class Roster:
                 "the others; one that connects from another address needs init(allow_hosts=...)"
             )
 
-        patience = Patience(self._timeout_secs)
-        self._wait(lambda: len(arrived) > len(self._others), lambda: patience.check(absent))
+        deadline = Deadline(self._timeout_secs)
+        self._wait(lambda: len(arrived) > len(self._others), lambda: deadline.check(absent))
         return [arrived[task] for task in self._layout.tasks]
 
     def tell_others(self, kind: str, body: bytes = b"") -> None:
@@ -69,22 +69,22 @@ class Roster:
         threading.Thread(target=self._watch, name="graphsync-liveness", daemon=True).start()
 
     def leave(self, failure: Exception | None = None) -> None:
-        if self._said_farewell:
+        if self._has_left:
             return
-        self._said_farewell = True
+        self._has_left = True
         if failure is None:
             self._mailbox.send(self._layout.me, "left")
         # Those who have left may still be waiting for us, or may be gone.
         listening = [task for task in self._others if self._may_listen(task)]
         for task in listening:
             self._mailbox.send(task, "failed" if failure else "left", str(failure or "").encode())
-        patience = Patience(self._timeout_secs)
+        deadline = Deadline(self._timeout_secs)
         while True:
             owed = [t for t in self._mailbox.unsent() if t in listening and self._may_listen(t)]
             needed = [t for t in owed if t not in self._left and not (failure or self._failure)]
-            if not owed or (not needed and patience.waited > _FAREWELL_SECS):
+            if not owed or (not needed and deadline.waited > _LAST_MESSAGE_SECS):
                 return
-            patience.check(f"{', '.join(map(str, needed))} to take our last messages".__str__)
+            deadline.check(f"{', '.join(map(str, needed))} to take our last messages".__str__)
             time.sleep(0.005)
 
     def workers_done(self) -> bool:
@@ -100,7 +100,7 @@ class Roster:
         self._wait(self.others_have_left, lambda: None)
 
     def _may_listen(self, task: Task) -> bool:
-        return task not in self._lost and knock(self._layout.addresses[task]) is not False
+        return task not in self._lost and probe(self._layout.addresses[task]) is not False
 
     def _wait(self, ready: Callable[[], bool], tick: Callable[[], None]) -> None:
         with self._changed:
@@ -118,7 +118,7 @@ class Roster:
                 if task in self._left or task not in self._gathered[1]:
                     last_seen[task] = time.monotonic()
                     continue
-                answer = knock(self._layout.addresses[task])
+                answer = probe(self._layout.addresses[task])
                 silence = time.monotonic() - last_seen[task]
                 if answer:
                     last_seen[task] = time.monotonic()

@@ -38,11 +38,11 @@ def replica_device_setter(
     """
     if not callable(strategy):
         check_choice("strategy", strategy, ("balanced", "round_robin"))
-    member = api.current()
+    job = api.current()
 
     def choose_ps(op: Operation, fixed: int | None) -> int:
         # The counts are the graph's, so that several setters balance together.
-        state, count = state_of(op.graph), len(member.layout.ps)
+        state, count = state_of(op.graph), len(job.layout.ps)
         if fixed is not None:
             task = fixed
         elif callable(strategy):
@@ -58,13 +58,13 @@ def replica_device_setter(
         return task
 
     def place(op: Operation) -> str:
-        if not member.device:
+        if not job.device:
             return op.device
         inner = tf.DeviceSpec.from_string(op.device or "")
-        if member.layout.ps and op.type in _VARIABLES | _TABLES and inner.job in (None, "ps"):
+        if job.layout.ps and op.type in _VARIABLES | _TABLES and inner.job in (None, "ps"):
             outer = f"/job:ps/replica:0/task:{choose_ps(op, inner.task)}"
-        elif inner.job in (None, member.layout.me.job):
-            outer = member.device
+        elif inner.job in (None, job.layout.me.job):
+            outer = job.device
         else:
             return op.device
         return tf.DeviceSpec.from_string(outer).make_merged_spec(inner).to_string()
@@ -83,8 +83,8 @@ def keep_local_ops_here(graph: Graph) -> None:
 
     TensorFlow 1.15 would give them to the first task, and MirroredStrategy calls its own "task:0".
     """
-    member = api.current()
-    here = tf.DeviceSpec.from_string(member.layout.me.device)
+    job = api.current()
+    here = tf.DeviceSpec.from_string(job.layout.me.device)
     for op in graph.get_operations():
         spec = tf.DeviceSpec.from_string(op.device)
         holds_state = op.type in _VARIABLES or op.type in ("PyFunc", "If", "Timestamp")

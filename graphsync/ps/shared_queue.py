@@ -19,25 +19,25 @@ def shared_queue(name: str, dtypes: Any, shapes: Any = None, *, capacity: int = 
         In eager mode an object whose methods run at once.
     """
     check_whole("capacity", capacity, 1)
-    member = api.current()
-    member.keeper_target()
+    job = api.current()
+    job.state_server_target()
     shared_name = state_server.resource_name("queue", name)
 
     def build() -> tf.FIFOQueue:
         queue = tf.FIFOQueue(capacity, dtypes, shapes, shared_name=shared_name, name=shared_name)
-        if member.mailbox is not None:
+        if job.mailbox is not None:
             node = queue.queue_ref.op.node_def.SerializeToString()
-            member.mailbox.send(member.layout.keeper, QUEUE_MADE, node)
+            job.mailbox.send(job.layout.state_server, QUEUE_MADE, node)
         return queue
 
     if not tf.executing_eagerly():
-        member.spans_tasks = True
-        with state_server.on_keeper():
+        job.spans_tasks = True
+        with state_server.on_state_server():
             return build()
     key = ("queue", name, repr((dtypes, shapes, capacity)))
-    if key not in member.shared:
-        member.shared[key] = SharedQueue(name, build)
-    return member.shared[key]
+    if key not in job.shared:
+        job.shared[key] = SharedQueue(name, build)
+    return job.shared[key]
 
 
 class SharedQueue:

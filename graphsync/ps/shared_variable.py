@@ -27,17 +27,17 @@ def shared_variable(name: str, initial_value: Any) -> Any:
     value = _evaluate(initial_value)
     dtype = tf.as_dtype(value.dtype)
     description = reports.describe(dtype.name, value.shape)
-    member = api.current()
+    job = api.current()
     key = ("variable", name, description)
-    if key not in member.shared:
-        member.shared[key] = SharedVariable(name, value, description)
-    proxy = member.shared[key]
+    if key not in job.shared:
+        job.shared[key] = SharedVariable(name, value, description)
+    proxy = job.shared[key]
     if tf.executing_eagerly():
         return proxy
-    member.spans_tasks = True
+    job.spans_tasks = True
     built = state_of().built
     if key not in built:
-        with tf.init_scope(), state_server.on_keeper():
+        with tf.init_scope(), state_server.on_state_server():
             # The slash makes the name exact, and the name is what the server knows it by.
             built[key] = tf_compat.ResourceVariable(
                 value,
@@ -57,7 +57,7 @@ def _evaluate(value: Any) -> np.ndarray:
         for node in nodes.node:
             node.device = ""
         with tf.Graph().as_default(), tf.Session(
-            config=api.current().station.configure(tf.ConfigProto())
+            config=api.current().task_server.configure(tf.ConfigProto())
         ) as sess:
             (value,) = sess.run(tf.import_graph_def(nodes, return_elements=[value.name]))
     elif hasattr(value, "numpy"):

@@ -24,11 +24,11 @@ def resource_name(kind: str, name: Any) -> str:
 
 
 @contextlib.contextmanager
-def on_keeper() -> Iterator[None]:
-    """Builds ops on the keeper, free of the scopes that would change a resource's identity."""
+def on_state_server() -> Iterator[None]:
+    """Builds ops on the state server, free of the scopes that would change a resource's identity."""
     graph = tf.get_default_graph()
     with graph.control_dependencies(None), graph.name_scope(None), graph.container(""):
-        with tf_compat.placed_on(api.current().layout.keeper.device + "/device:CPU:0"):
+        with tf_compat.placed_on(api.current().layout.state_server.device + "/device:CPU:0"):
             yield
 
 
@@ -46,12 +46,12 @@ class Remote:
         self._graph = tf.Graph()
         layout = self._job.layout
         self._session = server.open_session(
-            layout, layout.keeper, self._graph, self._job.keeper_target()
+            layout, layout.state_server, self._graph, self._job.state_server_target()
         )
 
     @contextlib.contextmanager
     def building(self) -> Iterator[None]:
-        with self._graph.as_default(), on_keeper():
+        with self._graph.as_default(), on_state_server():
             yield
 
     def locked(self, build: Callable[[], Sequence[Any]]) -> list[Tensor]:

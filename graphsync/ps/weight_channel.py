@@ -12,7 +12,7 @@ from graphsync.ps import state_server
 from graphsync.runtime import api
 from graphsync.runtime.options import check_seconds, check_whole
 from graphsync.util.errors import PeerFinishedError
-from graphsync.util.log import Patience
+from graphsync.util.log import Deadline
 from graphsync.util.tf_compat import Operation, Tensor, Variable, tf
 
 
@@ -30,7 +30,7 @@ class WeightChannel:
         self._variables = listed(variables)
         if not self._variables:
             raise ValueError("the channel has no variables: build the model first")
-        api.current().keeper_target()
+        api.current().state_server_target()
         self._store: _Store | None = None
         self._loaded = 0
         self._loaded_into: Any = None
@@ -53,11 +53,11 @@ class WeightChannel:
         """
         check_whole("min_version", min_version, 0)
         check_seconds("timeout_secs", timeout_secs or None)
-        member, store = api.current(), self._open()
-        limit = member.options.timeout_secs if timeout_secs is None else timeout_secs
-        patience = Patience(limit, "timeout_secs")
+        job, store = api.current(), self._open()
+        limit = job.options.timeout_secs if timeout_secs is None else timeout_secs
+        deadline = Deadline(limit, "timeout_secs")
         while True:
-            deserted = member.roster is not None and member.roster.others_have_left()
+            deserted = job.liveness is not None and job.liveness.others_have_left()
             version = store.version()
             if version >= min_version:
                 break
@@ -66,8 +66,8 @@ class WeightChannel:
                 raise PeerFinishedError(
                     f"every other task has finished, so nobody will publish {what}"
                 )
-            patience.check(what.__str__)
-            time.sleep(min(0.05, 0.001 + patience.waited / 10))
+            deadline.check(what.__str__)
+            time.sleep(min(0.05, 0.001 + deadline.waited / 10))
         holder = sess or tf.get_default_session()
         same_place = holder is (self._loaded_into and self._loaded_into())
         if version and not (version == self._loaded and same_place):
@@ -91,7 +91,7 @@ class WeightChannel:
 
 
 class _Store:
-    """The channel's variables on the keeper. Its lock is held only to swap references."""
+    """The channel's variables on the state server. Its lock is held only to swap references."""
 
     def __init__(self, name: str, like: list[Variable], description: str) -> None:
         self._remote = remote = state_server.Remote("channel", name)

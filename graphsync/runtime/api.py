@@ -131,13 +131,13 @@ def size() -> int:
 def local_rank() -> int:
     """This worker's number among the workers on its host."""
     rank()
-    return current().station.local_rank
+    return current().task_server.local_rank
 
 
 def local_size() -> int:
     """The number of workers on this worker's host."""
     rank()
-    return current().station.local_size
+    return current().task_server.local_size
 
 
 def is_chief() -> bool:
@@ -155,8 +155,8 @@ def workers_done() -> bool:
     """Whether every worker has left. Raises PeerFailedError if the job has failed instead."""
     job = current()
     job.check()
-    if job.roster is not None:
-        return job.roster.workers_done()
+    if job.liveness is not None:
+        return job.liveness.workers_done()
     return job.has_left and job.size == 1
 
 
@@ -173,7 +173,7 @@ def cluster_spec() -> tf.train.ClusterSpec:
 def target() -> str:
     """The `target` or `master` for a Session of your own."""
     job = current()
-    return job.station.target() if job.spans_tasks else ""
+    return job.task_server.target() if job.spans_tasks else ""
 
 
 def session_config(config: tf.ConfigProto | None = None) -> tf.ConfigProto:
@@ -191,6 +191,6 @@ def config_for(config: tf.ConfigProto | None, graph: tf.Graph | None) -> tf.Conf
     if job.spans_tasks and not result.device_filters:
         # Unfiltered, the first run waits for every task, those that have finished too.
         layout = job.layout
-        tasks = {layout.me, layout.keeper, *layout.ps}
+        tasks = {layout.me, layout.state_server, *layout.ps}
         result.device_filters.extend(t.device for t in sorted(tasks))
-    return job.station.configure(result, graph, job.spans_tasks)
+    return job.task_server.configure(result, graph, job.spans_tasks)

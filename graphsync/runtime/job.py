@@ -12,14 +12,14 @@ from typing import Any, Callable
 from graphsync.cluster.layout import Layout
 from graphsync.cluster.mailbox import Mailbox
 from graphsync.cluster.queues import QueueCloser
-from graphsync.cluster.task_server import Station
+from graphsync.cluster.task_server import TaskServer
 from graphsync.cluster.world import World, abort_launch
 from graphsync.engine.engine import Engine
 from graphsync.engine.gpu import GpuRouter
-from graphsync.native.path import Lane
+from graphsync.native.path import NativePath
 from graphsync.process import watchdog
 from graphsync.process.exits import exit_now
-from graphsync.process.liveness import Roster
+from graphsync.process.liveness import LivenessMonitor
 from graphsync.process.signals import StopSignals
 from graphsync.runtime.options import Options
 from graphsync.runtime.tracing import Tracing
@@ -33,7 +33,7 @@ _PS_STOP_GRACE_SECS = 60
 
 
 class Job:
-    station: Station
+    task_server: TaskServer
 
     def __init__(self, options: Options) -> None:
         self.options = options
@@ -47,7 +47,7 @@ class Job:
         self.graph_numbers = itertools.count()
         self.shared: dict[Any, Any] = {}  # The shared objects that this task has opened.
         self.mailbox: Mailbox | None = None
-        self.roster: Roster | None = None
+        self.liveness: LivenessMonitor | None = None
         self.gpu_router: GpuRouter | None = None  # Only where NCCL may carry tensors.
         self._engine: Engine | None = None
         self.world: World | None = None
@@ -68,7 +68,7 @@ class Job:
 
     @property
     def is_alone(self) -> bool:
-        return self.world is None and self.roster is None and self.layout.rank is not None
+        return self.world is None and self.liveness is None and self.layout.rank is not None
 
     @property
     def size(self) -> int:
@@ -96,8 +96,8 @@ class Job:
         return self._engine is not None and self._engine.transport.reduces_in_place
 
     @property
-    def lane(self) -> Lane | None:
-        return None if self._engine is None else self._engine.transport.lane
+    def native_path(self) -> NativePath | None:
+        return None if self._engine is None else self._engine.transport.native_path
 
     @property
     def device(self) -> str:
@@ -107,14 +107,14 @@ class Job:
     def cpu_device(self) -> str:
         return self.device + "/device:CPU:0"
 
-    def keeper_target(self) -> str:
+    def state_server_target(self) -> str:
         """The target of a Session that reaches the shared state."""
-        if self.roster is None and self.layout.tasks != [self.layout.me]:
+        if self.liveness is None and self.layout.tasks != [self.layout.me]:
             raise errors.SetupError(
                 "shared state lives on TensorFlow servers, and this task is not connected to any. "
                 "Call graphsync.init(servers=True) or init(num_ps=1); an evaluator cannot."
             )
-        return self.station.target()
+        return self.task_server.target()
 
     def check(self) -> None:
         if self.failure is not None:
@@ -122,12 +122,12 @@ class Job:
 
     def request_stop(self) -> None:
         self.stop_requested.set()
-        if self.roster is not None:
-            self.roster.tell_others("stop")
+        if self.liveness is not None:
+            self.liveness.tell_others("stop")
 
     def serve(self) -> None:
         """What a ps does: nothing, until the workers are done."""
-        assert self.roster is not None
+        assert self.liveness is not None
         deadline = [float("inf")]
 
         def signalled() -> None:
@@ -142,7 +142,7 @@ class Job:
         signals = StopSignals(signalled)
         signals.install()
         try:
-            self.roster.wait_for_workers(tick)
+            self.liveness.wait_for_workers(tick)
         finally:
             signals.remove()
 
@@ -156,8 +156,8 @@ class Job:
                 self._engine.leave(failure)
             if self.tracing is not None:
                 self.tracing.hand_in()
-            if self.roster is not None:
-                self.roster.leave(self.failure)
+            if self.liveness is not None:
+                self.liveness.leave(self.failure)
 
     def abort(self, message: str) -> errors.RunError:
         """Ends the process if a launcher started it; otherwise returns the error to raise."""
@@ -181,8 +181,8 @@ class Job:
 
     def _on_engine_failure(self, error: errors.RunError) -> None:
         self.failure = self.failure or error
-        if self.roster is not None:
-            self.roster.leave(error)
+        if self.liveness is not None:
+            self.liveness.leave(error)
 
     def on_peer_failure(self, error: errors.PeerFailedError) -> None:
         """Another task has failed. Runs on the mailbox's thread."""
@@ -215,8 +215,8 @@ class Job:
             return
         try:
             self.leave()
-            if self.roster is not None and self.joined and not status:
-                self._host_until_the_end(self.roster)
+            if self.liveness is not None and self.joined and not status:
+                self._host_until_the_end(self.liveness)
             if self.world is not None:
                 # After a failure, a peer that does not follow us out is hung.
                 self.world.close(
@@ -229,12 +229,12 @@ class Job:
         if self.mailbox is not None:
             self.mailbox.close()
 
-    def _host_until_the_end(self, roster: Roster) -> None:
+    def _host_until_the_end(self, liveness: LivenessMonitor) -> None:
         """Others may still use the variables and queues on this task's server."""
         if self.layout.me in self.layout.ps:
             self.check()
-            roster.wait_for_everyone()
-        elif self.layout.me == self.layout.keeper and self.failure is None:
-            roster.wait_for_everyone()
+            liveness.wait_for_everyone()
+        elif self.layout.me == self.layout.state_server and self.failure is None:
+            liveness.wait_for_everyone()
         elif self.layout.rank == 0 and self.tracing is not None and self.failure is None:
-            roster.wait_for_workers()
+            liveness.wait_for_workers()

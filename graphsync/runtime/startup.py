@@ -10,11 +10,11 @@ from graphsync.cluster import addresses, description, gpus, host, launcher, worl
 from graphsync.cluster.layout import Layout
 from graphsync.cluster.mailbox import Mailbox
 from graphsync.cluster.queues import QueueCloser
-from graphsync.cluster.task_server import Station
+from graphsync.cluster.task_server import TaskServer
 from graphsync.engine import gpu, reports, timeline
 from graphsync.ops.lowering import gpu_kernels
 from graphsync.process.exits import ExitWatch
-from graphsync.process.liveness import Roster
+from graphsync.process.liveness import LivenessMonitor
 from graphsync.runtime import transports
 from graphsync.runtime.job import Job
 from graphsync.runtime.options import Options
@@ -27,8 +27,8 @@ from graphsync.util import errors
 from graphsync.util.log import logger
 
 
-class _Hello(NamedTuple):
-    seat: host.Seat
+class _Handshake(NamedTuple):
+    info: host.HostInfo
     settings: str
     interfaces: list[addresses.Interface]
 
@@ -67,8 +67,8 @@ def _join_alone(job: Job) -> None:
         logger.warning("graphsync: this process runs alone, so num_ps is ignored")
     _refuse_backend(job, "mpi", "no MPI launcher started this process")
     _refuse_backend(job, "grpc", "this process is in no cluster")
-    job.station = Station(job.layout, job.options, [])
-    _connect(job, [host.my_seat()], lambda value: [value])
+    job.task_server = TaskServer(job.layout, job.options, [])
+    _connect(job, [host.my_host_info()], lambda value: [value])
 
 
 def _join_mpi(job: Job, found: launcher.Launcher | None) -> None:
@@ -76,7 +76,7 @@ def _join_mpi(job: Job, found: launcher.Launcher | None) -> None:
     ExitWatch(job.on_script_failure, job.on_exit)
     job.world = ranks = world.World(options.comm, found, options.timeout_secs)
     ranks.before_finalize(job.on_mpi_finalize)
-    hellos = _greet(job, ranks.allgather)
+    handshakes = _shake_hands(job, ranks.allgather)
     num_ps = options.wanted_ps or 0
     if num_ps >= ranks.size:
         raise errors.SetupError(
@@ -84,20 +84,20 @@ def _join_mpi(job: Job, found: launcher.Launcher | None) -> None:
             f"The ps tasks count too: use mpirun -n {num_ps + 1} or more."
         )
     job.layout = Layout.numbered(ranks.rank, ranks.size, num_ps)
-    if ranks.rank == 0 and host.is_pinned_to_one_core(hellos[0].seat):
+    if ranks.rank == 0 and host.is_pinned_to_one_core(handshakes[0].info):
         logger.warning(
             "graphsync: the launcher has pinned each rank to one core, so TensorFlow cannot "
             "use the others. Add --bind-to none to mpirun (--cpu-bind=none to srun)."
         )
-    seats = [hello.seat for hello in hellos]
-    job.station = Station(job.layout, options, seats)
+    infos = [handshake.info for handshake in handshakes]
+    job.task_server = TaskServer(job.layout, options, infos)
     if num_ps or options.servers or options.backend == "grpc":
-        interfaces = {hello.seat.host: hello.interfaces for hello in hellos}
-        address = addresses.choose_address(seats[ranks.rank].host, interfaces)
-        everyone = ranks.allgather(f"{address}:{job.station.reserve_port()}")
+        interfaces = {handshake.info.host: handshake.interfaces for handshake in handshakes}
+        address = addresses.choose_address(infos[ranks.rank].host, interfaces)
+        everyone = ranks.allgather(f"{address}:{job.task_server.reserve_port()}")
         job.layout.addresses = dict(zip(job.layout.tasks, everyone))
         _open_server(job)
-    _connect(job, seats, ranks.allgather)
+    _connect(job, infos, ranks.allgather)
 
 
 def _join_cluster(job: Job, layout: Layout) -> None:
@@ -109,17 +109,21 @@ def _join_cluster(job: Job, layout: Layout) -> None:
         )
     _refuse_backend(job, "mpi", "the cluster was not started by an MPI launcher")
     job.layout = layout
-    mine = host.my_seat()
+    mine = host.my_host_info()
     # The server's threads and card are fixed before the tasks can talk, so addresses must tell
     # who shares this host.
-    seats = [mine._replace(host=layout.host_of(task)) for task in layout.tasks]
-    job.station = Station(layout, job.options, seats)
+    infos = [mine._replace(host=layout.host_of(task)) for task in layout.tasks]
+    job.task_server = TaskServer(layout, job.options, infos)
     if layout.me not in layout.tasks:
         return  # An evaluator.
     ExitWatch(job.on_script_failure, job.on_exit)
-    roster = _open_server(job)
-    roster.watch_for_deaths()
-    _connect(job, [hello.seat for hello in _greet(job, roster.allgather)], roster.allgather)
+    liveness = _open_server(job)
+    liveness.watch_for_deaths()
+    _connect(
+        job,
+        [handshake.info for handshake in _shake_hands(job, liveness.allgather)],
+        liveness.allgather,
+    )
 
 
 def _refuse_backend(job: Job, name: str, reason: str) -> None:
@@ -127,39 +131,45 @@ def _refuse_backend(job: Job, name: str, reason: str) -> None:
         raise errors.SetupError(f'backend="{name}" cannot run: {reason}. Use backend="auto".')
 
 
-def _greet(job: Job, allgather: Callable[[Any], list[Any]]) -> list[_Hello]:
+def _shake_hands(job: Job, allgather: Callable[[Any], list[Any]]) -> list[_Handshake]:
     options = job.options
     settings = f"backend={options.backend!r}"
     if job.launched:
         settings += f", num_ps={options.wanted_ps or 0}, servers={bool(options.servers)}"
-    hellos = allgather(_Hello(host.my_seat(), settings, addresses.my_interfaces()))
-    if any(hello.settings != settings for hello in hellos):
-        sides = reports.sides([hello.settings for hello in hellos]).replace("worker", "rank")
+    handshakes = allgather(_Handshake(host.my_host_info(), settings, addresses.my_interfaces()))
+    if any(handshake.settings != settings for handshake in handshakes):
+        sides = reports.sides([handshake.settings for handshake in handshakes]).replace(
+            "worker", "rank"
+        )
         raise errors.SetupError(f"every task must call init() alike, but:\n{sides}")
-    return hellos
+    return handshakes
 
 
-def _open_server(job: Job) -> Roster:
-    target = job.station.target()
+def _open_server(job: Job) -> LivenessMonitor:
+    target = job.task_server.target()
     job.mailbox = Mailbox(job.layout, target)
     job.mailbox.on("stop", lambda *_: job.stop_requested.set())
-    job.roster = Roster(job.layout, job.mailbox, job.options.timeout_secs, job.on_peer_failure)
-    if job.layout.me == job.layout.keeper:
+    job.liveness = LivenessMonitor(
+        job.layout, job.mailbox, job.options.timeout_secs, job.on_peer_failure
+    )
+    if job.layout.me == job.layout.state_server:
         job.queues = QueueCloser(job.layout, job.mailbox, target)
-        job.roster.on_workers_done.append(job.queues.close_all)
+        job.liveness.on_workers_done.append(job.queues.close_all)
     job.mailbox.open()
-    return job.roster
+    return job.liveness
 
 
-def _connect(job: Job, seats: Sequence[host.Seat], allgather: Callable[[Any], list[Any]]) -> None:
+def _connect(
+    job: Job, infos: Sequence[host.HostInfo], allgather: Callable[[Any], list[Any]]
+) -> None:
     options, layout, size = job.options, job.layout, job.size
-    job.station.take_seat(seats)
+    job.task_server.place_among(infos)
     if size > 1:
         _refuse_backend(job, "local", f"the job has {size} workers")
     wanted = "auto" if options.backend in ("host", "nccl") else options.backend
-    crowded = host.is_crowded(seats[layout.tasks.index(layout.me)].host, seats)
+    crowded = host.is_crowded(infos[layout.tasks.index(layout.me)].host, infos)
     transport = transports.connect(
-        wanted, layout.rank, seats[:size], crowded, allgather, functools.partial(_network, job)
+        wanted, layout.rank, infos[:size], crowded, allgather, functools.partial(_network, job)
     )
     if transport is not None:
         job.start_engine(transport)
@@ -170,16 +180,16 @@ def _connect(job: Job, seats: Sequence[host.Seat], allgather: Callable[[Any], li
         allgather(None)
     job.host_backend = carrier
     if options.backend in ("auto", "nccl"):
-        _prepare_nccl(job, seats[:size], allgather)
+        _prepare_nccl(job, infos[:size], allgather)
     if layout.rank == 0 and size == 1 and options.backend not in ("auto", "host", "local"):
         logger.warning('graphsync: with one worker, backend="%s" is unused', options.backend)
 
 
 def _prepare_nccl(
-    job: Job, seats: Sequence[host.Seat], allgather: Callable[[Any], list[Any]]
+    job: Job, infos: Sequence[host.HostInfo], allgather: Callable[[Any], list[Any]]
 ) -> None:
     """NCCL itself connects at the first step, when the cards are known."""
-    options, views, hosts = job.options, [s.gpus for s in seats], [s.host for s in seats]
+    options, views, hosts = job.options, [s.gpus for s in infos], [s.host for s in infos]
     obstacle = gpus.lack(views, hosts)
     if obstacle is None and job.size > 1:
         versions = allgather(job.layout.rank is not None and _nccl_version())[: job.size]

@@ -18,7 +18,7 @@ class Tracing:
         self, path: str, layout: Layout, engine: Engine | None, mailbox: Mailbox | None
     ) -> None:
         self._path, self._layout, self._mailbox = path, layout, mailbox
-        self._recorder = timeline.Recorder(engine.transport.lane if engine else None)
+        self._recorder = timeline.Recorder(engine.transport.native_path if engine else None)
         self._parts: dict[Task, Any] = {}
         if engine is not None:
             engine.recorder = self._recorder

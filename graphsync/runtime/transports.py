@@ -7,7 +7,7 @@ from typing import Any, Callable, Sequence
 
 import numpy as np
 
-from graphsync.cluster.host import Seat
+from graphsync.cluster.host import HostInfo
 from graphsync.native import kernels, loader, path
 from graphsync.transport import segment, shm
 from graphsync.transport.base import Transport
@@ -20,7 +20,7 @@ from graphsync.util.log import logger
 def connect(
     wanted: str,
     rank: int | None,
-    seats: Sequence[Seat],
+    infos: Sequence[HostInfo],
     crowded: bool,
     allgather: Callable[[Any], list[Any]],
     network: Callable[[Sequence[int]], Transport | None],
@@ -30,38 +30,38 @@ def connect(
     Args:
         wanted: "auto", "shm", or the name of the network's transport.
         rank: This worker's.
-        seats: Every worker's.
+        infos: Every worker's.
         crowded: Whether this host has more tasks than cores.
         allgather: Returns every task's value, workers first.
         network: Connects the given ranks, and returns None in other tasks.
     """
     by_host: dict[str, list[int]] = {}
-    for worker, seat in enumerate(seats):
-        by_host.setdefault(seat.host, []).append(worker)
+    for worker, info in enumerate(infos):
+        by_host.setdefault(info.host, []).append(worker)
     hosts = list(by_host.values())
     if wanted == "shm" and len(hosts) > 1:
         names = ", ".join(host.split()[0] for host in by_host)
         raise SetupError(f'backend="shm" needs all workers on one host, not {names}: use "auto"')
-    if len(seats) == 1:
+    if len(infos) == 1:
         return None if rank is None else LocalTransport()
-    if wanted not in ("auto", "shm") or len(hosts) == len(seats):
-        return network(range(len(seats)))
+    if wanted not in ("auto", "shm") or len(hosts) == len(infos):
+        return network(range(len(infos)))
 
-    neighbours = [] if rank is None else by_host[seats[rank].host]
+    neighbours = [] if rank is None else by_host[infos[rank].host]
     length = shm.segment_bytes(len(neighbours) or 1)
     memory, problem = _share_memory(rank, neighbours, length, allgather)
     if problem is not None:
         if wanted == "shm":
             raise SetupError(f'{problem}. Mount a larger one, or use backend="auto".')
         _warn_of(problem, rank)
-        return network(range(len(seats)))
+        return network(range(len(infos)))
     host = None
     if memory is not None and rank is not None:
         host = shm.ShmTransport(memory, neighbours.index(rank), len(neighbours), crowded)
     if len(hosts) == 1:
-        _speed_up(host, len(seats), allgather)
+        _speed_up(host, len(infos), allgather)
         return host
-    everyone, leaders = network(range(len(seats))), network([ranks[0] for ranks in hosts])
+    everyone, leaders = network(range(len(infos))), network([ranks[0] for ranks in hosts])
     return None if everyone is None else TieredTransport(everyone, hosts, host, leaders)
 
 
@@ -88,7 +88,7 @@ def _speed_up(
         length = path.memory_bytes(library, size) if library else 0
         memory, problem = _share_memory(rank, range(size if host else 0), length, allgather)
         if host is not None and memory is not None and problem is None:
-            host.open_lane(library, memory)
+            host.open_native_path(library, memory)
         _warn_of(problem, rank)
 
 

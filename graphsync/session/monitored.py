@@ -17,7 +17,7 @@ from graphsync.session.hooks import (
     refuse_recovery,
 )
 from graphsync.session.session import Session
-from graphsync.util.log import Patience
+from graphsync.util.log import Deadline
 from graphsync.util.tf_compat import tf
 
 _DEFAULT: Any = object()  # None has a meaning of its own: never.
@@ -54,21 +54,21 @@ def MonitoredTrainingSession(
             variables, for up to `max_wait_secs`. At an init barrier it is told at once.
         init_barrier: Nobody takes a step until all are ready. With no ps there always is one.
     """
-    member = api.current()
+    job = api.current()
     check_seconds("recovery_wait_secs", 0 if recovery_wait_secs is None else recovery_wait_secs)
     check_seconds("max_wait_secs", max_wait_secs)
     if master and (master.decode() if isinstance(master, bytes) else master) != api.target():
         raise ValueError(f"master={master!r} is not this task's server: leave it out")
-    if is_chief is not None and bool(is_chief) != api.is_chief() and member.layout.ps:
-        raise ValueError(f"is_chief={is_chief} is wrong for {member.layout.me}: leave it out")
+    if is_chief is not None and bool(is_chief) != api.is_chief() and job.layout.ps:
+        raise ValueError(f"is_chief={is_chief} is wrong for {job.layout.me}: leave it out")
     scaffold = scaffold or tf.train.Scaffold()
     hooks = list(hooks or ())
-    init_barrier = init_barrier or not member.layout.ps
+    init_barrier = init_barrier or not job.layout.ps
     init_barrier |= any(isinstance(hook, InitBarrierHook) for hook in hooks)
     hooks = [hook for hook in hooks if not isinstance(hook, InitBarrierHook)]
     checkpoint_dir = checkpoint_dir and os.fspath(checkpoint_dir)
 
-    if member.rank == 0:
+    if job.rank == 0:
         writers = list(chief_only_hooks or ())
         summary_dir = os.fspath(summary_dir or checkpoint_dir or "")
         if summary_dir and log_step_count_steps and log_step_count_steps > 0:
@@ -172,11 +172,11 @@ class _Creator(tf.train.SessionCreator):
 
     def _wait_for_ps(self, sess: Session) -> None:
         missing = [variable for variable in tf.global_variables() if variables.is_on_ps(variable)]
-        patience = Patience(self._max_wait_secs, "max_wait_secs")
+        deadline = Deadline(self._max_wait_secs, "max_wait_secs")
         while True:
             missing = variables.uninitialized(sess, missing)
             if not missing:
                 return
-            patience.check(f"the chief to initialize {variables.name_of(missing[0])}".__str__)
-            left = (self._max_wait_secs or float("inf")) - patience.waited
+            deadline.check(f"the chief to initialize {variables.name_of(missing[0])}".__str__)
+            left = (self._max_wait_secs or float("inf")) - deadline.waited
             time.sleep(max(0, min(self._recovery_wait_secs, left)))

@@ -100,6 +100,6 @@ def _load(order: Order) -> Any:
 
 def _leave(report: Report) -> None:
     if api.is_initialized():
-        member = api.current()
-        failed = errors.PeerFailedError(f"the test failed on {member.layout.me}")
-        member.leave(None if report.failure is None else failed)
+        job = api.current()
+        failed = errors.PeerFailedError(f"the test failed on {job.layout.me}")
+        job.leave(None if report.failure is None else failed)

@@ -28,7 +28,7 @@ def own_gradients(args: Sequence[Any], kwargs: dict[str, Any]) -> Iterator[None]
     """For a `compute_gradients` with these arguments, and the reduction of its results."""
     # A loss that is a function builds the user's ops in here. A GPU must not wait for the host.
     loss = args[0] if args else kwargs.get("loss")
-    if tf.executing_eagerly() or callable(loss) or api.current().station.has_cards:
+    if tf.executing_eagerly() or callable(loss) or api.current().task_server.has_gpus:
         yield
         return
     graph = tf.get_default_graph()
@@ -40,7 +40,7 @@ def own_gradients(args: Sequence[Any], kwargs: dict[str, Any]) -> Iterator[None]
         state.own_ops_after = None
 
 
-class Pace:
+class Backpressure:
     """Orders the buckets of one reduction.
 
     An inter-op thread runs the op that became ready last, and idle threads take the others. So with
@@ -91,9 +91,9 @@ class Pace:
 
     def _gates(self, number: int) -> list[Operation]:
         last = self._stages[number - 1]
-        # In the lane a worker does its own summing, so one core has nothing to overlap. Left free,
+        # In the native path a worker does its own summing, so one core has nothing to overlap. Left free,
         # workers would compute two buckets in different orders, and take turns to sit idle.
-        in_step = last.posted is not None and api.current().station.has_one_core
+        in_step = last.posted is not None and api.current().task_server.has_one_core
         if in_step or sum(self._sizes[number - 1 : number + 1]) > _OVERLAP_BYTES:
             gates = [last.ended]
         else:

@@ -9,15 +9,15 @@ from graphsync.ops.allreduce import reduce_tensors
 from graphsync.ops.lowering import native
 from graphsync.ops.lowering.provenance import Reduction
 from graphsync.runtime import api
-from graphsync.training.backpressure import Pace
+from graphsync.training.backpressure import Backpressure
 from graphsync.util import tf_compat
 from graphsync.util.tf_compat import Tensor, tf
 
 # A bucket starts as soon as its gradients exist. Small ones save memory, but wait more often.
 BUCKET_BYTES = 8 << 20
-# In the lane a bucket costs little, and a small one stays in cache until it has been applied.
+# In the native path a bucket costs little, and a small one stays in cache until it has been applied.
 # Where workers share cores there is less cache for each, and one that waits wastes no core.
-_LANE_BUCKET_BYTES, _CROWDED_BUCKET_BYTES = 4 << 20, 1 << 20
+_NATIVE_BUCKET_BYTES, _CROWDED_BUCKET_BYTES = 4 << 20, 1 << 20
 # NCCL needs larger ones to fill its links.
 GPU_BUCKET_BYTES = 16 << 20
 # Below this, joining tensors in the graph costs less than handing each one to Python.
@@ -28,11 +28,11 @@ def reduce_dense(
     tensors: Sequence[Tensor], op: str, name: str | None, reduction: Reduction
 ) -> list[Tensor]:
     results: list[Tensor] = [None] * len(tensors)
-    bucket_bytes, fuse_bytes, lane = BUCKET_BYTES, FUSE_BYTES, api.current().lane
-    if lane is not None and native.takes(tensors, op):
-        in_cache = _CROWDED_BUCKET_BYTES if lane.crowded else _LANE_BUCKET_BYTES
+    bucket_bytes, fuse_bytes, native_path = BUCKET_BYTES, FUSE_BYTES, api.current().native_path
+    if native_path is not None and native.takes(tensors, op):
+        in_cache = _CROWDED_BUCKET_BYTES if native_path.crowded else _NATIVE_BUCKET_BYTES
         bucket_bytes, fuse_bytes = min(bucket_bytes, in_cache), 0
-    pace, planned = Pace(), buckets(tensors, bucket_bytes)
+    backpressure, planned = Backpressure(), buckets(tensors, bucket_bytes)
     for bucket in planned:
         groups: dict[Any, list[int]] = {}
         for index in bucket:
@@ -42,13 +42,13 @@ def reduce_dense(
         members = [[tensors[index] for index in group] for group in groups.values()]
         with tf_compat.placed_on(api.current().cpu_device):
             sent = [join(like) for like in members]
-        with pace.next_bucket(sent) as on_built:
+        with backpressure.next_bucket(sent) as on_built:
             paced = on_built if len(planned) > 1 else None
             reduced = reduce_tensors("gradients", name, sent, op, reduction, paced)
         for group, like, joined in zip(groups.values(), members, reduced):
             for index, result in zip(group, split(joined, like)):
                 results[index] = result
-    pace.hold_back()
+    backpressure.hold_back()
     return results
 
 

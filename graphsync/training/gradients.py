@@ -19,13 +19,13 @@ from graphsync.util.tf_compat import Tensor, Variable, tf
 _COMPRESSION = {None: None, "fp16": tf.float16, "bf16": tf.bfloat16}
 
 
-class Recipe(NamedTuple):
+class ReduceOptions(NamedTuple):
     op: str
     compression: str | None
     sparse_as_dense: bool
     name: str | None = None
 
-    def checked(self) -> Recipe:
+    def checked(self) -> ReduceOptions:
         check_choice("op", self.op, ("mean", "sum"))
         check_choice("compression", self.compression, list(_COMPRESSION))
         return self
@@ -58,7 +58,7 @@ def reduce_gradients(
     Returns:
         A list of the same form.
     """
-    recipe = Recipe(op, compression, sparse_as_dense, name).checked()
+    options = ReduceOptions(op, compression, sparse_as_dense, name).checked()
     if hasattr(grads_and_vars, "dtype") or isinstance(grads_and_vars, dict):
         raise TypeError("reduce_gradients takes a list: for a single tensor, use allreduce")
     items = list(grads_and_vars)
@@ -67,29 +67,31 @@ def reduce_gradients(
         for item in items
     ]
     if not any(are_pairs):
-        return reduce_all(items, [None] * len(items), recipe)
+        return reduce_all(items, [None] * len(items), options)
     if not all(are_pairs):
         raise TypeError("pass either (gradient, variable) pairs or bare gradients, not a mixture")
     owners = [variable for _, variable in items]
-    return list(zip(reduce_all([gradient for gradient, _ in items], owners, recipe), owners))
+    return list(zip(reduce_all([gradient for gradient, _ in items], owners, options), owners))
 
 
-def reduce_all(gradients: Sequence[Any], owners: Sequence[Variable], recipe: Recipe) -> list[Any]:
+def reduce_all(
+    gradients: Sequence[Any], owners: Sequence[Variable], options: ReduceOptions
+) -> list[Any]:
     # With no strategy, in_cross_replica_context() is still true inside a merge_call.
     if tf.distribute.has_strategy() and not tf.distribute.in_cross_replica_context():
-        return _reduce_in_replica(gradients, owners, recipe)
+        return _reduce_in_replica(gradients, owners, options)
     if all(g is None or isinstance(g, (np.ndarray, np.generic, float)) for g in gradients):
         if any(gradient is not None for gradient in gradients):
-            return _reduce_arrays(gradients, owners, recipe)
+            return _reduce_arrays(gradients, owners, options)
     # A mirrored value is the same on all replicas, and counts as this worker's one value.
     columns = [
         tf_compat.components(g)[: None if tf_compat.is_per_replica(g) else 1] for g in gradients
     ]
-    return _reduce_columns(columns, owners, recipe)
+    return _reduce_columns(columns, owners, options)
 
 
 def _reduce_in_replica(
-    gradients: Sequence[Any], owners: Sequence[Variable], recipe: Recipe
+    gradients: Sequence[Any], owners: Sequence[Variable], options: ReduceOptions
 ) -> list[Any]:
     # TensorFlow 1.15 can list each replica's copy of a variable, with a gradient for our own only.
     container = tf.distribute.get_strategy().extended.value_container
@@ -101,7 +103,7 @@ def _reduce_in_replica(
 
     def merge(_: Any, boxes: Any) -> _Box:
         columns = list(zip(*(box.items for box in tf_compat.components(boxes))))
-        return _Box(_reduce_columns(columns, [owners[index] for index in chosen], recipe))
+        return _Box(_reduce_columns(columns, [owners[index] for index in chosen], options))
 
     box = _Box([gradients[index] for index in chosen])
     results = dict(zip(chosen, tf.distribute.get_replica_context().merge_call(merge, (box,)).items))
@@ -116,33 +118,33 @@ class _Box:
 
 
 def _reduce_arrays(
-    gradients: Sequence[Any], owners: Sequence[Variable], recipe: Recipe
+    gradients: Sequence[Any], owners: Sequence[Variable], options: ReduceOptions
 ) -> list[Any]:
     given = [np.asarray(gradient) for gradient in gradients if gradient is not None]
     for array in given:
-        check_dtype(array.dtype, recipe.op)
+        check_dtype(array.dtype, options.op)
     sent = [
-        a.astype(recipe.wire_dtype(tf.as_dtype(a.dtype)).as_numpy_dtype, copy=False) for a in given
+        a.astype(options.wire_dtype(tf.as_dtype(a.dtype)).as_numpy_dtype, copy=False) for a in given
     ]
-    request = request_maker(recipe.op)(sent)
+    request = request_maker(options.op)(sent)
     request.context = variables.manifest(
         owners, ["no gradient" if g is None else "array" for g in gradients]
     )
-    results = zip(py_func.call_now(request, "gradients", recipe.name), given)
+    results = zip(py_func.call_now(request, "gradients", options.name), given)
     restored = (result.astype(array.dtype, copy=False) for result, array in results)
     return [None if gradient is None else next(restored) for gradient in gradients]
 
 
 def _reduce_columns(
-    columns: Sequence[Sequence[Any]], owners: Sequence[Variable], recipe: Recipe
+    columns: Sequence[Sequence[Any]], owners: Sequence[Variable], options: ReduceOptions
 ) -> list[Any]:
     """Each column holds one gradient from each replica."""
-    member = api.current()
+    job = api.current()
     reduction = provenance.Reduction()
-    with tf_compat.placed_on(member.device), tf.name_scope("reduce_gradients"):
-        results = [_over_replicas(*pair, recipe) for pair in zip(columns, owners)]
-        if member.size > 1:
-            results = _over_workers(results, owners, recipe, reduction)
+    with tf_compat.placed_on(job.device), tf.name_scope("reduce_gradients"):
+        results = [_over_replicas(*pair, options) for pair in zip(columns, owners)]
+        if job.size > 1:
+            results = _over_workers(results, owners, options, reduction)
         results = [None if result is None else _stamp(result, reduction) for result in results]
     if not tf.executing_eagerly():
         state_of().reduced_variables.update(
@@ -153,11 +155,11 @@ def _reduce_columns(
     return results
 
 
-def _over_replicas(column: Sequence[Any], owner: Variable, recipe: Recipe) -> Any:
+def _over_replicas(column: Sequence[Any], owner: Variable, options: ReduceOptions) -> Any:
     present = [gradient for gradient in column if gradient is not None]
     if not present:
         return None
-    if not recipe.sparse_as_dense and all(isinstance(g, tf.IndexedSlices) for g in present):
+    if not options.sparse_as_dense and all(isinstance(g, tf.IndexedSlices) for g in present):
         total = present[0]
         if len(present) > 1:
             values, indices = zip(*((g.values, g.indices) for g in present))
@@ -165,8 +167,8 @@ def _over_replicas(column: Sequence[Any], owner: Variable, recipe: Recipe) -> An
     else:
         tensors = [_to_dense(gradient, owner) for gradient in present]
         total = tensors[0] if len(tensors) == 1 else tf.add_n(tensors)
-    check_dtype(total.dtype, recipe.op)
-    return scaled(total, len(column)) if recipe.op == "mean" else total
+    check_dtype(total.dtype, options.op)
+    return scaled(total, len(column)) if options.op == "mean" else total
 
 
 def _to_dense(gradient: Any, owner: Variable) -> Any:
@@ -193,7 +195,7 @@ def scaled(gradient: Any, divisor: float) -> Any:
 def _over_workers(
     gradients: Sequence[Any],
     owners: Sequence[Variable],
-    recipe: Recipe,
+    options: ReduceOptions,
     reduction: provenance.Reduction,
 ) -> list[Any]:
     # Every bucket carries the whole list, so that none is applied if the workers' lists differ.
@@ -201,14 +203,16 @@ def _over_workers(
     annotate = reduction.annotate
 
     def through_host(tensors: Sequence[Tensor]) -> list[Tensor]:
-        return buckets.reduce_dense(tensors, recipe.op, recipe.name, reduction)
+        return buckets.reduce_dense(tensors, options.op, options.name, reduction)
 
     def on_devices(tensors: Sequence[Tensor]) -> list[Tensor]:
-        return buckets.reduce_on_gpu(tensors, recipe.op, recipe.name, reduction)
+        return buckets.reduce_on_gpu(tensors, options.op, options.name, reduction)
 
     def as_rows(slices: Sequence[tf.IndexedSlices]) -> list[tf.IndexedSlices]:
         with tf_compat.placed_on(api.current().cpu_device):
-            return sparse.reduce_sparse(slices, recipe.op, recipe.name, recipe.wire_dtype, annotate)
+            return sparse.reduce_sparse(
+                slices, options.op, options.name, options.wire_dtype, annotate
+            )
 
     ways: dict[Any, dict[int, Any]] = {on_devices: {}, through_host: {}, as_rows: {}}
     for index, gradient in enumerate(gradients):
@@ -216,7 +220,7 @@ def _over_workers(
             ways[as_rows][index] = gradient
         elif gradient is not None:
             with tf_compat.placed_on(_device_of(gradient)):
-                sent = tf.cast(gradient, recipe.wire_dtype(gradient.dtype))
+                sent = tf.cast(gradient, options.wire_dtype(gradient.dtype))
             ways[on_devices if gpu.takes(sent) else through_host][index] = sent
     results = list(gradients)
     for way, given in ways.items():

@@ -10,7 +10,7 @@ from graphsync.ops.lowering import native, provenance, py_func
 from graphsync.ops.lowering.graph_state import state_of
 from graphsync.runtime import api
 from graphsync.training import backpressure, buckets
-from graphsync.training.gradients import Recipe, reduce_all, scaled
+from graphsync.training.gradients import ReduceOptions, reduce_all, scaled
 from graphsync.util import tf_compat
 from graphsync.util.tf_compat import Operation, Tensor, Variable, tf
 
@@ -47,7 +47,7 @@ class DistributedOptimizer(tf.train.Optimizer):
         # The base class is not initialised: with no state of our own, its methods and object
         # checkpoints find the wrapped optimizer's through __getattr__.
         self._wrapped = optimizer
-        self._recipe = Recipe(op, compression, sparse_as_dense).checked()
+        self._options = ReduceOptions(op, compression, sparse_as_dense).checked()
         self._computed_eagerly = False
 
     def __getattr__(self, name: str) -> Any:
@@ -72,7 +72,7 @@ class DistributedOptimizer(tf.train.Optimizer):
             if tf_compat.loss_was_divided_by_replicas():
                 gradients = [scaled(gradient, 1 / _replicas()) for gradient in gradients]
             self._computed_eagerly = tf.executing_eagerly()
-            return list(zip(reduce_all(gradients, owners, self._recipe), owners))
+            return list(zip(reduce_all(gradients, owners, self._options), owners))
 
     def apply_gradients(
         self,
@@ -130,7 +130,7 @@ class DistributedOptimizer(tf.train.Optimizer):
         results = [tf_compat.components(gradient)[0] for gradient in gradients]
         if any(pending):
             chosen = [g if wanted else None for g, wanted in zip(gradients, pending)]
-            fresh = reduce_all(chosen, owners, self._recipe)
+            fresh = reduce_all(chosen, owners, self._options)
             results = [new if wanted else old for new, old, wanted in zip(fresh, results, pending)]
         return results
 
@@ -138,7 +138,7 @@ class DistributedOptimizer(tf.train.Optimizer):
         own = source.local or source.backprop
         if source.reduced and not own:
             return False
-        if self._recipe.op == "mean":
+        if self._options.op == "mean":
             return True  # The mean of equal values is that value.
         name = variables.name_of(owner)
         if tf.executing_eagerly():

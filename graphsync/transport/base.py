@@ -8,7 +8,7 @@ from typing import Callable, Sequence, Tuple
 
 import numpy as np
 
-from graphsync.native.path import Lane
+from graphsync.native.path import NativePath
 
 # Through ctypes the call releases the GIL, which os.sched_yield does not before Python 3.12.
 yield_cpu = ctypes.CDLL(None).sched_yield
@@ -16,7 +16,7 @@ yield_cpu = ctypes.CDLL(None).sched_yield
 Pair = Tuple[np.ndarray, np.ndarray]
 
 LONGEST_PAUSE_SECS = 0.1
-NOTICE_BYTES = 3000
+EXIT_STATUS_BYTES = 3000
 
 
 class Transport(abc.ABC):
@@ -30,7 +30,7 @@ class Transport(abc.ABC):
     name: str
     message_bytes: int  # The longest message that `offer` takes.
     reduces_in_place = False
-    lane: Lane | None = None
+    native_path: NativePath | None = None
     fuse_bytes: int  # Arrays shorter than this are cheaper to reduce joined together.
 
     def __init__(self, rank: int, size: int) -> None:
@@ -65,7 +65,7 @@ class Transport(abc.ABC):
         """Sends this worker's last words, outside any round. Called once at most."""
 
     @abc.abstractmethod
-    def notices(self) -> dict[int, bytes]:
+    def exit_statuses(self) -> dict[int, bytes]:
         """What the peers have announced so far."""
 
     @abc.abstractmethod

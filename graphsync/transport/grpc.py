@@ -32,7 +32,7 @@ class GrpcTransport(PairwiseTransport):
         self._arrival = threading.Event()
         # Rounds and transfers come in the same order everywhere, so they can share one line.
         self._lines: list[collections.deque[bytes]] = [collections.deque() for _ in tasks]
-        self._notices: dict[int, bytes] = {}
+        self._exit_statuses: dict[int, bytes] = {}
         mailbox.on(channel, functools.partial(self._receive, False))
         mailbox.on(channel + "-notice", functools.partial(self._receive, True))
 
@@ -56,11 +56,11 @@ class GrpcTransport(PairwiseTransport):
 
     def announce(self, notice: bytes) -> None:
         for peer in self.peers:
-            if peer not in self._notices:
+            if peer not in self._exit_statuses:
                 self._mailbox.send(self._tasks[peer], self._channel + "-notice", notice)
 
-    def notices(self) -> dict[int, bytes]:
-        return dict(self._notices)
+    def exit_statuses(self) -> dict[int, bytes]:
+        return dict(self._exit_statuses)
 
     def swap(self, send: Mapping[int, np.ndarray], receive: Mapping[int, np.ndarray]) -> None:
         # Empty messages are sent too: they keep a root from running ahead and filling memory.
@@ -75,7 +75,7 @@ class GrpcTransport(PairwiseTransport):
     def _receive(self, is_notice: bool, sender: Task, body: bytes) -> None:
         rank = self._tasks.index(sender)
         if is_notice:
-            self._notices[rank] = body
+            self._exit_statuses[rank] = body
         else:
             self._lines[rank].append(body)
         self._arrival.set()

@@ -35,7 +35,7 @@ class LocalTransport(Transport):
     def announce(self, notice: bytes) -> None:
         """There is nobody to tell."""
 
-    def notices(self) -> dict[int, bytes]:
+    def exit_statuses(self) -> dict[int, bytes]:
         return {}
 
     def allreduce(self, source: np.ndarray, out: np.ndarray, op: str, divisor: int) -> None:

@@ -14,7 +14,7 @@ from graphsync.transport.base import LONGEST_PAUSE_SECS, yield_cpu
 from graphsync.transport.pairwise import PairwiseTransport
 from graphsync.util import arrays
 
-_ROUND, _DATA, _NOTICE = range(3)
+_ROUND, _DATA, _EXIT_STATUS = range(3)
 _SPIN_SECS = 0.002
 
 
@@ -33,7 +33,7 @@ class MpiTransport(PairwiseTransport):
         self._inboxes = [memoryview(bytearray(4 + self.message_bytes)) for _ in range(self.size)]
         self._sends: list[Any] = []
         self._unfinished: list[Any] = []
-        self._notices: dict[int, bytes] = {}
+        self._exit_statuses: dict[int, bytes] = {}
         self._listen()
         # Open MPI connects a pair on first use, and that takes both. A notice cannot wait for it.
         self.share([np.zeros(1, np.uint8) for _ in range(self.size)])
@@ -65,16 +65,16 @@ class MpiTransport(PairwiseTransport):
         """Pauses are short enough as they are."""
 
     def announce(self, notice: bytes) -> None:
-        sends = [self._comm.isend(notice, peer, _NOTICE) for peer in self.peers]
+        sends = [self._comm.isend(notice, peer, _EXIT_STATUS) for peer in self.peers]
         self._unfinished += sends
         self._mpi.Request.Testall(sends)
 
-    def notices(self) -> dict[int, bytes]:
-        while self._comm.Iprobe(tag=_NOTICE):
+    def exit_statuses(self) -> dict[int, bytes]:
+        while self._comm.Iprobe(tag=_EXIT_STATUS):
             status = self._mpi.Status()
-            notice = self._comm.recv(tag=_NOTICE, status=status)
-            self._notices[status.Get_source()] = notice
-        return self._notices
+            notice = self._comm.recv(tag=_EXIT_STATUS, status=status)
+            self._exit_statuses[status.Get_source()] = notice
+        return self._exit_statuses
 
     def swap(self, send: Mapping[int, np.ndarray], receive: Mapping[int, np.ndarray]) -> None:
         comm = self._comm

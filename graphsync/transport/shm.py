@@ -15,7 +15,7 @@ from typing import Any, Sequence
 import numpy as np
 
 from graphsync.native import loader
-from graphsync.native.path import Lane
+from graphsync.native.path import NativePath
 from graphsync.transport.base import LONGEST_PAUSE_SECS, Pair, Transport, yield_cpu
 from graphsync.transport.segment import SEMAPHORE_BYTES, Semaphore
 from graphsync.util import arrays
@@ -51,12 +51,12 @@ class _Area:
         cells = memory[2 * slot + _PAGE :].reshape(-1, SEMAPHORE_BYTES)
         self.asleep = cells[1].data  # The first cell is the kernel's.
         self.semaphores = [Semaphore(cell) for cell in cells[2 : size + 4]]
-        self.bell, self.announced, *self.signal_from = self.semaphores
+        self.wakeup, self.announced, *self.signal_from = self.semaphores
 
-    def ring(self) -> None:
+    def wake(self) -> None:
         if self.asleep[0]:
             self.asleep[0] = 0
-            self.bell.post()
+            self.wakeup.post()
 
 
 def _write(view: memoryview, data: bytes) -> None:
@@ -89,8 +89,8 @@ class ShmTransport(Transport):
         self._memory = memory
         self.kernel: loader.Kernel | None = None
         self._absent = self.peers
-        self._notices: dict[int, bytes] = {}
-        self._reading_notices = threading.Lock()
+        self._exit_statuses: dict[int, bytes] = {}
+        self._reading_exit_statuses = threading.Lock()
 
     def use_kernel(self, library: Any) -> None:
         """All workers of the host must, or none."""
@@ -106,9 +106,11 @@ class ShmTransport(Transport):
             spin_secs=self._spin_secs,
         )
 
-    def open_lane(self, library: Any, memory: np.ndarray) -> None:
+    def open_native_path(self, library: Any, memory: np.ndarray) -> None:
         """All workers of the job must, or none."""
-        self.lane = Lane(library, memory, self.rank, self.size, self._spin_secs, self._crowded)
+        self.native_path = NativePath(
+            library, memory, self.rank, self.size, self._spin_secs, self._crowded
+        )
 
     def offer(self, message: bytes) -> None:
         _write(self._mine.messages[self._side], message)
@@ -129,27 +131,27 @@ class ShmTransport(Transport):
         if waited < self._spin_secs:
             yield_cpu()
         elif self._mine.asleep[0]:
-            self._mine.bell.wait(at_most)
+            self._mine.wakeup.wait(at_most)
         else:
             # The caller looks once more before we sleep, so no signal slips through unheard.
             self._mine.asleep[0] = 1
 
     def wake(self) -> None:
-        self._mine.ring()
+        self._mine.wake()
 
     def announce(self, notice: bytes) -> None:
         _write(self._mine.notice, notice)
         for _ in self.peers:
             self._mine.announced.post()
         for area in self._areas:
-            area.ring()
+            area.wake()
 
-    def notices(self) -> dict[int, bytes]:
-        with self._reading_notices:  # The lane's threads look too.
+    def exit_statuses(self) -> dict[int, bytes]:
+        with self._reading_exit_statuses:  # The native path's threads look too.
             for peer in self.peers:
-                if peer not in self._notices and self._areas[peer].announced.take():
-                    self._notices[peer] = _read(self._areas[peer].notice)
-            return dict(self._notices)
+                if peer not in self._exit_statuses and self._areas[peer].announced.take():
+                    self._exit_statuses[peer] = _read(self._areas[peer].notice)
+            return dict(self._exit_statuses)
 
     def allreduce(self, source: np.ndarray, out: np.ndarray | None, op: str, divisor: int) -> None:
         """With `out=None` this worker contributes, and skips reading the result."""
@@ -213,7 +215,7 @@ class ShmTransport(Transport):
         for peer in self.peers:
             area = self._areas[peer]
             area.signal_from[self.rank].post()
-            area.ring()
+            area.wake()
 
     def _next_step(self) -> int:
         self._absent = self.peers

@@ -58,8 +58,8 @@ class TieredTransport(Transport):
     def announce(self, notice: bytes) -> None:
         self._everyone.announce(notice)
 
-    def notices(self) -> dict[int, bytes]:
-        return self._everyone.notices()
+    def exit_statuses(self) -> dict[int, bytes]:
+        return self._everyone.exit_statuses()
 
     def allreduce(self, source: np.ndarray, out: np.ndarray, op: str, divisor: int) -> None:
         # A host's sum could overflow 16 bits, so those are divided before they leave the host.
@@ -82,10 +82,10 @@ class TieredTransport(Transport):
         if self._host is not None:
             self._host.share([buffers[rank] for rank in self._neighbours])
         if self._leaders is not None:
-            for seat in range(max(map(len, self._hosts))):
+            for local_rank in range(max(map(len, self._hosts))):
                 self._leaders.share(
                     [
-                        buffers[ranks[seat]] if seat < len(ranks) else _NOTHING
+                        buffers[ranks[local_rank]] if local_rank < len(ranks) else _NOTHING
                         for ranks in self._hosts
                     ]
                 )

@@ -13,7 +13,7 @@ logger = logging.getLogger("graphsync")
 WARN_AFTER_SECS = 30.0
 
 
-class Patience:
+class Deadline:
     """One wait: warns after 30 s and at each doubling of that, and raises at the timeout."""
 
     def __init__(self, timeout_secs: float | None, option: str = "init(timeout_secs=...)") -> None:

@@ -146,14 +146,14 @@ class OrderingTest(GpuCase):
     @multiprocess()
     def test_with_events(self):
         self.assertEqual(self.wrong_steps(), 0)
-        self.assertEndsWith(*gpu_kernels.describe_cards(), "events")
+        self.assertEndsWith(*gpu_kernels.describe_gpus(), "events")
 
     @multiprocess()
     def test_with_a_stream_that_fails_its_test(self):
         self.enter_context(mock.patch.dict(gpu_kernels._uses_events, clear=True))
         self.enter_context(mock.patch.object(cuda.Gpu, "owns", return_value=False))
         self.assertEqual(self.wrong_steps(), 0)
-        self.assertEndsWith(*gpu_kernels.describe_cards(), "cuCtxSynchronize")
+        self.assertEndsWith(*gpu_kernels.describe_gpus(), "cuCtxSynchronize")
 
     @parameterized.parameters((cuda.Gpu, "wait_for"), (cuda.Event, "synchronize"))
     @multiprocess()

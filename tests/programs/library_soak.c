@@ -20,7 +20,7 @@ static void put(char *array, int64_t type, int64_t i, float value) {
 }
 
 /* Some wait so briefly that they withdraw just as the last arrives. */
-static bool meets_rightly(const Group *group, Door *door, uint64_t number, unsigned *own) {
+static bool meets_rightly(const Group *group, Rendezvous *rendezvous, uint64_t number, unsigned *own) {
   static Offer offer;
   const _Atomic bool never = false;
   for (int64_t began = now(); now() - began < INT64_C(20000) * MILLISECOND;) {
@@ -28,8 +28,8 @@ static bool meets_rightly(const Group *group, Door *door, uint64_t number, unsig
     offer.tags[0] = 8 * number;
     offer.tags[1] = 8 * number + 1 + (uint64_t)group->rank;
     offer.tags[2] = 8 * number + 7;
-    int64_t patience = rand_r(own) % 2 ? rand_r(own) % 2000 : MILLISECOND;
-    if (graphsync_meet(group, door, &offer, now() + patience, &never)) {
+    int64_t wait = rand_r(own) % 2 ? rand_r(own) % 2000 : MILLISECOND;
+    if (graphsync_agree(group, rendezvous, &offer, now() + wait, &never)) {
       return offer.count == 2 && offer.tags[0] == 8 * number && offer.tags[1] == 8 * number + 7;
     }
   }
@@ -64,12 +64,12 @@ static bool sums_rightly(Group *group, long number, unsigned *common, unsigned *
   return right;
 }
 
-static int work(Group group, Door *door, long steps) {
+static int work(Group group, Rendezvous *rendezvous, long steps) {
   unsigned common = 1, own = (unsigned)group.rank;
   for (long number = 0; number < steps; number++) {
     if (rand_r(&own) % 2000 == 0) usleep((unsigned)rand_r(&own) % 1000);
     bool meets = rand_r(&common) % 2; /* Sums also follow one another directly. */
-    if ((meets && !meets_rightly(&group, door, (uint64_t)number, &own)) ||
+    if ((meets && !meets_rightly(&group, rendezvous, (uint64_t)number, &own)) ||
         !sums_rightly(&group, number, &common, &own)) {
       fprintf(stderr, "worker %d is wrong at step %ld\n", (int)group.rank, number);
       return 1;
@@ -81,14 +81,14 @@ static int work(Group group, Door *door, long steps) {
 int main(int argc, char **argv) {
   if (argc != 3) return 2;
   int size = atoi(argv[1]), failed = 0, status;
-  size_t bytes = (size_t)size * (AREA + 2 * sizeof(Offer)) + sizeof(Door);
+  size_t bytes = (size_t)size * (AREA + 2 * sizeof(Offer)) + sizeof(Rendezvous);
   char *memory = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
   Group group = {memory, AREA, SHARE * size, AREA - 64, SHARE, 0, size, 20000, 0, give_up};
   for (int rank = 0; rank < size; rank++) {
     atomic_store(&progress_of(&group, rank)->value, UINT32_MAX - 100); /* It will wrap round. */
   }
   for (; group.rank < size; group.rank++) {
-    if (!fork()) return work(group, (Door *)(memory + size * AREA), atol(argv[2]));
+    if (!fork()) return work(group, (Rendezvous *)(memory + size * AREA), atol(argv[2]));
   }
   while (wait(&status) > 0) failed |= status;
   puts(failed ? "failed" : "all sums are right");

@@ -37,14 +37,14 @@ def run_a_graph(threads):
                 assert differ
             else:
                 assert not differ and all(np.all(result == 2 * step + 1) for result in results)
-        ticket = tf.get_default_graph().get_tensor_by_name("graphsync_allreduce/post:0")
+        handle = tf.get_default_graph().get_tensor_by_name("graphsync_allreduce/post:0")
         for _ in range(40):  # As runs that fail before they collect.
-            sess.run(ticket, {fed: 0})
+            sess.run(handle, {fed: 0})
 
 
 def work(addresses, rank):
     gs.init(cluster={"worker": addresses}, job_name="worker", task_index=rank, timeout_secs=60)
-    assert api.current().lane is not None
+    assert api.current().native_path is not None
     for threads in (1, 4):
         with tf.Graph().as_default():
             run_a_graph(threads)

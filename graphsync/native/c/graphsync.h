@@ -2,9 +2,9 @@
  * of them, so one build serves every version.
  *
  *   sum.c    sums arrays over the workers of one host, through shared memory
- *   door.c   lets those workers agree what to sum, or that they cannot agree yet
- *   lane.c   does both for the allreduces of a graph, with no call into Python
- *   ops.c    the TensorFlow kernels through which a graph uses the lane
+ *   rendezvous.c   lets those workers agree what to sum, or that they cannot agree yet
+ *   path.c   does both for the allreduces of a graph, with no call into Python
+ *   ops.c    the TensorFlow kernels through which a graph uses the native path
  */
 #ifndef GRAPHSYNC_H
 #define GRAPHSYNC_H
@@ -29,7 +29,7 @@ typedef struct {
   _Atomic uint32_t value, sleepers;
 } Signal;
 
-/* kernel.py mirrors these two. */
+/* loader.py mirrors these two. */
 typedef struct {
   char *memory; /* An area for each worker: two slots, and further on a count of its steps. */
   int64_t area_bytes, slot_bytes, progress_offset, share_bytes;
@@ -47,7 +47,7 @@ typedef struct {
 /* All workers, two or more, call it with like arrays. Nonzero: it gave up. */
 int graphsync_sum(Group *group, const Array *arrays, int64_t count);
 
-enum { MOST_TAGS = 1023, DETOUR_FLAGS = 1024 };
+enum { MOST_TAGS = 1023, FALLBACK_FLAGS = 1024 };
 
 typedef struct {
   uint64_t count, tags[MOST_TAGS]; /* In ascending order. */
@@ -55,46 +55,46 @@ typedef struct {
 
 /* In shared memory. It begins as zeros. */
 typedef struct {
-  Signal state; /* The meetings held, in the upper half; in the lower, the workers waiting. */
+  Signal state; /* The rounds held, in the upper half; in the lower, the workers waiting. */
   _Atomic uint32_t closed;
-  _Alignas(CACHE_LINE) _Atomic bool detours[DETOUR_FLAGS];
-  Offer offers[][2]; /* By rank, and by the parity of the meeting. */
-} Door;
+  _Alignas(CACHE_LINE) _Atomic bool fallbacks[FALLBACK_FLAGS];
+  Offer offers[][2]; /* By rank, and by the parity of the round. */
+} Rendezvous;
 
 /* Waits for all workers, then keeps in `offer` only the tags that all have brought. It leaves
- * at the deadline, or once `detour` is set, and returns false: then nobody has met with it. */
-bool graphsync_meet(const Group *group, Door *door, Offer *offer, int64_t deadline,
-                    const _Atomic bool *detour);
+ * at the deadline, or once `fallback` is set, and returns false: then nobody has met with it. */
+bool graphsync_agree(const Group *group, Rendezvous *rendezvous, Offer *offer, int64_t deadline,
+                    const _Atomic bool *fallback);
 
-/* lane.py mirrors these three, and the beginning of the fourth. It owns the memory of the three. */
+/* path.py mirrors these three, and the beginning of the fourth. It owns the memory of the three. */
 typedef struct {
-  int64_t site, posted, began, ended;
+  int64_t record, posted, began, ended;
 } Event;
 
 typedef struct {
   Group group;
-  Door *door;
+  Rendezvous *rendezvous;
   Event *events; /* A ring for the timeline, or NULL. */
   int64_t most_events, event_count;
   uint64_t epoch;
   double epoch_began;
   bool broken; /* A sum has been given up. */
-} Lane;
+} Path;
 
 /* An allreduce in a graph. */
 typedef struct {
-  Lane *lane;
+  Path *path;
   int64_t handle;          /* A random upper half, so that it means nothing in another process. */
   uint64_t place, context; /* Digests of its identity, and of what else the workers must share. */
   int64_t *graph, *updates;
   int64_t divisor, calls;
-} Site;
+} OpRecord;
 
 typedef struct Tensor Tensor;
 
 /* One execution of it. */
 typedef struct Call {
-  Site *site;
+  OpRecord *record;
   int64_t count, shapes_length, posted;
   Array *arrays;
   int64_t *shapes; /* For each array its rank, and then its dimensions. */
@@ -102,18 +102,18 @@ typedef struct Call {
 
   Tensor **tensors; /* The inputs; then for each the tensor for its sums, unless it is its own. */
   struct Call *next;
-  int64_t ticket;
+  int64_t handle;
   uint64_t tag; /* A digest of all that must be equal in its partners. */
-  _Atomic bool *detour;
+  _Atomic bool *fallback;
   _Atomic int state, users; /* It is not dropped while it has users. */
 } Call;
 
-enum { POSTED, DETOURED, SUMMED };
+enum { POSTED, FALLEN_BACK, SUMMED };
 
-int64_t graphsync_post(Call *call, int64_t site); /* Its ticket, or 0 if there is no such site. */
-bool graphsync_attend(int64_t ticket);            /* Whether it has been summed. */
-Call *graphsync_collect(int64_t ticket);
-bool graphsync_count_update(int64_t site);
+int64_t graphsync_post(Call *call, int64_t record); /* Its handle, or 0 if there is no such record. */
+bool graphsync_attend(int64_t handle);            /* Whether it has been summed. */
+Call *graphsync_collect(int64_t handle);
+bool graphsync_count_update(int64_t record);
 bool graphsync_find_room(Call *call); /* Sets each array's `out`. */
 void graphsync_free_call(Call *call);
 

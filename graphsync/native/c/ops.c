@@ -1,9 +1,9 @@
-/* TensorFlow kernels for the express lane. c_ops.py finds the C API, and registers them.
+/* TensorFlow kernels for the native path. kernels.py finds the C API, and registers them.
  *
- *   post      (site, run, tensors...) -> ticket    holds on to the tensors
- *   attend    (ticket) -> whether to take the detour
- *   collect   (ticket) -> sums...
- *   count     (site) -> site                       notes that its results have been applied
+ *   post      (record, run, tensors...) -> handle    holds on to the tensors
+ *   attend    (handle) -> whether to take the fallback
+ *   collect   (handle) -> sums...
+ *   count     (record) -> record                       notes that its results have been applied
  */
 #include "graphsync.h"
 
@@ -14,7 +14,7 @@ typedef struct Status Status;
 
 enum { INT64 = 9, BOOL = 10, INVALID_ARGUMENT = 3, RESOURCE_EXHAUSTED = 8 };
 
-/* Each has "TF_" in front of its name there. c_ops.py lists them in this order. */
+/* Each has "TF_" in front of its name there. kernels.py lists them in this order. */
 static struct {
   Tensor *(*AllocateTensor)(int type, const int64_t *dims, int rank, size_t bytes);
   void (*DeleteStatus)(Status *);
@@ -135,12 +135,12 @@ void graphsync_op_post(void *kernel, Context *context) {
     fail(context, RESOURCE_EXHAUSTED, "graphsync has run out of memory");
     return;
   }
-  int64_t site;
-  read_scalar(context, 0, &site);
+  int64_t record;
+  read_scalar(context, 0, &record);
   read_scalar(context, 1, &call->run);
-  int64_t ticket = graphsync_post(call, site);
-  if (ticket) {
-    output_scalar(context, INT64, &ticket, sizeof ticket);
+  int64_t handle = graphsync_post(call, record);
+  if (handle) {
+    output_scalar(context, INT64, &handle, sizeof handle);
   } else {
     graphsync_free_call(call);
     fail(context, INVALID_ARGUMENT, FOREIGN);
@@ -149,17 +149,17 @@ void graphsync_op_post(void *kernel, Context *context) {
 
 void graphsync_op_attend(void *kernel, Context *context) {
   (void)kernel;
-  int64_t ticket;
-  read_scalar(context, 0, &ticket);
-  bool detour = !graphsync_attend(ticket);
-  output_scalar(context, BOOL, &detour, sizeof detour);
+  int64_t handle;
+  read_scalar(context, 0, &handle);
+  bool fallback = !graphsync_attend(handle);
+  output_scalar(context, BOOL, &fallback, sizeof fallback);
 }
 
 void graphsync_op_collect(void *kernel, Context *context) {
   (void)kernel;
-  int64_t ticket;
-  read_scalar(context, 0, &ticket);
-  Call *call = graphsync_collect(ticket);
+  int64_t handle;
+  read_scalar(context, 0, &handle);
+  Call *call = graphsync_collect(handle);
   if (!call) {
     fail(context, RESOURCE_EXHAUSTED, "a graphsync op is running in too many threads at once");
     return;
@@ -173,10 +173,10 @@ void graphsync_op_collect(void *kernel, Context *context) {
 
 void graphsync_op_count(void *kernel, Context *context) {
   (void)kernel;
-  int64_t site;
-  read_scalar(context, 0, &site);
-  if (graphsync_count_update(site)) {
-    output_scalar(context, INT64, &site, sizeof site);
+  int64_t record;
+  read_scalar(context, 0, &record);
+  if (graphsync_count_update(record)) {
+    output_scalar(context, INT64, &record, sizeof record);
   } else {
     fail(context, INVALID_ARGUMENT, FOREIGN);
   }

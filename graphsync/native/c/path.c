@@ -1,8 +1,8 @@
-/* The express lane: allreduces that are agreed on and summed with no call into Python.
+/* The native path: allreduces that are agreed on and summed with no call into Python.
  *
- * An execution of an allreduce is a call. Each meeting at the door sums every call that all
+ * An execution of an allreduce is a call. Each round at the rendezvous sums every call that all
  * workers have posted, so the order in which they were posted does not matter. A call that finds
- * no partners in time takes the detour through Python's engine, which can wait without a thread
+ * no partners in time takes the fallback through Python's engine, which can wait without a thread
  * and explain what is wrong. So nothing here has to diagnose anything.
  */
 #include "graphsync.h"
@@ -10,14 +10,14 @@
 #include <pthread.h>
 #include <stdlib.h>
 
-enum { CHAINS = 256, MOST_CALLS_OF_A_SITE = 16, PATIENCE = 20 * MILLISECOND };
+enum { CHAINS = 256, MOST_CALLS_OF_AN_OP = 16, WAIT_FOR_PEERS = 20 * MILLISECOND };
 
 /* `table` guards what follows it, and is held briefly. One thread at a time has the `turn` to
- * go to the door; only that thread changes a call from POSTED. */
+ * go to the rendezvous; only that thread changes a call from POSTED. */
 static pthread_mutex_t turn = PTHREAD_MUTEX_INITIALIZER, table = PTHREAD_MUTEX_INITIALIZER;
 static Call *calls[CHAINS];
-static Site **sites;
-static int64_t site_count, last_ticket;
+static OpRecord **records;
+static int64_t record_count, last_handle;
 
 static uint64_t mix(uint64_t hash, uint64_t value) {
   hash = (hash ^ value) * UINT64_C(0x9E3779B97F4A7C15);
@@ -25,109 +25,109 @@ static uint64_t mix(uint64_t hash, uint64_t value) {
   return (hash ^ hash >> 29) + 1;
 }
 
-static Site *find_site(int64_t handle) {
+static OpRecord *find_record(int64_t handle) {
   int64_t index = handle & UINT32_MAX;
-  return index < site_count && sites[index] && sites[index]->handle == handle ? sites[index] : NULL;
+  return index < record_count && records[index] && records[index]->handle == handle ? records[index] : NULL;
 }
 
-static Call **link_to(int64_t ticket) {
-  Call **link = &calls[(uint64_t)ticket % CHAINS];
-  while (*link && (*link)->ticket != ticket) link = &(*link)->next;
+static Call **link_to(int64_t handle) {
+  Call **link = &calls[(uint64_t)handle % CHAINS];
+  while (*link && (*link)->handle != handle) link = &(*link)->next;
   return link;
 }
 
 static Call *unlink_call(Call **link) {
   Call *call = *link;
   *link = call->next;
-  call->site->calls--;
+  call->record->calls--;
   return call;
 }
 
 /* A run that has failed elsewhere never comes for its results. */
-static void drop_oldest(const Site *site) {
+static void drop_oldest(const OpRecord *record) {
   Call **oldest = NULL;
   for (int chain = 0; chain < CHAINS; chain++) {
     for (Call **link = &calls[chain]; *link; link = &(*link)->next) {
-      if ((*link)->site != site || (*link)->users) continue;
-      if (!oldest || (*link)->ticket < (*oldest)->ticket) oldest = link;
+      if ((*link)->record != record || (*link)->users) continue;
+      if (!oldest || (*link)->handle < (*oldest)->handle) oldest = link;
     }
   }
   if (oldest) graphsync_free_call(unlink_call(oldest));
 }
 
-/* Sites */
+/* Op records */
 
-bool graphsync_open_site(Site *site) {
+bool graphsync_open_record(OpRecord *record) {
   pthread_mutex_lock(&table);
-  Site **longer = realloc(sites, (size_t)(site_count + 1) * sizeof *sites);
+  OpRecord **longer = realloc(records, (size_t)(record_count + 1) * sizeof *records);
   if (longer) {
-    sites = longer;
-    site->handle |= site_count;
-    sites[site_count++] = site;
+    records = longer;
+    record->handle |= record_count;
+    records[record_count++] = record;
   }
   pthread_mutex_unlock(&table);
   return longer;
 }
 
-void graphsync_close_site(Site *site) {
+void graphsync_close_record(OpRecord *record) {
   pthread_mutex_lock(&table);
-  for (int64_t left = site->calls; left; left--) drop_oldest(site);
-  sites[site->handle & UINT32_MAX] = NULL;
+  for (int64_t left = record->calls; left; left--) drop_oldest(record);
+  records[record->handle & UINT32_MAX] = NULL;
   pthread_mutex_unlock(&table);
 }
 
 bool graphsync_count_update(int64_t handle) {
   pthread_mutex_lock(&table);
-  Site *site = find_site(handle);
-  if (site) ++*site->updates;
+  OpRecord *record = find_record(handle);
+  if (record) ++*record->updates;
   pthread_mutex_unlock(&table);
-  return site;
+  return record;
 }
 
 /* Calls */
 
-int64_t graphsync_post(Call *call, int64_t handle) {
+int64_t graphsync_post(Call *call, int64_t record_handle) {
   pthread_mutex_lock(&table);
-  Site *site = call->site = find_site(handle);
-  int64_t ticket = site ? ++last_ticket : 0;
-  if (site) {
-    uint64_t key = mix(mix(0, site->place), (uint64_t)*site->graph);
-    uint64_t tag = mix(mix(mix(key, site->context), (uint64_t)*site->updates), site->lane->epoch);
+  OpRecord *record = call->record = find_record(record_handle);
+  int64_t handle = record ? ++last_handle : 0;
+  if (record) {
+    uint64_t key = mix(mix(0, record->place), (uint64_t)*record->graph);
+    uint64_t tag = mix(mix(mix(key, record->context), (uint64_t)*record->updates), record->path->epoch);
     for (int64_t i = 0; i < call->count; i++) {
-      call->arrays[i].divisor = site->divisor;
-      tag = mix(mix(tag, (uint64_t)call->arrays[i].type), (uint64_t)site->divisor);
+      call->arrays[i].divisor = record->divisor;
+      tag = mix(mix(tag, (uint64_t)call->arrays[i].type), (uint64_t)record->divisor);
     }
     for (int64_t i = 0; i < call->shapes_length; i++) tag = mix(tag, (uint64_t)call->shapes[i]);
     call->tag = tag;
-    call->detour = &site->lane->door->detours[key % DETOUR_FLAGS];
-    call->state = call->run > site->lane->epoch_began ? POSTED : DETOURED;
+    call->fallback = &record->path->rendezvous->fallbacks[key % FALLBACK_FLAGS];
+    call->state = call->run > record->path->epoch_began ? POSTED : FALLEN_BACK;
     call->posted = now();
-    call->ticket = ticket;
-    if (site->calls >= MOST_CALLS_OF_A_SITE) drop_oldest(site);
-    site->calls++;
-    *link_to(ticket) = call;
+    call->handle = handle;
+    if (record->calls >= MOST_CALLS_OF_AN_OP) drop_oldest(record);
+    record->calls++;
+    *link_to(handle) = call;
   }
   pthread_mutex_unlock(&table);
-  return ticket;
+  return handle;
 }
 
-static Call *hold(int64_t ticket) {
+static Call *hold(int64_t handle) {
   pthread_mutex_lock(&table);
-  Call *call = *link_to(ticket);
+  Call *call = *link_to(handle);
   if (call) call->users++;
   pthread_mutex_unlock(&table);
   return call;
 }
 
-Call *graphsync_collect(int64_t ticket) {
+Call *graphsync_collect(int64_t handle) {
   pthread_mutex_lock(&table);
-  Call **link = link_to(ticket);
+  Call **link = link_to(handle);
   Call *call = *link && (*link)->state == SUMMED && !(*link)->users ? unlink_call(link) : NULL;
   pthread_mutex_unlock(&table);
   return call;
 }
 
-/* Meetings */
+/* Rounds */
 
 static int by_tag(const void *a, const void *b) {
   uint64_t first = (*(Call *const *)a)->tag, second = (*(Call *const *)b)->tag;
@@ -141,7 +141,7 @@ static size_t gather(const Call *mine, Call *posted[static 2 * MOST_TAGS]) {
   for (int chain = 0; chain < CHAINS; chain++) {
     for (Call *call = calls[chain]; call; call = call->next) {
       if (call->state != POSTED || call->run != mine->run) continue;
-      if (call->site->lane == mine->site->lane) posted[count++] = call;
+      if (call->record->path == mine->record->path) posted[count++] = call;
       if (count < 2 * MOST_TAGS) continue;
       qsort(posted, count, sizeof *posted, by_tag);
       count = MOST_TAGS;
@@ -154,7 +154,7 @@ static size_t gather(const Call *mine, Call *posted[static 2 * MOST_TAGS]) {
   return count;
 }
 
-static bool sum_calls(Lane *lane, Call *const *agreed, size_t count) {
+static bool sum_calls(Path *path, Call *const *agreed, size_t count) {
   int64_t began = now(), length = 0;
   for (size_t i = 0; i < count; i++) length += agreed[i]->count;
   Array *arrays = malloc((size_t)length * sizeof *arrays), *end = arrays;
@@ -163,33 +163,33 @@ static bool sum_calls(Lane *lane, Call *const *agreed, size_t count) {
     fine = graphsync_find_room(agreed[i]);
     end = mempcpy(end, agreed[i]->arrays, (size_t)agreed[i]->count * sizeof *arrays);
   }
-  fine = fine && !graphsync_sum(&lane->group, arrays, length);
+  fine = fine && !graphsync_sum(&path->group, arrays, length);
   free(arrays);
-  if (fine && lane->events) {
+  if (fine && path->events) {
     /* Calls that moved together each get an equal part of the time. */
     int64_t part = (now() - began) / (int64_t)count;
     for (size_t i = 0; i < count; i++, began += part) {
-      Event event = {agreed[i]->site->handle, agreed[i]->posted, began, began + part};
-      lane->events[lane->event_count++ % lane->most_events] = event;
+      Event event = {agreed[i]->record->handle, agreed[i]->posted, began, began + part};
+      path->events[path->event_count++ % path->most_events] = event;
     }
   }
   return fine;
 }
 
-/* Returns how many calls were summed, or -1 if there was no meeting. */
-static int64_t go_to_the_door(const Call *mine, int64_t deadline) {
+/* Returns how many calls were summed, or -1 if there was no round. */
+static int64_t join_round(const Call *mine, int64_t deadline) {
   static Call *posted[2 * MOST_TAGS], *agreed[MOST_TAGS];
   static Offer offer;
-  Lane *lane = mine->site->lane;
+  Path *path = mine->record->path;
   size_t count = offer.count = gather(mine, posted), common = 0;
   for (size_t i = 0; i < count; i++) offer.tags[i] = posted[i]->tag;
-  bool met = graphsync_meet(&lane->group, lane->door, &offer, deadline, mine->detour);
+  bool met = graphsync_agree(&path->group, path->rendezvous, &offer, deadline, mine->fallback);
   for (size_t i = 0; met && i < count && common < offer.count; i++) {
     if (posted[i]->tag == offer.tags[common]) agreed[common++] = posted[i];
   }
-  if (common && !sum_calls(lane, agreed, common)) {
-    lane->broken = true; /* Python fails the job, so what is half summed is never used. */
-    atomic_store(&lane->door->closed, true);
+  if (common && !sum_calls(path, agreed, common)) {
+    path->broken = true; /* Python fails the job, so what is half summed is never used. */
+    atomic_store(&path->rendezvous->closed, true);
     common = 0;
   }
   pthread_mutex_lock(&table);
@@ -199,21 +199,21 @@ static int64_t go_to_the_door(const Call *mine, int64_t deadline) {
   return met ? (int64_t)common : -1;
 }
 
-bool graphsync_attend(int64_t ticket) {
-  Call *call = hold(ticket);
+bool graphsync_attend(int64_t handle) {
+  Call *call = hold(handle);
   if (!call) return false;
   if (call->state == POSTED) {
-    int64_t deadline = now() + PATIENCE;
+    int64_t deadline = now() + WAIT_FOR_PEERS;
     pthread_mutex_lock(&turn);
-    /* After one fruitless meeting, other threads may have posted what was missing. */
+    /* After one fruitless round, other threads may have posted what was missing. */
     for (int fruitless = 0; call->state == POSTED;) {
-      bool hopeless = fruitless == 2 || *call->detour || call->site->lane->door->closed;
-      int64_t summed = hopeless ? -1 : go_to_the_door(call, deadline);
+      bool hopeless = fruitless == 2 || *call->fallback || call->record->path->rendezvous->closed;
+      int64_t summed = hopeless ? -1 : join_round(call, deadline);
       fruitless = summed ? 0 : fruitless + 1;
-      if (summed > 0) deadline = now() + PATIENCE;
+      if (summed > 0) deadline = now() + WAIT_FOR_PEERS;
       if (summed >= 0) continue;
-      call->state = DETOURED;
-      *call->detour = true; /* The peers follow at once. */
+      call->state = FALLEN_BACK;
+      *call->fallback = true; /* The peers follow at once. */
     }
     pthread_mutex_unlock(&turn);
   }
@@ -225,8 +225,8 @@ bool graphsync_attend(int64_t ticket) {
 /* For Python */
 
 /* The call, with each array's values in its `out`; or NULL. */
-Call *graphsync_begin_detour(int64_t ticket) {
-  Call *call = hold(ticket);
+Call *graphsync_begin_fallback(int64_t handle) {
+  Call *call = hold(handle);
   if (call && !graphsync_find_room(call)) {
     call->users--;
     return NULL;
@@ -238,26 +238,26 @@ Call *graphsync_begin_detour(int64_t ticket) {
   return call;
 }
 
-void graphsync_end_detour(Call *call, bool summed) {
-  *call->detour = false;
+void graphsync_end_fallback(Call *call, bool summed) {
+  *call->fallback = false;
   pthread_mutex_lock(&table);
   call->state = SUMMED;
   call->users--;
-  if (!summed) graphsync_free_call(unlink_call(link_to(call->ticket)));
+  if (!summed) graphsync_free_call(unlink_call(link_to(call->handle)));
   pthread_mutex_unlock(&table);
 }
 
-/* From now on, what earlier runs post takes the detour; and what they have posted pairs with
+/* From now on, what earlier runs post takes the fallback; and what they have posted pairs with
  * nothing from a later run. */
-void graphsync_begin_epoch(Lane *lane, double time) {
+void graphsync_begin_epoch(Path *path, double time) {
   pthread_mutex_lock(&table);
-  lane->epoch++;
-  lane->epoch_began = time;
+  path->epoch++;
+  path->epoch_began = time;
   pthread_mutex_unlock(&table);
 }
 
-void graphsync_close_lane(Lane *lane) { atomic_store(&lane->door->closed, true); }
+void graphsync_close_path(Path *path) { atomic_store(&path->rendezvous->closed, true); }
 
-int64_t graphsync_door_bytes(int64_t size) {
-  return (int64_t)(sizeof(Door) + (size_t)size * 2 * sizeof(Offer));
+int64_t graphsync_rendezvous_bytes(int64_t size) {
+  return (int64_t)(sizeof(Rendezvous) + (size_t)size * 2 * sizeof(Offer));
 }

@@ -24,14 +24,14 @@ def explain(error: tf.errors.OpError) -> errors.RunError | None:
     ours = waiting.original_error(error)
     if ours is not None:
         return ours.again()
-    member = api.current()
-    if member.roster is None or not isinstance(error, _SYMPTOMS):
+    job = api.current()
+    if job.liveness is None or not isinstance(error, _SYMPTOMS):
         return None
     if isinstance(error, _LOST_TASK):
         # TensorFlow says "Socket closed". In a moment we will know whose.
         deadline = time.monotonic() + _DIAGNOSIS_SECS
-        while member.failure is None and time.monotonic() < deadline:
+        while job.failure is None and time.monotonic() < deadline:
             time.sleep(0.05)
-        if member.failure is None:
+        if job.failure is None:
             return errors.PeerFailedError(f"lost the connection to a task: {error.message}")
-    return member.failure and member.failure.again()
+    return job.failure and job.failure.again()

@@ -78,8 +78,8 @@ def collective(
     Each result has its tensor's shape. With `rows`, a table of what each worker gives to each
     result, it has their sum of rows, and `through_nccl` also gets a table of those parts' bytes.
     """
-    member = api.current()
-    router = member.gpu_router
+    job = api.current()
+    router = job.gpu_router
     assert router is not None
 
     def make_request(values: Sequence[np.ndarray]) -> Request:
@@ -100,7 +100,7 @@ def collective(
 
     device = device_of(tensors)
     with tf.name_scope(f"graphsync_gpu_{kind}"):
-        with tf_compat.placed_on(member.cpu_device):
+        with tf_compat.placed_on(job.cpu_device):
             totals = (
                 tf.constant([], tf.int32)
                 if rows is None
@@ -111,7 +111,7 @@ def collective(
         ended = py_func.collective_op(
             kind, name, [handle, *[rows] * (rows is not None)], make_request
         )
-        with tf_compat.placed_on(member.cpu_device):
+        with tf_compat.placed_on(job.cpu_device):
             ended = tf.cast(ended.outputs[0], tf.int32)
         # The control dependencies have Grappler inline both calls.
         with tf_compat.placed_on(device), tf.control_dependencies([handle]):

@@ -94,7 +94,7 @@ def _stream_finder() -> Callable[[int], int] | None:
 _uses_events: dict[cuda.Gpu, bool] = {}
 
 
-def describe_cards() -> list[str]:
+def describe_gpus() -> list[str]:
     """Those that have been used, and how our stream waits for TensorFlow's there."""
     return [
         f"{gpu.name}, UUID {gpu.uuid[:8]}, ordered by {'events' if fast else 'cuCtxSynchronize'}"

@@ -25,10 +25,10 @@ class Identity(NamedTuple):
 
 class GraphState:
     def __init__(self) -> None:
-        self.run_marker: Tensor | None = None
+        self.step_id: Tensor | None = None
         self.has_collectives = False
         self.allreduce_ops = 0
-        self.own_ops_after: Any = None  # See pacing.py.
+        self.own_ops_after: Any = None  # See backpressure.py.
         self.origins: dict[tuple[Any, int], Any] = {}  # Collectives' outputs in this very graph.
         self.reduced_variables: set[str | None] = set()
         self.ps_bytes: collections.Counter[int] = collections.Counter()

@@ -23,9 +23,9 @@ class Reduction:
     """One call of the reducer, and how often this worker has applied its results."""
 
     def __init__(self) -> None:
-        self.updates = ctypes.c_int64()  # The express lane reads it too.
+        self.updates = ctypes.c_int64()  # The native path reads it too.
         self.context = Context()  # Its list of variables.
-        self.site: int | None = None  # The handle of one of its allreduces in the lane.
+        self.site: int | None = None  # The handle of one of its allreduces in the native path.
 
     def annotate(self, request: Request) -> Request:
         request.context, request.updates = self.context, self.updates.value

@@ -1,7 +1,7 @@
 """Runs a request from inside a graph.
 
 A PyFunc submits the request, waits briefly, and returns the results. If that was not enough it
-returns a ticket and blanks, and the ops of waiting.py take over.
+returns a handle and blanks, and the ops of waiting.py take over.
 """
 
 from __future__ import annotations
@@ -25,14 +25,14 @@ MakeRequest = Callable[[Sequence[np.ndarray]], Request]
 class Stages(NamedTuple):
     """How far a collective has come."""
 
-    posted: Operation | None  # Only in the express lane is that an op of its own.
+    posted: Operation | None  # Only in the native path is that an op of its own.
     attended: Operation  # It has ended, unless the peers were late.
     ended: Operation
 
 
 OnBuilt = Callable[[Stages], None]
 
-_NO_TICKET = np.array(0, np.int64)
+_NO_HANDLE = np.array(0, np.int64)
 
 
 class _ThreadState(threading.local):
@@ -82,11 +82,11 @@ def collective(
     if tf.executing_eagerly():
         results = call_now(make_request([as_array(value.numpy()) for value in inputs]), kind, name)
         return [tf.convert_to_tensor(*pair) for pair in zip(results, output_dtypes)]
-    ticket, *results = _build(kind, name, inputs, output_dtypes, make_request)
+    handle, *results = _build(kind, name, inputs, output_dtypes, make_request)
     with tf_compat.placed_on(api.current().cpu_device):
         if on_built is not None:
             # The If itself would count as done as soon as it had chosen a branch.
-            on_built(Stages(None, ticket.op.inputs[1].op, tf.identity(ticket).op))
+            on_built(Stages(None, handle.op.inputs[1].op, tf.identity(handle).op))
         return list(map(tf.stop_gradient, results))  # Gradients must not find a way into the If.
 
 
@@ -94,9 +94,9 @@ def collective_op(
     kind: str, name: str | None, inputs: Sequence[Tensor], make_request: MakeRequest
 ) -> Operation:
     """For a request that has no results."""
-    ticket = _build(kind, name, inputs, [], make_request)[0]
-    with tf_compat.placed_on(ticket.device):
-        return tf.identity(ticket).op
+    handle = _build(kind, name, inputs, [], make_request)[0]
+    with tf_compat.placed_on(handle.device):
+        return tf.identity(handle).op
 
 
 def _build(
@@ -107,7 +107,7 @@ def _build(
     make_request: MakeRequest,
 ) -> list[Tensor]:
     check_name(name)
-    member, state = api.current(), state_of()
+    job, state = api.current(), state_of()
     key, label = state.new_identity(name).key, label_call(kind, name)
     counters = tf_compat.order_loop_iterations()
     loops, outputs = len(counters), len(output_dtypes)
@@ -122,26 +122,26 @@ def _build(
         )
         request.key = (*key(), *map(int, values[:loops])) if loops else key()
         request.label, request.run, request.in_a_crowd = label, float(run), in_a_crowd
-        member.engine.post(request)
+        job.engine.post(request)
         return request
 
     def attend(request: Request) -> list[Any]:
-        member.engine.attend(request)
+        job.engine.attend(request)
         if request.done:
-            return [_NO_TICKET, *waiting.results_of(request, outputs)]
+            return [_NO_HANDLE, *waiting.results_of(request, outputs)]
         return [cloakroom.keep(request), *blanks]
 
-    given, answer = [run_marker(), *counters, *inputs], [tf.int64, *output_dtypes]
-    with tf_compat.placed_on(member.cpu_device), tf.name_scope("graphsync_" + kind):
+    given, answer = [step_id(), *counters, *inputs], [tf.int64, *output_dtypes]
+    with tf_compat.placed_on(job.cpu_device), tf.name_scope("graphsync_" + kind):
         if in_a_crowd:
             posted = python_op(lambda run, *v: cloakroom.keep(post(run, v)), given, [tf.int64])
             with tf.control_dependencies([lull()]):
-                op = python_op(lambda ticket: attend(waiting.take(ticket)), posted.outputs, answer)
+                op = python_op(lambda handle: attend(waiting.take(handle)), posted.outputs, answer)
         else:
             op = python_op(lambda run, *values: attend(post(run, values)), given, answer)
-        ticket, *results = op.outputs
-        ticket.set_shape([])
-        return waiting.wait_if(ticket > 0, ticket, results)
+        handle, *results = op.outputs
+        handle.set_shape([])
+        return waiting.wait_if(handle > 0, handle, results)
 
 
 def python_op(
@@ -152,17 +152,17 @@ def python_op(
     return result[0].op if dtypes else result
 
 
-def run_marker() -> Tensor:
+def step_id() -> Tensor:
     """A value that all collectives of one run share. No stock op gives the step's own id."""
     if not tf_compat.can_capture_outer_tensors():
         return tf.timestamp()
     graph = tf_compat.outermost_graph()
     state = state_of(graph)
-    if state.run_marker is None:
+    if state.step_id is None:
         with graph.as_default(), graph.control_dependencies(None), graph.name_scope(None):
             with tf_compat.placed_on(api.current().cpu_device):
-                state.run_marker = tf.timestamp("graphsync_run")
-    return state.run_marker
+                state.step_id = tf.timestamp("graphsync_run")
+    return state.step_id
 
 
 def joins_a_crowd(kind: str) -> bool:
@@ -182,10 +182,10 @@ def lull() -> Operation:
     """
     built = state_of().built
     if "lull" not in built:
-        marker, graph = run_marker(), tf.get_default_graph()
+        first, graph = step_id(), tf.get_default_graph()
         with graph.control_dependencies(None), graph.name_scope(None), graph.name_scope(
             "graphsync_lull"
         ):
-            (done,) = waiting.wait_if(marker > 0, tf.constant(_NO_TICKET), [])
+            (done,) = waiting.wait_if(first > 0, tf.constant(_NO_HANDLE), [])
             built["lull"] = tf.identity(done).op
     return built["lull"]

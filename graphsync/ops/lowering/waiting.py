@@ -18,31 +18,31 @@ from graphsync.util.tf_compat import Tensor, tf
 
 # A Defun is defined at its first use, and two threads that do so at once can crash TensorFlow.
 _defining = threading.Lock()
-_tickets = itertools.count(1)
+_handles = itertools.count(1)
 _held: dict[int, tuple[Request, int]] = {}
 _raised: collections.deque[errors.RunError] = collections.deque(maxlen=8)
 
 
 class Cloakroom:
-    """Keeps the requests of one op under tickets, which a graph can pass along. None is 0."""
+    """Keeps the requests of one op under handles, which a graph can pass along. None is 0."""
 
     def __init__(self, outputs: int) -> None:
         self._outputs = outputs
         self._recent: collections.deque[int] = collections.deque()
 
     def keep(self, request: Request) -> int:
-        ticket = next(_tickets)
-        _held[ticket] = request, self._outputs
-        self._recent.append(ticket)
+        handle = next(_handles)
+        _held[handle] = request, self._outputs
+        self._recent.append(handle)
         if len(self._recent) > 16:  # A run that failed elsewhere never came for its result.
             oldest = self._recent.popleft()
             if oldest in _held and _held[oldest][0].run != request.run:
                 del _held[oldest]
-        return ticket
+        return handle
 
 
-def take(ticket: int) -> Request:
-    return _held.pop(int(ticket))[0]
+def take(handle: int) -> Request:
+    return _held.pop(int(handle))[0]
 
 
 def results_of(request: Request, outputs: int) -> Sequence[Any]:
@@ -64,31 +64,31 @@ def original_error(error: tf.errors.OpError) -> errors.RunError | None:
     return next((ours for ours in reversed(list(_raised)) if str(ours) in error.message), None)
 
 
-def _block(ticket: int) -> int:
-    if ticket:
-        _held[int(ticket)][0].wait()
-    return ticket
+def _block(handle: int) -> int:
+    if handle:
+        _held[int(handle)][0].wait()
+    return handle
 
 
-def _hand_over(ticket: int) -> Sequence[Any]:
-    return [ticket, *(results_of(*_held.pop(int(ticket))) if ticket else ())]
+def _hand_over(handle: int) -> Sequence[Any]:
+    return [handle, *(results_of(*_held.pop(int(handle))) if handle else ())]
 
 
 def wait_if(
     condition: Tensor,
-    ticket: Tensor,
+    handle: Tensor,
     results: Sequence[Tensor],
     block: Callable[[int], int] = _block,
     hand_over: Callable[[int], Sequence[Any]] = _hand_over,
 ) -> list[Tensor]:
-    """The ticket and its request's results, once there; or without `condition`, what was given.
+    """The handle and its request's results, once there; or without `condition`, what was given.
 
-    `block` may take any time, and returns the ticket. `hand_over` follows it, and may raise.
+    `block` may take any time, and returns the handle. `hand_over` follows it, and may raise.
     """
     dtypes = tuple(result.dtype for result in results)
     with _defining:
         functions = _functions(dtypes, block, hand_over, tf_compat.is_eager_outside())
-        return tf_compat.lowered_if(condition, [ticket, *results], *functions)
+        return tf_compat.lowered_if(condition, [handle, *results], *functions)
 
 
 @functools.lru_cache(maxsize=None)
@@ -105,13 +105,13 @@ def _functions(
     with tf.Graph().as_default():  # A function keeps the device scope that it is defined under.
 
         @tf_compat.defun(tf.int64)
-        def graphsync_block(ticket: Tensor) -> Tensor:
-            return tf.raw_ops.PyFunc(input=[ticket], token=_token(block), Tout=[tf.int64])[0]
+        def graphsync_block(handle: Tensor) -> Tensor:
+            return tf.raw_ops.PyFunc(input=[handle], token=_token(block), Tout=[tf.int64])[0]
 
         @tf_compat.defun(tf.int64, *dtypes)
-        def graphsync_wait(ticket: Tensor, *_: Tensor) -> list[Tensor]:
+        def graphsync_wait(handle: Tensor, *_: Tensor) -> list[Tensor]:
             dataset = tf.raw_ops.MapDataset(
-                input_dataset=tf.raw_ops.TensorDataset(components=[ticket], output_shapes=[[]]),
+                input_dataset=tf.raw_ops.TensorDataset(components=[handle], output_shapes=[[]]),
                 other_arguments=[],
                 f=graphsync_block,
                 use_inter_op_parallelism=False,
@@ -121,7 +121,7 @@ def _functions(
             return tf.raw_ops.PyFunc(input=done, token=_token(hand_over), Tout=[tf.int64, *dtypes])
 
         @tf_compat.defun(tf.int64, *dtypes)
-        def graphsync_ready(ticket: Tensor, *results: Tensor) -> list[Tensor]:
-            return [ticket, *results]
+        def graphsync_ready(handle: Tensor, *results: Tensor) -> list[Tensor]:
+            return [handle, *results]
 
     return graphsync_wait, graphsync_ready
