@@ -10,9 +10,10 @@ from graphsync.cluster.addresses import reserve_port
 from graphsync.cluster.layout import Layout
 from graphsync.engine import reports
 from graphsync.runtime import api
-from graphsync.runtime.options import Options, check_whole
+from graphsync.runtime.options import Options
+from graphsync.util.checks import check_whole
+from graphsync.util.deadline import Deadline
 from graphsync.util.errors import SetupError
-from graphsync.util.log import Deadline
 
 __all__ = ["init"]
 

@@ -52,7 +52,7 @@ class BackpressureTest(support.TestCase):
             self.assertSame(sess.run(weights), -np.arange(10) - 0.5)
         last_began = max(gs.allgather_object(began))
         self.assertLen(computed, 10)
-        allowed = 1 if cores == 1 and api.current().native_path is not None else 2
+        allowed = 1 if cores == 1 and api.current().group.native_path is not None else 2
         self.assertLessEqual(sum(moment < last_began for moment in computed), allowed)
 
     @parameterized.parameters(False, True)

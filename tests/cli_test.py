@@ -8,6 +8,7 @@ import random
 import shlex
 import signal
 from pathlib import Path
+from unittest import mock
 
 import support
 import tensorflow.compat.v1 as tf
@@ -92,7 +93,29 @@ class RunTest(support.TestCase):
         self.assertEqual(status, 0)
         self.assertEqual(support.run(["env", *shlex.split(text)]).succeeded().count('["a b"]'), 2)
 
+    def test_a_module_and_variables(self):
+        folder = self.create_tempdir()
+        folder.create_file(
+            "tool/main.py", "import os, sys; print(sys.argv[1:], os.environ['A'], os.environ['B'])"
+        )
+        words = ["run", "-n", 1, "-x", "A", "-x", "B=$(b) c", "-m", "tool.main", "-n", "--", "-x"]
+        output = support.run(graphsync(*words), cwd=folder, env={"A": "a"}).succeeded()
+        self.assertIn("['-n', '--', '-x'] a $(b) c", output)
+
+    def test_each_host_keeps_its_own_gpus(self):
+        with mock.patch.dict(os.environ, CUDA_VISIBLE_DEVICES="3", SETTING="1"):
+            for flags in ([], ["-x", "CUDA_VISIBLE_DEVICES"]):
+                text = in_process("run", "--dry-run", "-H", "a,b", *flags, ECHO)[1]
+                self.assertEqual(("SETTING" in text, "CUDA_VISIBLE" in text), (True, bool(flags)))
+
+    def test_the_stand_in_under_plain_mpirun(self):
+        text = "import horovod.tensorflow as hvd; hvd.init(); print(hvd.__name__, hvd.size())"
+        script = self.create_tempfile("train.py", text).full_path
+        command = support.mpirun(2, "-m", "graphsync", "exec", "--as-horovod", script)
+        self.assertEqual(support.run(command).succeeded().count("graphsync.horovod 2"), 2)
+
     @parameterized.parameters(
+        (["-n", 2, "-x", "a b", ECHO], "NAME=VALUE"),
         (["-n", 2], "name the script"),
         (["-n", 2, "missing.py"], "no script 'missing.py'"),
         ([ECHO], "how many"),

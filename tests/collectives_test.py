@@ -17,7 +17,7 @@ import graphsync as gs
 from graphsync import testing
 from graphsync.runtime import api
 from graphsync.testing import multiprocess
-from graphsync.util import log
+from graphsync.util import deadline
 
 
 class GraphTest(support.TestCase):
@@ -154,7 +154,7 @@ class GraphTest(support.TestCase):
 
     @multiprocess()
     def test_autograph_leaves_our_code_alone(self):
-        engine, callers = api.current().engine, []
+        engine, callers = api.current().group.engine, []
 
         def spy(message, offer=engine.transport.offer):
             callers.extend(frame.filename for frame in traceback.extract_stack())
@@ -239,13 +239,15 @@ class WaitingTest(support.TestCase):
         if gs.is_chief():
             time.sleep(1.5)
             return gs.barrier()
-        with mock.patch.object(log, "WARN_AFTER_SECS", 0.3), self.assertLogs("graphsync") as logs:
+        with mock.patch.object(deadline, "WARN_AFTER_SECS", 0.3), self.assertLogs(
+            "graphsync"
+        ) as logs:
             gs.barrier()
         self.assertIn("for worker 0 to join worker 1 in barrier", logs.output[0])
 
     @multiprocess()
     def test_a_failure_is_never_taken_for_a_finish(self):
-        engine = api.current().engine
+        engine = api.current().group.engine
         if gs.rank() == 1:
             return engine.leave(gs.PeerFailedError("out of luck"))
         while not engine.transport.exit_statuses():

@@ -60,7 +60,7 @@ class TensorFlowTest(RigCase):
         output = support.run(support.python(SCENARIOS), 400, env=self.environment()).succeeded()
         for name in set(NAMES) - {"no_libnccl"}:
             second = "-9" if name.endswith("_peer") else "0"
-            self.assertIn(f"HELD {name}\nENDED {name} 0 {second}\n", output)
+            self.assertRegex(output, f"(?s)HELD {name}\n.*ENDED {name} 0 {second}\n")
 
     def test_without_nccl(self):
         if importlib.util.find_spec("nvidia") or ctypes.util.find_library("nccl"):

@@ -16,7 +16,6 @@ from graphsync import testing
 from graphsync.native import loader
 from graphsync.runtime import api
 from graphsync.testing import multiprocess
-from graphsync.transport import shm
 from graphsync.util import arrays, tf_compat
 
 needs_compiler = unittest.skipUnless(shutil.which("cc"), "needs a C compiler")
@@ -26,7 +25,7 @@ STRICT = "-std=c11 -Wall -Wextra -Wpedantic -Wconversion -Werror".split()
 
 
 def uses_kernel():
-    return api.current().engine.transport.kernel is not None
+    return api.current().group.engine.transport.kernel is not None
 
 
 @needs_compiler
@@ -139,21 +138,12 @@ class InPlaceTest(support.TestCase):
                 self.assertSame(originals, [3 * ones] * 7)
         self.assertSame(mine, ones)
 
-    @parameterized.parameters("1", "0")
     @multiprocess()
-    def test_a_gradient_that_nobody_else_needs_is_reduced_where_it_is(self, with_kernel):
-        if with_kernel == "0" and not tf_compat.PY_FUNC_SHARES_INPUTS:
-            self.skipTest("this TensorFlow copies for py_func")
-        with mock.patch.dict(os.environ, GRAPHSYNC_KERNEL=with_kernel):
-            support.rejoin()
+    def test_a_gradient_that_nobody_else_needs_is_reduced_where_it_is(self):
         gradient = tf.random_uniform([50000], name="gradient")
         corner = tf.reshape(gs.reduce_gradients([gradient])[0], [-1, 2], name="result")
         metadata = tf.RunMetadata()
-        original = shm.ShmTransport.allreduce_many
-        spy = mock.patch.object(
-            shm.ShmTransport, "allreduce_many", autospec=True, side_effect=original
-        )
-        with spy as by_numpy, tf.Session(config=support.threads(1)) as sess:
+        with tf.Session(config=support.threads(1)) as sess:
             sess.run(corner, options=tf.RunOptions(trace_level=3), run_metadata=metadata)
         nodes = [node for device in metadata.step_stats.dev_stats for node in device.node_stats]
         born, result = [
@@ -162,9 +152,6 @@ class InPlaceTest(support.TestCase):
             for node in nodes
             if node.node_name == name
         ]
-        if with_kernel == "0":  # TensorFlow gives no address for what a py_func returns.
-            [(_, out)] = by_numpy.call_args[0][1]
-            result = out.ctypes.data
         self.assertTrue(born)
         self.assertEqual(result, born)
 

@@ -13,8 +13,8 @@ from absl.testing import parameterized
 import graphsync as gs
 from graphsync import testing
 from graphsync.cluster import host
-from graphsync.engine import engine
 from graphsync.native import kernels, loader, path
+from graphsync.ops.lowering import native
 from graphsync.runtime import api
 from graphsync.testing import multiprocess
 from graphsync.util import tf_compat
@@ -22,8 +22,7 @@ from graphsync.util.log import logger
 
 
 def count_fallbacks(case):
-    original = engine.Engine.take_over
-    spy = mock.patch.object(engine.Engine, "take_over", autospec=True, side_effect=original)
+    spy = mock.patch.object(native, "Fallback", side_effect=native.Fallback)
     return case.enter_context(spy)
 
 
@@ -81,26 +80,23 @@ class NativePathTest(support.TestCase):
 
     @multiprocess()
     def test_more_ops_than_a_round_takes(self):
-        fed = tf.placeholder(tf.float32, [])
-        site = tf.placeholder(tf.int64, [])
-        (handle,) = kernels.call(
-            "post", [site, tf.constant(time.time(), tf.float64), fed], [tf.int64]
-        )
-        late = kernels.call("attend", [site], [tf.bool])
-        total = kernels.call("collect", [site], [tf.float32])
-        zero = ctypes.c_int64()
+        fed, given = tf.placeholder(tf.float32, []), tf.placeholder(tf.int64, [])
+        step_id = tf.constant(time.time(), tf.float64)
+        (handle,) = kernels.call("post", [given, step_id, fed], [tf.int64])
+        late = kernels.call("wait", [given], [tf.bool])
+        total = kernels.call("collect", [given], [tf.float32])
+        graph, zero = ctypes.pointer(path.GraphRecord()), ctypes.pointer(ctypes.c_int64())
         with tf.Session() as sess:
             handles = {}
             for i in np.random.RandomState(gs.rank()).permutation(2500).tolist():
-                handle = api.current().native_path.open_record(
-                    sess, "", (zero, b"%d" % i), b"", zero, 1
-                )
-                handles[i] = sess.run(handle, {site: handle, fed: i})
+                record = path.OpRecord(graph, place=i, updates=zero)
+                opened = api.current().group.native_path.open_record(sess, record, "", 1)
+                handles[i] = sess.run(handle, {given: opened, fed: i})
             gs.barrier()
-            summed = [i for i in range(2500) if sess.run(late, {site: handles[i]}) == [False]]
+            summed = [i for i in range(2500) if sess.run(late, {given: handles[i]}) == [False]]
             self.assertGreater(len(summed), 2046)
             for i in summed:
-                self.assertEqual(sess.run(total, {site: handles[i]}), [2 * i])
+                self.assertEqual(sess.run(total, {given: handles[i]}), [2 * i])
 
     @multiprocess()
     def test_runs_that_never_collect_do_not_pile_up(self):
@@ -116,7 +112,7 @@ class NativePathTest(support.TestCase):
     @multiprocess(job_timeout_secs=1)
     def test_a_worker_that_freezes_in_the_middle_of_a_sum(self):
         total = gs.allreduce(tf.ones([10]))
-        api.current().native_path._native_path.group.progress_offset += (
+        api.current().group.native_path._native_path.group.progress_offset += (
             64 * gs.rank()
         )  # Its steps go unseen.
         with gs.Session() as sess, self.assertRaisesRegex(gs.Error, "may be frozen"):
@@ -136,7 +132,7 @@ class NativePathTest(support.TestCase):
     def test_workers_do_without_the_ops_if_one_must(self):
         with mock.patch.object(kernels, "obstacle", return_value=[None, "of this"][gs.rank()]):
             support.rejoin()
-        self.assertIsNone(api.current().native_path)
+        self.assertIsNone(api.current().group.native_path)
         with tf.Session() as sess:
             self.assertEqual(sess.run(gs.allreduce(tf.constant(2.0 * gs.rank()))), 1)
 
@@ -145,7 +141,7 @@ class NativePathTest(support.TestCase):
         warning = self.enter_context(mock.patch.object(logger, "warning"))
         with mock.patch.object(path, "memory_bytes", return_value=-1):  # Refused, as if full.
             support.rejoin()
-        self.assertEqual((gs.backend(), api.current().native_path), ("shm", None))
+        self.assertEqual((gs.backend(), api.current().group.native_path), ("shm", None))
         self.assertEqual("slower way" in str(warning.call_args_list), gs.is_chief())
 
     @multiprocess(workers=3)

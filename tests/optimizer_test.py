@@ -87,7 +87,7 @@ class EqualsOneProcessTest(support.TestCase):
         )
         with gs.Session() as sess:
             gs.initialize(sess)
-            with mock.patch.object(exchange, "_pack", wraps=exchange._pack) as sending:
+            with mock.patch.object(exchange, "pack", wraps=exchange.pack) as sending:
                 sess.run(train, {ids: shards[gs.rank()]})
             self.assertSame(sess.run(table)[:5, 0], [0, -4, -1, 0, -2])
         self.assertLen(sending.call_args[0][0][1], len(set(shards[gs.rank()])))

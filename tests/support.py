@@ -10,6 +10,7 @@ import tempfile
 import time
 import unittest
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import tensorflow.compat.v1 as tf
@@ -20,6 +21,7 @@ from graphsync import testing
 from graphsync.cluster import addresses
 from graphsync.cluster.mpirun import find_mpirun
 from graphsync.runtime import api
+from graphsync.util.log import logger
 
 tf.disable_v2_behavior()
 tf.logging.set_verbosity(tf.logging.ERROR)
@@ -71,6 +73,17 @@ def eager_mode_disabled_late():
         yield
     finally:
         switches.pop()
+
+
+@contextlib.contextmanager
+def warnings(case, *patterns, rank=0):
+    """The worker of that rank logs exactly these, and the others nothing."""
+    with mock.patch.object(logger, "warning") as warning:
+        yield
+    said = [call[0][0] % call[0][1:] for call in warning.call_args_list]
+    case.assertEqual(len(said), len(patterns) * (gs.rank() == rank), said)
+    for message, pattern in zip(said, patterns):
+        case.assertRegex(message, pattern)
 
 
 def threads(count):

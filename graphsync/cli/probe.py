@@ -9,7 +9,7 @@ import time
 import numpy as np
 
 import graphsync as gs
-from graphsync.ops.lowering import gpu_kernels
+from graphsync.runtime import gpu_kernels
 from graphsync.util.tf_compat import tf
 
 MARK = "graphsync probe: "

@@ -13,7 +13,7 @@ import tempfile
 import time
 from typing import Any
 
-from graphsync.cli import hosts, task
+from graphsync.cli import hosts, script, task
 from graphsync.cluster import addresses
 from graphsync.cluster.mpirun import Mpirun, find_mpirun
 from graphsync.runtime.options import NUM_PS_VARIABLE
@@ -22,9 +22,9 @@ from graphsync.util.errors import SetupError
 # These describe this machine or this login, and would mislead a task elsewhere.
 _NOT_FORWARDED = re.compile(
     r"HOSTNAME|HOST|PWD|OLDPWD|SHLVL|_|DISPLAY|TMPDIR|(SSH|XDG|SLURM|OMPI|PMIX?|PRTE|HYDRA)_.*"
+    r"|(CUDA|NVIDIA|ROCR|HIP)_VISIBLE_DEVICES|GPU_DEVICE_ORDINAL"
 )
 _AFTER_FAILURE_SECS = 10
-_STAND_IN = os.path.join(os.path.dirname(os.path.dirname(__file__)), "horovod", "stand_in")
 
 
 def _count(text: str) -> int:
@@ -44,11 +44,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--log-dir", help="write each task's output to a file of its own in this folder")
     add("--no-tag", action="store_true", help="do not put the task's name in front of its output")
     add("--max-restarts", type=_count, default=0, help="relaunch a failed job this many times")
-    add("--as-horovod", action="store_true", help="make graphsync answer imports of horovod")
+    add("-x", action="append", default=[], metavar="NAME[=VALUE]", help="a variable for all tasks")
     add("--mpirun", help="the launcher, if not the one in this environment or on PATH")
     add("--mpi-arg", action="append", default=[], help="one more word for it: --mpi-arg=--verbose")
     add("--dry-run", action="store_true", help="print the command, and run nothing")
-    add("script", nargs=argparse.REMAINDER, help="a Python script and its arguments")
+    script.add_arguments(parser)
 
 
 def execute(args: argparse.Namespace) -> int:
@@ -82,24 +82,19 @@ def _settings(args: argparse.Namespace) -> dict[str, str]:
         settings[NUM_PS_VARIABLE] = str(args.num_ps)
     if args.interface:
         settings[addresses.OVERRIDE] = args.interface
-    if args.as_horovod:
-        settings["PYTHONPATH"] = os.pathsep.join(filter(None, [_STAND_IN, os.getenv("PYTHONPATH")]))
-    return settings
-
-
-def _program(words: list[str]) -> list[str]:
-    words = words[1:] if words[:1] == ["--"] else words
-    if not words:
-        raise SetupError("name the script to run: graphsync run -n 4 train.py")
-    if re.fullmatch(r"python[\d.]*", os.path.basename(words[0])):  # A habit from mpirun.
-        return words
-    if not os.path.exists(words[0]):
-        raise SetupError(f"there is no script {words[0]!r} in {os.getcwd()}")
-    return [sys.executable, "--", *words]
+    for entry in args.x:
+        name, has_value, value = entry.partition("=")
+        if not name.isidentifier():
+            raise SetupError(f"-x takes NAME or NAME=VALUE, not {entry!r}")
+        if has_value or name in os.environ:
+            settings[name] = value if has_value else os.environ[name]
+        else:
+            print(f"graphsync run: -x {name} does nothing, as it is not set", file=sys.stderr)
+    return {**settings, **script.settings(args, settings)}
 
 
 def _command(args: argparse.Namespace, mpirun: Mpirun, settings: dict[str, str]) -> list[str]:
-    program = _program(args.script)
+    program = script.command(args)
     processes, flags = args.processes, []
     if args.hosts is not None or args.hostfile is not None:
         slots = (
@@ -125,8 +120,12 @@ def _host_flags(
     mpirun: Mpirun, counts: dict[str, int], interface: str | None, settings: dict[str, str]
 ) -> list[str]:
     listing = ",".join(f"{host}:{count}" for host, count in counts.items())
-    if mpirun.vendor != "Open MPI":  # MPICH forwards the environment by itself.
-        return ["-hosts", listing, "-wdir", os.getcwd()]
+    own = [
+        name for name in os.environ if name.isidentifier() and not _NOT_FORWARDED.fullmatch(name)
+    ]
+    forwarded = sorted({*own, *settings})
+    if mpirun.vendor != "Open MPI":  # By itself, MPICH would forward everything.
+        return ["-hosts", listing, "-wdir", os.getcwd(), "-genvlist", ",".join(forwarded)]
     flags = ["--host", listing, "--map-by", "slot", "--wdir", os.getcwd()]
     if interface:
         flags += ["--mca", "btl_tcp_if_include", interface]
@@ -134,10 +133,7 @@ def _host_flags(
         # Open MPI hangs on a bridge that has the same address on every host.
         bridges = {i.name for i in addresses.my_interfaces() if addresses.is_host_only(i)}
         flags += ["--mca", "btl_tcp_if_exclude", ",".join(sorted(bridges | {"lo", "docker0"}))]
-    for name in sorted({*os.environ, *settings}):
-        if name.isidentifier() and not _NOT_FORWARDED.fullmatch(name):
-            flags += ["-x", name]
-    return flags
+    return flags + [word for name in forwarded for word in ("-x", name)]
 
 
 class _Supervisor:

@@ -22,7 +22,9 @@ RELAYED_AS = {signal.SIGTERM: signal.SIGUSR1, signal.SIGINT: signal.SIGUSR2}
 # A file that a failed task creates for `graphsync run`, if that is on the same host.
 FAILURE_FLAG = "GRAPHSYNC_FAILURE_FLAG"
 
-_RANK_VARIABLES = ("OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK", "MV2_COMM_WORLD_RANK")
+_RANK_VARIABLES = (
+    "OMPI_COMM_WORLD_RANK PMI_RANK PMIX_RANK MV2_COMM_WORLD_RANK PMI_ID PALS_RANKID".split()
+)
 _SET_PARENT_DEATH_SIGNAL = 1
 
 

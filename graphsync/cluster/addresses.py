@@ -2,21 +2,18 @@
 
 from __future__ import annotations
 
-import contextlib
-import fcntl
 import ipaddress
 import os
 import socket
-import struct
 from typing import Mapping, NamedTuple, Sequence
+
+import psutil
 
 from graphsync.util.errors import SetupError
 
 OVERRIDE = "GRAPHSYNC_INTERFACE"
 
 _HOST_ONLY = ("docker", "br-", "virbr", "cni", "lxcbr", "lxdbr", "podman", "vboxnet", "vmnet")
-_GET_FLAGS, _GET_ADDRESS, _GET_NETMASK = 0x8913, 0x8915, 0x891B
-_UP_AND_RUNNING = 0x41
 
 
 class Interface(NamedTuple):
@@ -26,19 +23,13 @@ class Interface(NamedTuple):
 
 def my_interfaces() -> list[Interface]:
     """The IPv4 interfaces that are up."""
-    found = []
-    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
-        for _, name in socket.if_nameindex():
-            query = struct.pack("64s", name.encode())
-            with contextlib.suppress(OSError):  # It has no IPv4 address, or this is not Linux.
-                flags, address, mask = (
-                    fcntl.ioctl(probe, call, query)
-                    for call in (_GET_FLAGS, _GET_ADDRESS, _GET_NETMASK)
-                )
-                if struct.unpack_from("H", flags, 16)[0] & _UP_AND_RUNNING == _UP_AND_RUNNING:
-                    text = f"{socket.inet_ntoa(address[20:24])}/{socket.inet_ntoa(mask[20:24])}"
-                    found.append(Interface(name, ipaddress.IPv4Interface(text)))
-    return found
+    states = psutil.net_if_stats()
+    return [
+        Interface(name, ipaddress.IPv4Interface(f"{entry.address}/{entry.netmask}"))
+        for name, entries in psutil.net_if_addrs().items()
+        for entry in entries
+        if entry.family == socket.AF_INET and name in states and states[name].isup
+    ]
 
 
 def is_host_only(interface: Interface) -> bool:

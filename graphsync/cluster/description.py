@@ -27,8 +27,20 @@ def from_tf_config(text: str) -> Layout | None:
             raise ValueError(f"it holds a {type(config).__name__}, not an object")
         config = _with_plain_keys(config)
         if not config.get("cluster"):
-            if set(config) & {*_JOBS, "master", "clusters"}:
+            if config.get("sparsecluster"):
+                raise ValueError(
+                    '"sparseCluster" lists no other worker, as theirs is a changing number, but a '
+                    "job of graphsync's has a fixed one. Turn the TFJob's enableDynamicWorker off"
+                )
+            if any(
+                value
+                for key, value in config.items()
+                if key in (*_JOBS, "master") or "cluster" in key
+            ):
                 raise ValueError('the addresses must stand under the key "cluster"')
+            task = config.get("task")
+            if isinstance(task, dict) and str(_with_plain_keys(task).get("index") or 0) != "0":
+                raise ValueError(f'the task is {task}, but no "cluster" lists the others')
             return None
         task = config.get("task")
         if not isinstance(task, dict):

@@ -7,7 +7,6 @@ privileges: loopback traffic passes, and so does traffic from the given networks
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import ipaddress
 import os
@@ -15,6 +14,8 @@ import select
 import socket
 import struct
 from typing import Iterable, Union
+
+import psutil
 
 Network = Union[ipaddress.IPv4Network, ipaddress.IPv6Network]
 
@@ -58,21 +59,8 @@ def _program(networks: Iterable[Network]) -> list[bytes]:
 
 def find_listeners(port: int) -> list[int]:
     """This process's descriptors that listen on the TCP port."""
-    found = []
-    for name in os.listdir("/proc/self/fd"):
-        with contextlib.suppress(OSError):
-            if os.readlink(f"/proc/self/fd/{name}").startswith("socket:"):
-                candidate = socket.socket(fileno=int(name))
-                try:
-                    if (
-                        candidate.family in (socket.AF_INET, socket.AF_INET6)
-                        and candidate.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN)
-                        and candidate.getsockname()[1] == port
-                    ):
-                        found.append(int(name))
-                finally:
-                    candidate.detach()
-    return found
+    sockets = psutil.Process().net_connections("tcp")
+    return [s.fd for s in sockets if s.status == psutil.CONN_LISTEN and s.laddr.port == port]
 
 
 def admit_only(descriptor: int, networks: Iterable[Network]) -> None:

@@ -8,13 +8,20 @@ import socket
 from pathlib import Path
 from typing import NamedTuple, Sequence
 
+import psutil
+
 from graphsync.cluster import gpus
+
+CGROUPS, MEMBERSHIP = "/sys/fs/cgroup", "/proc/self/cgroup"
 
 
 class HostInfo(NamedTuple):
     host: str
     cpus: frozenset[int]
     gpus: gpus.Gpus | None
+    quotas: Sequence[
+        tuple[int, float]
+    ] = ()  # For each cgroup that limits it: an id, and its cores.
 
 
 def _read(path: str) -> str:
@@ -26,9 +33,26 @@ def _read(path: str) -> str:
 
 def _cpus_of(pid: int) -> frozenset[int]:
     try:
-        return frozenset(os.sched_getaffinity(pid))
-    except (AttributeError, OSError):
+        return frozenset(psutil.Process(pid).cpu_affinity())
+    except (AttributeError, psutil.Error):  # macOS has no affinities, and process 1 may be hidden.
         return frozenset(range(os.cpu_count() or 1))
+
+
+def _cpu_quotas() -> list[tuple[int, float]]:
+    """A container with a quota still sees all of its host's cores."""
+    quotas = []
+    for line in _read(MEMBERSHIP).splitlines():
+        _, controllers, path = line.split(":", 2)
+        if controllers and "cpu" not in controllers.split(","):
+            continue
+        # A container has its own group at the root, though the path may still be the host's.
+        for ancestor in [Path(path), *Path(path).parents]:
+            folder = f"{CGROUPS}/{controllers and 'cpu'}{ancestor}"
+            files = ["cpu.cfs_quota_us", "cpu.cfs_period_us"] if controllers else ["cpu.max"]
+            numbers = " ".join(_read(f"{folder}/{name}") for name in files).split()
+            if len(numbers) == 2 and numbers[0].isdigit():
+                quotas.append((os.stat(folder).st_ino, int(numbers[0]) / int(numbers[1])))
+    return quotas
 
 
 def my_host_info() -> HostInfo:
@@ -37,13 +61,16 @@ def my_host_info() -> HostInfo:
         f"{socket.gethostname()} {_read('/proc/sys/kernel/random/boot_id')}",
         _cpus_of(0),
         gpus.usable(),
+        _cpu_quotas(),
     )
 
 
 def cores_for(info: HostInfo, everyone: Sequence[HostInfo]) -> float:
     """The cores that `info` gets if those who may use the same ones share them evenly."""
-    rivals = sum(other.host == info.host and bool(other.cpus & info.cpus) for other in everyone)
-    return len(info.cpus) / max(rivals, 1)
+    local = [other for other in everyone if other.host == info.host]
+    shares = [len(info.cpus) / max(1, sum(bool(other.cpus & info.cpus) for other in local))]
+    shares += [q[1] / max(1, sum(q in other.quotas for other in local)) for q in info.quotas]
+    return min(shares)
 
 
 def is_crowded(host: str, everyone: Sequence[HostInfo]) -> bool:

@@ -6,42 +6,78 @@ import hashlib
 import os
 from typing import NamedTuple
 
+from graphsync.util.errors import SetupError
+
+# For each launcher of MPI programs: the variables that hold a process's rank, and the job's size.
+_LAUNCHERS = [
+    ("Open MPI's mpirun", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
+    ("MVAPICH's launcher", "MV2_COMM_WORLD_RANK", "MV2_COMM_WORLD_SIZE"),
+    ("a PMI launcher (MPICH, Intel MPI, Flux or srun)", "PMI_RANK", "PMI_SIZE"),
+    ("IBM's jsrun", "JSM_NAMESPACE_RANK", "JSM_NAMESPACE_SIZE"),
+    ("a PMIx launcher", "PMIX_RANK", ""),
+    ("Hydra", "PMI_ID", ""),  # With -pmi-port, it gives the size over that port.
+    ("HPE's PALS", "PALS_RANKID", ""),
+    ("Cray's aprun", "ALPS_APP_PE", ""),
+]
+# Launchers that graphsync cannot join, and the variables in which they count their processes.
+_OTHERS = {
+    "HOROVOD_SIZE": "horovodrun with Gloo",
+    "WORLD_SIZE": "torchrun or a PyTorchJob",
+    "AWS_BATCH_JOB_NUM_NODES": "AWS Batch",
+    "SM_HOSTS": "SageMaker",  # A list of names.
+}
 # Children inherit the environment, and with it their parent's rank. This marks it as taken.
 _CLAIM = "GRAPHSYNC_CLAIMED"
-_IDENTITY = (
-    *("PMIX_NAMESPACE", "PMIX_RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMI_FD", "PMI_PORT"),
-    *("MV2_COMM_WORLD_RANK", "SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_PROCID", "TF_CONFIG"),
-)
-_SIZES = {
-    "OMPI_COMM_WORLD_SIZE": "Open MPI's mpirun",
-    "MV2_COMM_WORLD_SIZE": "MVAPICH's launcher",
-    "PMI_SIZE": "a PMI launcher (MPICH, Intel MPI or srun)",
-}
+_RANKS = [rank for _, rank, _ in _LAUNCHERS]
+_IDENTITY = [*_RANKS, "PMIX_NAMESPACE", "PMI_FD", "PMI_PORT", "TF_CONFIG"]
+_IDENTITY += ["SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_PROCID"]
 
 
 class Launcher(NamedTuple):
     name: str
+    seen: str  # The variables that show it.
+    rank: int
     size: int | None  # How many processes it started, if it says.
+    yields_to_tf_config: bool  # It may be there only to start one task of a cluster.
+
+
+def _number(variable: str) -> int | None:
+    text = os.environ.get(variable, "").strip()
+    return int(text) if text.isdigit() else None
+
+
+def _show(*variables: str) -> str:
+    return ", ".join(f"{name}={os.environ[name]}" for name in variables if name in os.environ)
 
 
 def find_launcher() -> Launcher | None:
-    env = os.environ
-    for variable, name in _SIZES.items():
-        if env.get(variable, "").isdigit():
-            return Launcher(name, int(env[variable]))
     # SLURM_NTASKS describes the allocation. Only a step's variables say what srun has started.
-    step_tasks = env.get("SLURM_STEP_NUM_TASKS", "")
-    in_step = step_tasks.isdigit() and "SLURM_PTY_PORT" not in env
-    if "PMIX_RANK" in env:
-        return Launcher("a PMIx launcher", int(step_tasks) if in_step else None)
-    if in_step and int(step_tasks) > 1 and not env.get("TF_CONFIG", "").strip():
-        return Launcher("srun", int(step_tasks))
+    step_size = None if "SLURM_PTY_PORT" in os.environ else _number("SLURM_STEP_NUM_TASKS")
+    for name, rank_variable, size_variable in _LAUNCHERS:
+        rank, size = _number(rank_variable), _number(size_variable)
+        if rank is not None or size is not None:
+            size = size or (step_size if rank_variable == "PMIX_RANK" else None)
+            return Launcher(name, _show(rank_variable, size_variable), rank or 0, size, size == 1)
+    if step_size is not None and step_size > 1:
+        seen = _show("SLURM_PROCID", "SLURM_STEP_NUM_TASKS")
+        return Launcher("srun", seen, _number("SLURM_PROCID") or 0, step_size, True)
     return None
+
+
+def refuse_other_clusters() -> None:
+    """For a process that is about to run alone."""
+    for variable, name in _OTHERS.items():
+        if (_number(variable) or 0) > 1 or "," in os.environ.get(variable, ""):
+            raise SetupError(
+                f"this process is one of several that {name} has started ({_show(variable)}), and "
+                "graphsync cannot find the others that way. Start the job with mpirun or "
+                '`graphsync run`, or set TF_CONFIG. To train alone, call init(backend="local").'
+            )
 
 
 def is_later_rank() -> bool:
     """Whether a launcher has started a rank 0 too, which can do the talking."""
-    return any(os.environ.get(name, "0") != "0" for name in _IDENTITY if name.endswith("_RANK"))
+    return any(map(_number, _RANKS))
 
 
 def _fingerprint() -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import queue
 import socket
@@ -12,6 +13,7 @@ from typing import Any, Callable
 
 from graphsync.cluster import server
 from graphsync.cluster.layout import Layout, Task, split_address
+from graphsync.util import threads
 from graphsync.util.log import logger
 from graphsync.util.tf_compat import tf
 
@@ -19,7 +21,13 @@ Handler = Callable[[Task, bytes], None]
 
 # Sent to ourselves, so that it is handled after whatever that task sent before it vanished.
 UNREACHABLE = "unreachable"
+HANDSHAKE = "handshake"  # A task that is joining a job reads this at once.
 _CLOSE = "close"
+_UNREAD_SECS = 10
+_NOT_OURS = (
+    "it runs a TensorFlow server, but has not called graphsync.init(), as SageMaker's own ps does "
+    "not. Every task must run the script and call init(); or leave the ps out of the cluster."
+)
 
 
 def probe(address: str) -> bool | None:
@@ -39,8 +47,8 @@ def probe(address: str) -> bool | None:
 class Mailbox:
     """Delivers each sender's messages in order, to handlers that run on one thread."""
 
-    def __init__(self, layout: Layout, target: str) -> None:
-        self._layout = layout
+    def __init__(self, layout: Layout, target: str, on_failure: threads.OnFailure) -> None:
+        self._layout, self._on_failure = layout, on_failure
         self._target = target
         self._stamp = hashlib.sha256(
             repr([(task, layout.addresses[task]) for task in layout.tasks]).encode()
@@ -54,23 +62,21 @@ class Mailbox:
             self._message = (tf.placeholder(tf.string, []), tf.placeholder(tf.string, []))
             self._enqueue = inbox.enqueue(self._message)
             self._dequeue = inbox.dequeue()
+            self._unread = inbox.size()
         self._graph.finalize()
-        self._reader = threading.Thread(target=self._read, name="graphsync-inbox", daemon=True)
 
     def on(self, kind: str, handler: Handler) -> None:
         self._handlers[kind] = handler
 
     def open(self) -> None:
-        self._reader.start()
+        self._reader = threads.start("inbox", self._read, self._on_failure)
 
     def send(self, task: Task, kind: str, body: bytes = b"", sender: Task | None = None) -> None:
         """Returns at once. A task that has not started yet gets the message when it has."""
         with self._lock:
             if task not in self._outboxes:
                 self._outboxes[task] = queue.Queue()
-                threading.Thread(
-                    target=self._write, args=(task,), name="graphsync-outbox", daemon=True
-                ).start()
+                threads.start("outbox", lambda: self._write(task), self._on_failure)
         header = f"{self._stamp} {kind} {sender or self._layout.me}"
         self._outboxes[task].put((header, body))
 
@@ -92,12 +98,23 @@ class Mailbox:
         session = server.open_session(layout, task, self._graph, target)
         outbox = self._outboxes[task]
         while True:
+            message = outbox.get()
             try:
-                session.run(self._enqueue, dict(zip(self._message, outbox.get())))
+                session.run(self._enqueue, dict(zip(self._message, message)))
+                if message[0].split()[1] == HANDSHAKE and not self._is_read(session):
+                    self.send(layout.me, UNREACHABLE, _NOT_OURS.encode(), sender=task)
             except tf.errors.OpError as error:
                 if task != layout.me:
                     self.send(layout.me, UNREACHABLE, error.message[:300].encode(), sender=task)
             outbox.task_done()
+
+    def _is_read(self, session: Any) -> bool:
+        deadline = time.monotonic() + _UNREAD_SECS
+        while session.run(self._unread):
+            if time.monotonic() > deadline:
+                return False
+            time.sleep(0.01)
+        return True
 
     def _read(self) -> None:
         session = server.open_session(self._layout, self._layout.me, self._graph, self._target)
@@ -113,4 +130,5 @@ class Mailbox:
             elif kind == _CLOSE:
                 return
             elif kind in self._handlers:
-                self._handlers[kind](Task(job, int(number)), body)
+                handle = functools.partial(self._handlers[kind], Task(job, int(number)), body)
+                threads.guarded(f'handler of "{kind}" messages', handle, self._on_failure)

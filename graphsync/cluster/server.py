@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import ctypes
 import os
+import sys
 import time
 from typing import Any, Sequence
 
 from graphsync.cluster import firewall
 from graphsync.cluster.layout import Layout, Task, split_address
+from graphsync.util.deadline import Deadline
 from graphsync.util.errors import SetupError
-from graphsync.util.log import Deadline, logger
+from graphsync.util.log import logger
 from graphsync.util.tf_compat import Graph, tf
 
 
@@ -87,7 +89,7 @@ def _close_firewall(port: int, networks: set[firewall.Network], speak: bool) -> 
         for descriptor in listeners:
             firewall.admit_only(descriptor, networks)
     except OSError as error:
-        if speak or os.path.isdir("/proc/self/fd"):  # Off Linux, every task would say the same.
+        if speak or sys.platform == "linux":  # Off Linux, every task would say the same.
             logger.warning(
                 "graphsync: cannot restrict who connects to TensorFlow's server (%s). Anyone who "
                 "reaches port %d can run code as you: put a firewall in front of the job.",

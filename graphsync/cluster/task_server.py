@@ -22,7 +22,12 @@ class TaskServer:
         self._server: Any = None
         self._port: socket.socket | None = None
         self._devices = tf.ConfigProto()  # The options that count only on the Server.
+        self.runs_sessions = False  # Whether Sessions run on it, and so reach other tasks.
         self.place_among(infos)
+
+    @property
+    def device(self) -> str:
+        return self._layout.me.device if self.runs_sessions else ""
 
     def place_among(self, infos: Sequence[host.HostInfo]) -> None:
         rank, workers = self._layout.rank, infos[: len(self._layout.workers)]
@@ -46,7 +51,7 @@ class TaskServer:
         """Whether this task's share is a whole core, but not two."""
         return self._cores is not None and int(self._cores) == 1
 
-    def configure(self, config: Any, graph: Graph | None = None, on_server: bool = False) -> Any:
+    def configure(self, config: Any, graph: Graph | None = None) -> Any:
         """Fills in what the user has left open."""
         self._share_cores(config)
         if self._layout.me in self._layout.ps:
@@ -55,9 +60,9 @@ class TaskServer:
             self._devices = tf.ConfigProto(
                 gpu_options=config.gpu_options, device_count=config.device_count
             )
-        elif on_server and self.has_gpus and self._devices.device_count.get("GPU", 1):
+        elif self.runs_sessions and self.has_gpus and self._devices.device_count.get("GPU", 1):
             gpu_choice.check_same_gpus(config, self._devices)
-        elif on_server and self.has_gpus:
+        elif self.runs_sessions and self.has_gpus:
             logger.warning(
                 "graphsync: shared state puts this Session on the task's server, which has no GPU. "
                 "Call graphsync.init(servers=True)."
@@ -88,8 +93,8 @@ class TaskServer:
                 raise SetupError(f"{layout.me} has no TensorFlow server")
             config = self._devices
             self._share_cores(config)
-            runs_sessions = layout.ps or self._options.servers or len(layout.tasks) == 1
-            if layout.me in layout.ps or (self.has_gpus and not runs_sessions):
+            will_run = layout.ps or self._options.servers or len(layout.tasks) == 1
+            if layout.me in layout.ps or (self.has_gpus and not will_run):
                 config.device_count["GPU"] = 0
                 config.device_filters.append("/device:CPU:*")  # So it does not even start CUDA.
             gpu_choice.configure(config)

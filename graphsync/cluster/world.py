@@ -9,8 +9,9 @@ import time
 from typing import Any, Callable
 
 from graphsync.cluster.launcher import Launcher
+from graphsync.util.deadline import Deadline
 from graphsync.util.errors import SetupError
-from graphsync.util.log import Deadline
+from graphsync.util.log import logger
 
 # Under another MPI's launcher, each process of Open MPI 4 would start a daemon. The one from pip
 # cannot find it, and aborts before we can say what is wrong.
@@ -55,6 +56,19 @@ def _wait(request: Any, deadline: Deadline | None, verb: str = "call graphsync.i
         time.sleep(min(0.02, (time.monotonic() - began) / 8))
 
 
+def _check_launcher(launcher: Launcher, size: int, library: str) -> None:
+    if launcher.size not in (None, size) or launcher.rank >= size:
+        raise SetupError(
+            f"{launcher.name} started {launcher.size or 'several'} processes, but MPI sees {size}, "
+            f"so each would train alone ({launcher.seen}). The launcher and mpi4py come from "
+            f"different MPIs: mpi4py uses {library}. Use that MPI's mpirun, or reinstall mpi4py for "
+            "the launcher's. Under srun, add --mpi=pmix."
+        )
+    if launcher.size is None and size == 1:  # If there are others, they have raised that error.
+        message = "graphsync: %s started this process (%s), but MPI sees no other, so it runs alone"
+        logger.warning(message, launcher.name, launcher.seen)
+
+
 class World:
     """Works on a private copy of the communicator, so the user's own messages are safe."""
 
@@ -64,13 +78,8 @@ class World:
             raise SetupError("MPI has been finalized already: call graphsync.init() before that")
         if comm is None:
             comm = mpi.COMM_WORLD
-            if launcher is not None and launcher.size not in (None, comm.Get_size()):
-                raise SetupError(
-                    f"{launcher.name} started {launcher.size} processes, but MPI sees "
-                    f"{comm.Get_size()}, so each would train alone. The launcher and mpi4py come "
-                    f"from different MPIs: mpi4py uses {library_name(mpi)}. Use that MPI's "
-                    "mpirun, or reinstall mpi4py for the launcher's. Under srun, add --mpi=pmix."
-                )
+            if launcher is not None:
+                _check_launcher(launcher, comm.Get_size(), library_name(mpi))
         elif not isinstance(comm, mpi.Intracomm) or comm == mpi.COMM_NULL:
             raise TypeError(f"comm must be an mpi4py communicator that holds this rank: {comm!r}")
         self._timeout_secs = timeout_secs

@@ -12,25 +12,25 @@ when the workers are in step. After that a background thread takes over.
 from __future__ import annotations
 
 import collections
-import itertools
+import functools
 import marshal
 import threading
 import time
-from typing import Any, Callable, Hashable, Sequence
+from typing import Any, Callable, Iterable, Sequence
 
 from graphsync.engine import exchange, reports
-from graphsync.engine.request import Request
+from graphsync.engine.agreement import Entry, Row, Table
+from graphsync.engine.endings import Endings
+from graphsync.engine.request import END_OF_TRAINING, IMMEDIATE, START_OF_TRAINING, Request
 from graphsync.engine.timeline import Recorder
-from graphsync.transport.base import EXIT_STATUS_BYTES, LONGEST_PAUSE_SECS, Transport
-from graphsync.util import arrays, errors
-from graphsync.util.log import Deadline
-
-# A worker that waits under this key has ended its training loop, and will ask for nothing else.
-END_OF_TRAINING = "end of training"
+from graphsync.transport.base import LONGEST_PAUSE_SECS, Transport
+from graphsync.util import arrays, errors, threads
+from graphsync.util.deadline import Deadline
 
 _INLINE_SECS = 0.02
 _HANDOVER_SECS = 0.0003
 _QUIET_SECS = 0.001  # A wait shorter than this does not look for trouble.
+_DEADLOCKED, _CLOSING = 1, 2  # Why a worker calls a round when it has no news.
 _MARSHAL_VERSION = 2  # Readable by every Python.
 
 
@@ -43,11 +43,14 @@ class Engine:
         self.failure: errors.RunError | None = None
         self.on_failure: Callable[[errors.RunError], None] = lambda error: None
         self.recorder: Recorder | None = None
+        self.failed_runs = 0
         self._timeout_secs = timeout_secs
         self._deadlock_secs = deadlock_secs
+        self._share = functools.partial(exchange.share_object, transport)
+        self._endings = Endings(transport)
         transport.watch = self._watch
         self._native_path = transport.native_path
-        self._native_path_deadline = Deadline(timeout_secs)
+        self._native_deadline = Deadline(timeout_secs)
         if self._native_path is not None:
             self._native_path.watch = self._watch_native_path
 
@@ -58,17 +61,15 @@ class Engine:
         self._driving = threading.Lock()
         # The rest belongs to the thread that holds _driving.
         self._sent: dict[Request, Deadline | None] = {}
-        self._table: dict[Hashable, list[list[Any]]] = {}
+        self._table = Table()
         self._offered: list[Request] | None = None
-        self._rounds = 0
         self._completed = 0
         self._last_news = time.monotonic()
-        self._stuck = False
-        self._announced = False
-        self._failed_runs: dict[float | None, errors.RunError] = {}
+        self._stuck = 0
+        self._refused_steps: dict[float | None, errors.RunError] = {}
         self._exact = arrays.exact_arithmetic()
         if self.size > 1:
-            threading.Thread(target=self._serve, name="graphsync", daemon=True).start()
+            threads.start("engine", self._serve, self._on_thread_failure)
 
     def post(self, request: Request, asked: float | None = None) -> None:
         """Enters a request. Those that are posted together share their rounds."""
@@ -98,26 +99,25 @@ class Engine:
         if (self._unsent or self._sent) and not self._work.is_set():
             self._work.set()
 
-    def call(self, request: Request) -> Any:
-        self.post(request)
+    def complete(self, request: Request, asked: float | None = None) -> None:
+        """Posts a request and waits for its end, in a thread that is free to wait."""
+        breakage = self._native_path and self._native_path.breakage
+        if breakage:
+            self.fail(self._as_failure(breakage))
+        self.post(request, asked)
         self.attend(request)
         try:
             request.wait()
         except BaseException as error:
             # The request cannot be taken back, and would pair with the peers' next call.
-            self.fail(self._own_failure(error))
+            self.fail(self._as_failure(error))
             raise
-        return request.outcome()
 
-    def take_over(self, request: Request, asked: float) -> None:
-        """Sees a request through that the native path has left. The calling thread is free to wait."""
-        breakage = self._native_path and self._native_path.breakage
-        if breakage:
-            is_ours = isinstance(breakage, errors.RunError)
-            self.fail(breakage if is_ours else self._own_failure(breakage))  # type: ignore[arg-type]
-        self.post(request, asked)
-        self.attend(request)
-        request.wait()
+    def count_failed_runs(self, count: int) -> None:
+        """A run that is tried again would be a step out, so the workers compare these counts."""
+        self.failed_runs = count
+        if self._native_path is not None:
+            self._native_path.set_failed_runs(count)
 
     def fail(self, error: errors.RunError) -> None:
         """Makes every pending and later request raise `error`. Any thread may call it."""
@@ -132,7 +132,7 @@ class Engine:
         """Raises if the job has failed. For a wait that goes on outside the engine."""
         if self.failure is None and self._driving.acquire(blocking=False):
             try:
-                self._raise_if_a_peer_has_failed()
+                self._endings.check_for_failure()
             finally:
                 self._driving.release()
         if self.failure is not None and not isinstance(self.failure, errors.PeerFinishedError):
@@ -147,6 +147,8 @@ class Engine:
             self._give_up()
             self.transport.close()
 
+    # Driving the rounds.
+
     def _serve(self) -> None:
         while self._work.wait():
             # While requests keep coming their own threads drive, and we would only take the GIL.
@@ -159,6 +161,12 @@ class Engine:
                 self._serving = False
             if self._unsent or self._sent:
                 self._work.set()
+
+    def _on_thread_failure(self, error: errors.RunError) -> None:
+        self.fail(error)
+        with self._driving:
+            self._serving = False
+            self._give_up()
 
     def _drive(self, mine: Request | None) -> None:
         """Runs rounds while anything is pending; or briefly, for the sake of one request."""
@@ -184,10 +192,8 @@ class Engine:
                         break  # They may be waiting for an op that needs this thread.
                     at_most = min(at_most, _QUIET_SECS)
                 self.transport.pause(waited, at_most)
-        except errors.RunError as error:
-            self.fail(error)
         except BaseException as error:
-            self.fail(self._own_failure(error))
+            self.fail(self._as_failure(error))
             if not isinstance(error, Exception):
                 self._give_up()
                 raise
@@ -208,7 +214,7 @@ class Engine:
             return False
         self._settle([marshal.loads(message) for message in messages])
         self._offered = None
-        self._rounds += 1
+        self._endings.rounds += 1
         return True
 
     def _offer(self) -> None:
@@ -216,15 +222,12 @@ class Engine:
         requests, records = [], []
         while self._unsent:
             request = self._unsent[0]
-            if request.run is not None and request.run in self._failed_runs:
-                self._unsent.popleft().finish(error=self._failed_runs[request.run])
+            if request.step_id is not None and request.step_id in self._refused_steps:
+                self._refuse_one(self._unsent.popleft(), self._refused_steps[request.step_id])
                 continue
-            note = request.note(self.transport.message_bytes // 2)
-            fields: Any = (
-                request.key,
-                (request.signature, request.context[0], request.updates),
-                note,
-            )
+            payload = request.payload(self.transport.message_bytes // 2)
+            flags = request.is_ambiguous, request.is_prefetched
+            fields: Any = (request.key, request.signature(), request.hint, payload, *flags)
             record = marshal.dumps(fields, _MARSHAL_VERSION)
             room -= len(record) + 5
             if room < 0:
@@ -235,182 +238,163 @@ class Engine:
         if self._sent:
             self._offered = requests
             self.transport.offer(marshal.dumps((self._stuck, records), _MARSHAL_VERSION))
-            self._stuck = False
+            self._stuck = 0
 
-    def _settle(self, messages: Sequence[tuple[bool, list[bytes]]]) -> None:
-        """Enters a round's news in the table, and acts on it as every other worker does."""
-        table, size = self._table, self.size
-        complete = []
+    # Acting on a round, as every other worker does.
+
+    def _settle(self, messages: Sequence[tuple[int, list[bytes]]]) -> None:
+        complete, ambiguous = [], []
         for rank, (_, records) in enumerate(messages):
             for number, record in enumerate(records):
-                key, signature, note = marshal.loads(record)
-                rows = table.setdefault(key, [])
-                # A row has a cell for each worker, and then our own request.
-                for row in rows:
-                    if row[rank] is None:
-                        break
-                else:
-                    row = [None] * (size + 1)
-                    rows.append(row)
-                row[rank] = (signature, note)
+                key, *fields = marshal.loads(record)
+                entry = Entry(*fields)
+                row, is_twin = self._table.enter(key, rank, entry)
                 if rank == self.rank:
-                    row[size] = self._offered[number]  # type: ignore[index]
-                if None not in row:
-                    complete.append(key)
-        agreed, disputed = [], None
-        for key in complete:
-            *cells, request = table[key][0]
-            signatures, notes = zip(*cells)
-            if signatures.count(signatures[0]) < size:
-                disputed = request
-                break
-            agreed.append((request, notes))
-            del table[key][0]
-            if not table[key]:
-                del table[key]
-        for kind, group in itertools.groupby(agreed, lambda pair: type(pair[0])):
-            self._execute(kind, list(group))
-        if disputed is not None:
-            self._refuse_mismatch(disputed)
-        if table:
+                    row.request = self._offered[number]  # type: ignore[index]
+                if is_twin or entry.is_ambiguous:
+                    ambiguous.append((rank, row))
+                if len(row.entries) == self.size:
+                    complete.append(row)
+        if ambiguous:
+            rank, row = ambiguous[0]
+            label = self._share(row.request and row.request.label)[rank]
+            return self._refuse(errors.MismatchError(reports.twice_at_once(rank, label)))
+        for row in complete:
+            error = self._execute(row)
+            if error is not None:
+                return self._refuse(error)
+        if self._table:
             self._settle_leftovers(messages)
 
-    def _execute(self, kind: type[Request], group: Sequence[tuple[Request, Any]]) -> None:
+    def _execute(self, row: Row) -> errors.RunError | None:
+        """Returns why the row's requests are no partners, if they are not."""
+        request, entries = row.request, [row.entries[rank] for rank in range(self.size)]
+        assert request is not None
+        signatures, hints, payloads, *_ = zip(*entries)
+        if signatures.count(signatures[0]) < self.size:
+            labels, terms = zip(*self._share((request.label, request.terms())))
+            return errors.MismatchError(reports.mismatch(labels, terms))
+        error = request.examine(self._share) if hints.count(hints[0]) < self.size else None
+        if error is not None:
+            return error
+        if self.failed_runs and row.key == IMMEDIATE:
+            self.count_failed_runs(0)  # The workers have met at one place in the script.
         began = time.monotonic()
         with self._exact:
-            results = kind.execute_all(self.transport, group)
-        self._completed += len(group)
+            request.execute(self.transport, payloads)
         if self.recorder is not None:
-            self.recorder.record([request for request, _ in group], began)
-        for (request, _), result in zip(group, results):
-            del self._sent[request]
-            request.finish(result)
+            self.recorder.record(request, began)
+        self._table.remove(row)
+        del self._sent[request]
+        self._completed += 1
+        self._endings.forget_refusals()
+        return None
 
-    def _settle_leftovers(self, messages: Sequence[tuple[bool, list[bytes]]]) -> None:
+    def _settle_leftovers(self, messages: Sequence[tuple[int, list[bytes]]]) -> None:
+        table = self._table
         for request in self._offered or ():
             request.nudge()
-        if END_OF_TRAINING in self._table and len(self._table) > 1:
-            row = self._table[END_OF_TRAINING][0]
-            ended = [rank for rank in range(self.size) if row[rank] is not None]
-            self._refuse(errors.PeerFinishedError(reports.finished(ended)), keep=END_OF_TRAINING)
+        ended = table.ranks(END_OF_TRAINING)
+        training = [row for row in table if row.key != END_OF_TRAINING] if ended else []
+        if training:
+            self._refuse(self._endings.finished(ended), training)
+        if table.ranks(START_OF_TRAINING) and 0 in table.ranks(IMMEDIATE):
+            starting = [row for row in table if row.key == START_OF_TRAINING]
+            self._refuse(errors.PeerFinishedError("the chief does not train"), starting)
         if any(records for _, records in messages):
             self._last_news = time.monotonic()
         elif any(stuck for stuck, _ in messages):
-            waits = exchange.share_object(self.transport, [request.label for request in self._sent])
-            self._refuse(errors.DeadlockError(reports.deadlock(waits, self._deadlock_secs)))
+            waits = self._share([request.label for request in self._sent])
+            error = errors.DeadlockError(reports.deadlock(waits, self._deadlock_secs))
+            # What a dataset has asked for may be all that holds the others up.
+            is_deadlock = any(stuck == _DEADLOCKED for stuck, _ in messages)
+            self._refuse(error, self._prefetched() or (table if is_deadlock else []))
+            self._last_news = time.monotonic()
 
-    def _refuse_mismatch(self, request: Request) -> None:
-        operation, *values = request.terms()
-        terms = [
-            operation,
-            *request.context.terms,
-            *values,
-            (reports.UPDATES, str(request.updates)),
-        ]
-        labels, all_terms = zip(*exchange.share_object(self.transport, (request.label, terms)))
-        self._refuse(errors.MismatchError(reports.mismatch(labels, all_terms)))
+    def _prefetched(self) -> list[Row]:
+        return [row for row in self._table if any(e.is_prefetched for e in row.entries.values())]
 
-    def _refuse(self, error: errors.RunError, keep: Hashable = None) -> None:
-        """Empties the table, so that the workers can carry on from a clean slate.
+    def _refuse(self, error: errors.RunError, rows: Iterable[Row] | None = None) -> None:
+        """Empties the table of these rows or of all, so that the workers can carry on.
 
         A failed `Session.run` waits for its other ops and may still start some. Their partners
         may never start, so everything else from those runs is refused as well.
         """
         if self._native_path is not None:
             self._native_path.begin_epoch()
-        for key in [key for key in self._table if key != keep]:
-            for *_, request in self._table.pop(key):
-                if request is not None:
-                    del self._sent[request]
-                    self._failed_runs[request.run] = error
-                    request.finish(error=error)
-        while len(self._failed_runs) > 64:
-            del self._failed_runs[next(iter(self._failed_runs))]
+        self.count_failed_runs(0)
+        for row in self._table if rows is None else rows:
+            self._table.remove(row)
+            if row.request is not None:
+                del self._sent[row.request]
+                self._refused_steps[row.request.step_id] = error
+                self._refuse_one(row.request, error)
+        while len(self._refused_steps) > 64:
+            del self._refused_steps[next(iter(self._refused_steps))]
+
+    def _refuse_one(self, request: Request, error: errors.RunError) -> None:
+        if isinstance(error, errors.PeerFinishedError):
+            error = self._endings.tell(request, error)
+        request.finish(error=error)
+
+    # Deadlines and failures.
 
     def _watch(self, transferring: bool = True) -> None:
         """Raises if waiting any longer is pointless, and speaks up if it has been long."""
         if self.failure is not None and transferring:
             raise self.failure.again()
-        self._raise_if_a_peer_has_failed()
-        finished = self._finished_peers()
-        if finished:
-            raise errors.PeerFinishedError(reports.finished(finished))
-
+        self._endings.check_for_failure()
+        self._endings.check_for_finish()
         for request, deadline in self._sent.items():
+            limit = request.timeout_secs
             if deadline is None:
-                limit = request.timeout_secs
                 deadline = self._sent[request] = (
                     Deadline(self._timeout_secs)
                     if limit is None
                     else Deadline(limit, "timeout_secs")
                 )
-            if request is next(iter(self._sent)) or request.timeout_secs is not None:
+            if limit is not None or request is next(iter(self._sent)):
                 deadline.check(lambda: self._describe_wait(request, transferring))  # noqa: B023
 
-        if self._deadlock_secs is not None and self._offered is None:
-            if time.monotonic() - self._last_news > self._deadlock_secs:
-                rows = [row for rows in self._table.values() for row in rows]
-                self._stuck = all(any(row[rank] for row in rows) for rank in range(self.size))
-
-    def _raise_if_a_peer_has_failed(self) -> None:
-        for _, _, reason in self._read_exit_statuses():
-            if reason is not None:
-                raise errors.PeerFailedError(reason.decode(errors="ignore"))
+        if self._offered is not None:
+            return
+        quiet_secs = time.monotonic() - self._last_news
+        if quiet_secs > LONGEST_PAUSE_SECS and any(r.is_abandoned() for r in self._sent):
+            self._stuck = _CLOSING
+        elif self._deadlock_secs is not None and quiet_secs > self._deadlock_secs:
+            if len({rank for row in self._table for rank in row.entries}) == self.size:
+                self._stuck = _DEADLOCKED
 
     def _watch_native_path(self, is_new: bool) -> None:
         """As `_watch`, for a thread in the middle of one of the native path's sums."""
         if self.failure is not None:
             raise self.failure.again()
-        for rank, _, reason in self._read_exit_statuses():
-            text = f"worker {rank} left in the middle of an allreduce"
-            raise errors.PeerFailedError(reason.decode(errors="ignore") if reason else text)
+        self._endings.check_for_failure(or_any_end=True)
         if is_new:
-            self._native_path_deadline = Deadline(self._timeout_secs)
-        self._native_path_deadline.check(
-            lambda: "the other workers' data: one of them may be frozen"
-        )
+            self._native_deadline = Deadline(self._timeout_secs)
+        self._native_deadline.check(lambda: "the other workers' data: one of them may be frozen")
 
     def _describe_wait(self, request: Request, transferring: bool) -> str:
         if transferring:
             return f"the other workers' data in {request.label}: a host or link may be down"
         awaited = self.transport.absent() if self._offered is not None else self.transport.peers
-        for row in self._table.get(request.key, ())[:1]:
-            awaited = [rank for rank in awaited if row[rank] is None] or awaited
+        present = self._table.ranks(request.key)
+        awaited = [rank for rank in awaited if rank not in present] or awaited
         return f"{reports.name_workers(awaited)} to join worker {self.rank} in {request.label}"
 
-    def _own_failure(self, error: BaseException) -> errors.RunError:
+    def _as_failure(self, error: BaseException) -> errors.RunError:
+        if isinstance(error, errors.RunError):
+            return error
         return errors.PeerFailedError(f"worker {self.rank} failed in a collective: {error!r}")
 
     def _give_up(self) -> None:
         """Hands the failure to every pending request, and to the peers."""
         error = self.failure
         assert error is not None
-        if not self._announced:
-            self._announced = True
-            if not isinstance(error, errors.PeerFinishedError):
-                self._announce(str(error).encode(errors="replace")[: EXIT_STATUS_BYTES - 64])
-                self.on_failure(error)
-            elif not self._finished_peers():  # The first to finish is the one to name.
-                self._announce(None)
+        if self._endings.announce(error):
+            self.on_failure(error)
         while self._unsent:
-            self._unsent.popleft().finish(error=error)
+            self._refuse_one(self._unsent.popleft(), error)
         for request in self._sent:
-            request.finish(error=error)
+            self._refuse_one(request, error)
         self._sent.clear()
-
-    def _announce(self, reason: bytes | None) -> None:
-        self.transport.announce(marshal.dumps((self._rounds, reason), _MARSHAL_VERSION))
-
-    def _read_exit_statuses(self) -> list[tuple[Any, ...]]:
-        """For each peer that has left: its rank, the rounds it completed, and why it failed."""
-        exit_statuses = sorted(self.transport.exit_statuses().items())
-        return [(rank, *marshal.loads(notice)) for rank, notice in exit_statuses]
-
-    def _finished_peers(self) -> list[int]:
-        """Those that left before the current round; one that completed it has done its part."""
-        exit_statuses = (
-            self._read_exit_statuses()
-        )  # One may be new since they were searched for failures.
-        return [
-            rank for rank, rounds, why in exit_statuses if why is None and rounds <= self._rounds
-        ]

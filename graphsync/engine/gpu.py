@@ -15,15 +15,15 @@ import numpy as np
 from graphsync.cluster import gpus
 from graphsync.engine import exchange
 from graphsync.engine.engine import Engine
-from graphsync.engine.request import Request, Terms, digest
+from graphsync.engine.request import Request, Transfer
 from graphsync.transport import cuda, libnccl, nccl
 from graphsync.transport.base import Transport
-from graphsync.util import errors
-from graphsync.util.log import Deadline, logger
+from graphsync.util import errors, threads
+from graphsync.util.deadline import Deadline
+from graphsync.util.log import logger
 from graphsync.util.tf_compat import tf
 
 _WATCH_SECS = 0.1
-_LAUNCHED = object()
 
 
 class BackendError(errors.RunError, errors.SetupError, tf.errors.UnknownError):
@@ -53,29 +53,27 @@ class GpuRequest(Request):
 
     def __init__(
         self,
+        transfer: Transfer,
         router: GpuRouter,
-        terms: Terms,
         buffers: Buffers,
-        through_nccl: Callable[[nccl.Communicator, Sequence[nccl.Buffer]], None],
-        through_host: Callable[[Sequence[np.ndarray]], Request],
+        launch: Callable[[nccl.Communicator, Sequence[nccl.Buffer]], None],
     ) -> None:
-        super().__init__()
-        self._router, self._terms, self._buffers = router, terms, buffers
-        self._through_nccl, self._through_host = through_nccl, through_host
-        self.signature = digest(terms)
+        super().__init__(transfer, buffers.results)
+        self._router, self._buffers, self._launch = router, buffers, launch
 
-    def terms(self) -> Terms:
-        return self._terms
+    def _prepare(self, values: Sequence[np.ndarray]) -> None:
+        """The host must not read them."""
 
-    def note(self, room: int) -> str | None:
+    def payload(self, room: int) -> str | None:
         return None if self._buffers.gpu is None else self._buffers.gpu.uuid
 
-    def execute(self, transport: Transport, notes: Sequence[Any]) -> Any:
-        buffers, enqueue = self._buffers, self._through_nccl
+    def execute(self, transport: Transport, payloads: Sequence[Any]) -> None:
+        buffers, enqueue = self._buffers, self._launch
         del self._buffers
-        communicator = self._router.choose(buffers.gpu, tuple(notes))
+        communicator = self._router.choose(buffers.gpu, tuple(payloads))
         if communicator is None:
-            return self._stage(transport, buffers)
+            self._stage(transport, buffers)
+            return self.finish([])
 
         def launch(_: Any) -> None:
             pairs = zip(buffers.sources, buffers.results)
@@ -85,14 +83,9 @@ class GpuRequest(Request):
             enqueue(communicator, given)
 
         communicator.submit(nccl.Launch(launch, buffers.ready, self._on_done))
-        return _LAUNCHED
-
-    def finish(self, result: Any = None, error: errors.RunError | None = None) -> None:
-        if result is not _LAUNCHED:
-            super().finish([], error)
 
     def _on_done(self, error: Exception | None) -> None:
-        self.finish(error=None if error is None else self._router.fail(error, self.label))
+        self.finish([], None if error is None else self._router.fail(error, self.label))
 
     def _stage(self, transport: Transport, buffers: Buffers) -> None:
         gpu, values = buffers.gpu, buffers.sources
@@ -102,9 +95,9 @@ class GpuRequest(Request):
                 gpu.wait_for(buffers.ready)
                 for value, source in zip(values, buffers.sources):
                     gpu.download(value, source.ctypes.data)
-        request = self._through_host(values)
-        notes = exchange.share_object(transport, request.note(0))
-        (results,) = request.execute_all(transport, [(request, notes)])
+        prepared = self.transfer.prepare(values)
+        payloads = exchange.share_object(transport, self.transfer.payload(prepared, 0))
+        results = self.transfer.execute(transport, prepared, payloads)
         for target, result in zip(buffers.results, results):
             if gpu is None:
                 target[...] = result
@@ -199,9 +192,7 @@ class GpuRouter:
                 "NCCL to connect the workers (NCCL_DEBUG=INFO shows how it tries)".__str__
             )
         self._communicators.append(communicator)
-        threading.Thread(
-            target=self._watch, args=(communicator,), name="graphsync-nccl-watch", daemon=True
-        ).start()
+        threads.start("nccl-watch", lambda: self._watch(communicator), communicator.close)
         return communicator
 
     def _watch(self, communicator: nccl.Communicator) -> None:

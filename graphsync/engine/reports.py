@@ -2,14 +2,10 @@
 
 from __future__ import annotations
 
-import functools
-from typing import Iterable, Sequence
+from typing import Any, Iterable, Sequence, Tuple
 
-import numpy as np
-
-from graphsync.engine.request import Terms
-
-UPDATES = "updates applied"
+# What the workers must agree on, as (subject, value) pairs that a person can read.
+Terms = Sequence[Tuple[str, str]]
 
 _MOST_SUBJECTS = 5
 _ADVICE = {
@@ -20,9 +16,19 @@ _ADVICE = {
         "Every worker must pass the same shape and dtype. "
         "To join tensors of different lengths, use allgather."
     ),
-    UPDATES: (
+    "failed runs": (
+        "A Session.run failed or timed out on some workers after its collectives had begun. The "
+        "others have had their results, so running it again would pair two different steps. Let "
+        "the error end the job, or have every worker call graphsync.barrier() before going on."
+    ),
+    "dataset element": (
+        "The workers' datasets have run ahead by different amounts. Take the collective out of "
+        "the dataset, and apply it to what the iterator gives."
+    ),
+    "updates applied": (
         "A worker fetched a reduced gradient without applying it, as a summary of gradients on "
-        "the chief alone does. Fetch it in the same run as the train op."
+        "the chief alone does. Fetch it in the same run as the train op. Or several threads "
+        "run the train op at once: use one."
     ),
 }
 _VARIABLE_ADVICE = "Every worker must build the same variables, and list them in the same order."
@@ -37,18 +43,14 @@ def describe(dtype_name: str, shape: Iterable[object]) -> str:
     return f"{dtype_name}[{','.join('?' if n is None else str(n) for n in shape)}]"
 
 
-@functools.lru_cache(maxsize=1024)  # A gather asks at every step, and `dtype.name` is slow.
-def _describe_array(dtype: np.dtype, shape: tuple[int | None, ...]) -> str:
-    return describe("string" if dtype.kind in "OSU" else dtype.name, shape)
-
-
-def describe_arrays(values: Sequence[np.ndarray], any_length: bool = False) -> Terms:
+def describe_arrays(layout: Sequence[tuple[Any, Any]], any_rows: bool) -> Terms:
+    """From each one's dtype and shape, which with `any_rows` lacks its first dimension."""
     return [
         (
-            "value" if len(values) == 1 else f"value {index}",
-            _describe_array(value.dtype, (None, *value.shape[1:]) if any_length else value.shape),
+            "value" if len(layout) == 1 else f"value {index}",
+            describe("string" if dtype is object else dtype.name, [None] * any_rows + list(shape)),
         )
-        for index, value in enumerate(values)
+        for index, (dtype, shape) in enumerate(layout)
     ]
 
 
@@ -100,4 +102,33 @@ def finished(ranks: Iterable[int]) -> str:
     return (
         f"{name_workers(ranks)} finished, so no further collective can complete. If the workers "
         'have uneven numbers of batches, agree on one: steps = graphsync.allreduce(batches, "min").'
+    )
+
+
+def cut_short(ranks: Iterable[int], rank: int, steps: int) -> str:
+    return (
+        f"{name_workers(ranks)} finished at step {steps}, so worker {rank} stops there too, with "
+        "work left. If that is too early, the data is uneven or a worker has none: shard it by "
+        "record and not by file."
+    )
+
+
+def keeps_trying(error: Exception) -> str:
+    return f"the script keeps catching OutOfRangeError and trying again, but {error}"
+
+
+def twice_at_once(rank: int, label: str) -> str:
+    return (
+        f"worker {rank} runs {label} twice at once, and nothing tells which run is the partner of "
+        "which. Run it from one thread. For several threads, Sessions or calls of one "
+        "tf.function, build an op for each, with a name= of its own."
+    )
+
+
+def crossed(labels: Sequence[str]) -> str:
+    return (
+        f"workers disagree on {labels[0]}: they have the same collectives in different orders\n"
+        f"{sides(labels)}\n"
+        "Without a name, or with one that repeats, an op pairs by its order. Give each a name= of "
+        'its own, as in allreduce(loss, name="loss").'
     )

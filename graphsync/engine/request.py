@@ -3,87 +3,126 @@
 from __future__ import annotations
 
 import abc
+import functools
 import hashlib
-import os
-import sys
 import threading
-from typing import Any, Hashable, NamedTuple, Sequence, Tuple
+from typing import Any, Callable, Hashable, List, NamedTuple, Sequence
 
+import numpy as np
+
+from graphsync.engine.reports import Terms, describe_arrays
 from graphsync.transport.base import Transport
+from graphsync.util import frames
 from graphsync.util.errors import RunError
-from graphsync.util.tf_compat import tf
 
-# What the workers must agree on, as (subject, value) pairs that a person can read.
-Terms = Sequence[Tuple[str, str]]
+# Gives every worker's value. All workers call it together.
+Share = Callable[[Any], List[Any]]
 
 IMMEDIATE = "immediate"  # The key of all immediate calls, which therefore pair in call order.
-
-_LIBRARIES = tuple(
-    {
-        os.path.dirname(os.path.dirname(__file__)) + os.sep,
-        os.path.dirname(sys.modules[tf.Tensor.__module__].__file__ or "").rsplit("python", 1)[0],
-    }
-)
+# A worker that waits under this key has ended its training loop, and will ask for nothing else.
+END_OF_TRAINING = "end of training"
+# A request under this key is refused if the chief has gone on to an immediate call instead.
+START_OF_TRAINING = "start of training"
 
 
-def digest(value: Any) -> bytes:
-    return hashlib.blake2b(repr(value).encode(), digest_size=8).digest()
+def digest(value: Any) -> int:
+    return int.from_bytes(hashlib.blake2b(repr(value).encode(), digest_size=8).digest(), "little")
+
+
+_digest_of_layout = functools.lru_cache(maxsize=1024)(digest)  # Steps repeat their shapes.
 
 
 class Context(NamedTuple):
     """What the workers must agree on besides the arrays: a name, or a list of variables."""
 
-    signature: bytes = b""
+    signature: int = 0
     terms: Terms = ()
 
-
-def label_call(kind: str, name: str | None = None) -> str:
-    """Names a collective by the user's line that asks for it: `allreduce "loss" (train.py:41)`."""
-    frame = sys._getframe(1)
-    while frame.f_back is not None and frame.f_code.co_filename.startswith(_LIBRARIES):
-        frame = frame.f_back
-    quoted = "" if name is None else f' "{name}"'
-    return f"{kind}{quoted} ({os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno})"
+    def plus(self, subject: str, value: Any) -> Context:
+        return Context(digest((value, self.signature)), [(subject, repr(value)), *self.terms])
 
 
-class Request(abc.ABC):
+class Transfer(abc.ABC):
+    """How one kind of collective moves arrays through the host."""
+
+    operation: str  # With the arguments that must agree, as in "broadcast from root 1".
+    rows_may_differ = False
+
+    def prepare(self, values: Sequence[np.ndarray]) -> Any:
+        """Runs before the agreement. Its result is what the next two methods get."""
+        return values
+
+    @abc.abstractmethod
+    def payload(self, prepared: Any, room: int) -> Any:
+        """What travels with the request: the data itself, if it fits in `room` bytes."""
+
+    @abc.abstractmethod
+    def execute(self, transport: Transport, prepared: Any, payloads: Sequence[Any]) -> Any:
+        """Moves the data and returns the results. All workers call it together."""
+
+
+class Request:
     """It pairs with the requests of the same `key` on the other workers, first with first."""
 
     key: Hashable = IMMEDIATE
     label = ""
     context = Context()
-    run: float | None = None  # Marks the requests of one `Session.run`.
+    step_id: float | None = None  # The same for all requests of one `Session.run`.
     timeout_secs: float | None = None  # Overrides the job's limit.
     updates: int | None = None  # For gradients: how often earlier results were applied.
-    signature: Any  # Equal on two workers if `terms` is.
+    failed_runs = 0  # How many runs have lost the result of a collective.
+    steps: int | None = None  # How often this collective has run before.
+    is_ambiguous = False  # Another thread has asked for the same at the same time.
+    is_prefetched = False  # A dataset has asked for it, and perhaps nobody will read the result.
+    # A hint may differ between partners. If it does, `examine` says whether they are partners.
+    hint: Any = None
+    examine: Callable[[Share], RunError | None]
 
     waits_inline = True  # The thread that submits it may stay with it for a moment.
-    in_a_crowd = False  # Many others are likely to share its round.
+    is_one_of_many = False  # Many others are likely to share its round.
     asked = 0.0  # When it was submitted.
     result: Any = None
     error: RunError | None = None
     done = False
 
-    def __init__(self) -> None:
+    def __init__(self, transfer: Transfer, values: Sequence[np.ndarray]) -> None:
+        self.transfer = transfer
+        first = int(transfer.rows_may_differ)
+        self._layout = tuple(
+            [(object if v.dtype.kind in "OSU" else v.dtype, v.shape[first:]) for v in values]
+        )
+        self._prepared = self._prepare(values)
         self._unchanged = threading.Lock()
         self._unchanged.acquire()
 
-    @abc.abstractmethod
+    def _prepare(self, values: Sequence[np.ndarray]) -> Any:
+        return self.transfer.prepare(values)
+
+    def signature(self) -> tuple[Any, ...]:
+        """Equal on two workers if `terms` is."""
+        arrays = _digest_of_layout((self.transfer.operation, self._layout))
+        return arrays, self.context.signature, self.failed_runs, self.updates
+
     def terms(self) -> Terms:
-        """Spells out the signature, the operation first."""
+        """Spells out the signature, from the general to the particular."""
+        return [
+            ("operation", self.transfer.operation),
+            ("failed runs", str(self.failed_runs)),
+            *self.context.terms,
+            *describe_arrays(self._layout, self.transfer.rows_may_differ),
+            ("updates applied", str(self.updates)),
+        ]
 
-    @abc.abstractmethod
-    def note(self, room: int) -> Any:
-        """What to send along with the request: its data, if that fits in `room` bytes."""
+    def is_abandoned(self) -> bool:
+        """A Session cannot close while one of its datasets waits for an element."""
+        return self.is_prefetched and frames.some_thread_is_in("session.py", ("close", "__del__"))
 
-    def execute(self, transport: Transport, notes: Sequence[Any]) -> Any:
-        """Moves the data and returns the result. All workers call it together."""
-        raise NotImplementedError
+    def payload(self, room: int) -> Any:
+        return self.transfer.payload(self._prepared, room // 32 if self.is_one_of_many else room)
 
-    @classmethod
-    def execute_all(cls, transport: Transport, group: Sequence[tuple[Any, Any]]) -> list[Any]:
-        """The results of the (request, notes) that one round has completed."""
-        return [request.execute(transport, notes) for request, notes in group]
+    def execute(self, transport: Transport, payloads: Sequence[Any]) -> None:
+        prepared, self._prepared = self._prepared, None
+        self.finish(self.transfer.execute(transport, prepared, payloads))
 
     def finish(self, result: Any = None, error: RunError | None = None) -> None:
         self.result, self.error, self.done = result, error, True
@@ -102,8 +141,3 @@ class Request(abc.ABC):
     def wait(self) -> None:
         while not self.done:
             self._unchanged.acquire()
-
-    def outcome(self) -> Any:
-        if self.error is not None:
-            raise self.error.again()
-        return self.result

@@ -44,12 +44,11 @@ class Recorder:
         self._origin = time.monotonic()
         self._events: collections.deque[Event] = collections.deque(maxlen=_MOST_EVENTS)
 
-    def record(self, requests: Sequence[Request], began: float) -> None:
-        """Requests that moved together each get an equal part of the time, in their order."""
-        part = (time.monotonic() - began) / len(requests)
-        for number, request in enumerate(requests):
-            start = began - self._origin + number * part
-            self._events.append((request.label, request.asked - self._origin, start, start + part))
+    def record(self, request: Request, began: float) -> None:
+        origin = self._origin
+        self._events.append(
+            (request.label, request.asked - origin, began - origin, time.monotonic() - origin)
+        )
 
     def events(self) -> list[Event]:
         """The engine's, and then the native path's: only within each do all workers share one order."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import importlib.util
 import sys
-from typing import Any
+from typing import Any, Iterable
 
 import graphsync as gs
 from graphsync import is_initialized, local_rank, local_size, rank, shutdown, size
@@ -42,14 +42,14 @@ _places: list[tuple[int, int]] = []  # Every worker's local rank and local size.
 
 
 def init(comm: Any = None, process_sets: Any = None) -> None:
-    """Joins the job. `comm` is an mpi4py communicator, or a list of the ranks to work with."""
+    """Joins the job. `comm` is an mpi4py communicator, or the ranks to work with."""
     refuse_process_set(process_sets)
     if not is_initialized():
         if _places:  # Horovod can start again after shutdown.
             api.forget()
-        if isinstance(comm, (list, tuple)):
-            everyone = world.start_mpi().COMM_WORLD
-            comm = everyone.Create_group(everyone.Get_group().Incl(comm)) if comm else None
+        if isinstance(comm, Iterable):
+            ranks, everyone = [int(rank) for rank in comm], world.start_mpi().COMM_WORLD
+            comm = everyone.Create_group(everyone.Get_group().Incl(ranks)) if ranks else None
         gs.init(0, comm=comm)
         if api.current().is_alone and "mpi4py" in sys.modules:
             _mpi()  # The script may have left it to us to start MPI.

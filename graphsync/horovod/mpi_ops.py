@@ -1,18 +1,15 @@
-"""The three collectives on dense tensors.
-
-Every op is given a name, so that it pairs by its place in its own graph, as in Horovod, however
-many other graphs a worker has built.
-"""
+"""The three collectives on dense tensors."""
 
 from __future__ import annotations
 
 from typing import Any, Sequence
 
 import graphsync as gs
+from graphsync.horovod import names
 from graphsync.horovod.absent import explain_absence as __getattr__  # noqa: F401
 from graphsync.horovod.absent import refuse_process_set
 from graphsync.horovod.basics import *  # noqa: F403
-from graphsync.ops.lowering.operands import with_gradient
+from graphsync.ops.lowering.gradient import with_gradient
 from graphsync.util.tf_compat import Tensor, tf
 
 Average, Sum, Min, Max = 0, 1, 3, 4
@@ -34,12 +31,12 @@ def scale(tensor: Tensor, factor: float) -> Tensor:
 
 
 def reduce_dense(
-    tensors: Sequence[Tensor], name: str | None, op: int, before: float, after: float
+    tensors: Sequence[Tensor], name: str, op: int, before: float, after: float
 ) -> list[Tensor]:
     given, how = [scale(tf.convert_to_tensor(tensor), before) for tensor in tensors], op_name(op)
     if how == "mean" and any(tensor.dtype.is_integer for tensor in given):
         how, after = "sum", after / gs.size()
-    return [scale(total, after) for total in gs.allreduce(given, how, name=name or "Horovod")]
+    return [scale(total, after) for total in gs.allreduce(given, how, name=name)]
 
 
 def _allreduce(
@@ -53,13 +50,14 @@ def _allreduce(
 ) -> Tensor:
     """Unlike `hvd.allreduce`, it sums by default."""
     refuse_process_set(process_set)
-    return reduce_dense([tensor], name, op, prescale_factor, postscale_factor)[0]
+    given = [tf.convert_to_tensor(tensor)]
+    name = names.op_name("Allreduce", name, given, ignore_name_scope)
+    return reduce_dense(given, name, op, prescale_factor, postscale_factor)[0]
 
 
-def _averaging_gradient(value: Any) -> Tensor:
+def _averaging_gradient(tensor: Tensor) -> Tensor:
     """Horovod averages the workers' gradients of these two, where graphsync sums them."""
-    tensor = tf.convert_to_tensor(value)
-    return with_gradient([tensor], lambda: [tensor], lambda _, given: [given[0] / gs.size()])[0]
+    return with_gradient([tensor], [tensor], lambda _, given: [given[0] / gs.size()])[0]
 
 
 def allgather(
@@ -69,7 +67,9 @@ def allgather(
     process_set: Any = None,
 ) -> Tensor:
     refuse_process_set(process_set)
-    return gs.allgather(_averaging_gradient(tensor), name=name or "Horovod")
+    tensor = tf.convert_to_tensor(tensor)
+    name = names.op_name("Allgather", name, [tensor], ignore_name_scope)
+    return gs.allgather(_averaging_gradient(tensor), name=name)
 
 
 def broadcast(
@@ -80,4 +80,6 @@ def broadcast(
     process_set: Any = None,
 ) -> Tensor:
     refuse_process_set(process_set)
-    return gs.broadcast(_averaging_gradient(tensor), root_rank, name=name or "Horovod")
+    tensor = tf.convert_to_tensor(tensor)
+    name = names.op_name("Broadcast", name, [tensor], ignore_name_scope)
+    return gs.broadcast(_averaging_gradient(tensor), root_rank, name=name)

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any, Callable, Sequence
 
 import graphsync as gs
-from graphsync.horovod import mpi_ops
+from graphsync.horovod import mpi_ops, names
 from graphsync.horovod.absent import refuse_process_set
+from graphsync.horovod.accumulation import accumulate
 from graphsync.horovod.compression import Compression
 from graphsync.horovod.reduce import allreduce
-from graphsync.training import backpressure
-from graphsync.training.gradients import scaled
-from graphsync.util.tf_compat import Operation, Tensor, Variable, tf
+from graphsync.ops.lowering import first_steps, provenance
+from graphsync.training.gradients import scaled, values_of
+from graphsync.util.tf_compat import Operation, Variable, tf
 
 
 class DistributedOptimizer(gs.DistributedOptimizer):
@@ -46,38 +48,59 @@ class DistributedOptimizer(gs.DistributedOptimizer):
             raise ValueError(
                 f"backward_passes_per_step must be 1 or more: {backward_passes_per_step}"
             )
-        super().__init__(optimizer)
-        self._optimizer = optimizer  # Scripts reach for it.
-        self._op, self._compression, self._predivide = op, compression, gradient_predivide_factor
-        self._sparse_as_dense = sparse_as_dense
-        self._passes, self._average_passes = backward_passes_per_step, average_aggregated_gradients
-        self._is_due: Tensor | None = None
-
-    def compute_gradients(self, *args: Any, **kwargs: Any) -> list[tuple[Any, Variable]]:
-        with backpressure.own_gradients(args, kwargs):
-            pairs = list(self._optimizer.compute_gradients(*args, **kwargs))
-            owners = [variable for _, variable in pairs]
-            gradients = [gradient for gradient, _ in pairs]
-            reduce = self._reduce if self._passes == 1 else self._accumulate
-            return list(zip(reduce(gradients, owners), owners))
-
-    def apply_gradients(self, grads_and_vars: Any, *args: Any, **kwargs: Any) -> Operation:
-        pairs = list(grads_and_vars)
-
-        def apply() -> Operation:
-            return gs.DistributedOptimizer.apply_gradients(
-                self, pairs, *args, reduced=True, **kwargs
-            )
-
-        def only_count() -> Operation:
-            step = tf.train.get_global_step()  # Horovod counts every backward pass.
-            return tf.no_op() if step is None else tf.group(step.assign_add(1))
-
-        if self._is_due is None:
-            return apply()
-        return tf.group(tf.cond(self._is_due, lambda: tf.group(apply()), only_count))
+        super().__init__(optimizer, "sum" if op == mpi_ops.Sum else "mean")
+        self.__dict__.update(
+            _optimizer=optimizer,  # Scripts reach for it.
+            _given_name=name,
+            _op=op,
+            _compression=compression,
+            _predivide=gradient_predivide_factor,
+            _sparse_as_dense=sparse_as_dense,
+            _passes=backward_passes_per_step,
+            _pass_divisor=backward_passes_per_step if average_aggregated_gradients else 1,
+            _is_due=None,
+        )
 
     def _reduce(self, gradients: Sequence[Any], owners: Sequence[Variable]) -> list[Any]:
+        name = names.op_name("DistributedOptimizer", self._given_name)
+        if self._passes == 1:
+            return self._over_workers(gradients, owners, name)
+
+        def reduce(totals: Sequence[Any], chosen: Sequence[Variable]) -> list[Any]:
+            return [scaled(g, self._pass_divisor) for g in self._over_workers(totals, chosen, name)]
+
+        results, self._is_due = accumulate(gradients, owners, self._passes, reduce)
+        return results
+
+    def _apply(self, apply: Any, grads_and_vars: Any, *args: Any, **kwargs: Any) -> Operation:
+        pairs = list(grads_and_vars)
+        present = [
+            (values_of(gradient), owner) for gradient, owner in pairs if gradient is not None
+        ]
+        sources, reductions = provenance.trace([values for values, _ in present])
+        for source, (_, owner) in zip(sources, present):
+            if source.backprop and self._group.size > 1:
+                fix = "As in Horovod, only the optimizer's compute_gradients averages: use that."
+                first_steps.warn_of_own_gradient(self._group, owner, fix)
+        update = functools.partial(
+            super()._apply, apply, pairs, *args, **{**kwargs, "reduced": True}
+        )
+        if self._is_due is None:
+            return update()
+        step = args[0] if args else kwargs.get("global_step")
+
+        def only_count() -> Operation:  # Horovod counts every backward pass.
+            return tf.no_op() if step is None else tf.group(step.assign_add(1))
+
+        # Each call of compute_gradients keeps a count of its own.
+        is_due = next((r.is_due for r in reductions if r.is_due is not None), self._is_due)
+        return tf.group(tf.cond(is_due, lambda: tf.group(update()), only_count))
+
+    def _over_workers(
+        self, gradients: Sequence[Any], owners: Sequence[Variable], name: str
+    ) -> list[Any]:
+        if not self._is_innermost:
+            return list(gradients)
         if self._sparse_as_dense:
             gradients = _each(tf.convert_to_tensor, gradients)
         gradients = [scaled(gradient, self._predivide) for gradient in gradients]
@@ -87,49 +110,18 @@ class DistributedOptimizer(gs.DistributedOptimizer):
                 zip(gradients, owners),
                 mpi_ops.op_name(self._op),
                 compression=known[self._compression],
-                name="Horovod",
+                name=name,
             )
             reduced = [gradient for gradient, _ in pairs]
         else:
             reduced = _each(
-                lambda g: allreduce(g, compression=self._compression, op=self._op), gradients
+                lambda g: allreduce(
+                    g, compression=self._compression, op=self._op, name=name, ignore_name_scope=True
+                ),
+                gradients,
             )
         return [scaled(gradient, 1 / self._predivide) for gradient in reduced]
-
-    def _accumulate(self, gradients: Sequence[Any], owners: Sequence[Variable]) -> list[Any]:
-        """Adds the gradients up, and on every n-th pass reduces the totals and clears them."""
-        present = [index for index, gradient in enumerate(gradients) if gradient is not None]
-        with tf.init_scope(), tf.name_scope("aggregation"):
-            passes = _local_zeros([], tf.int32)
-            stores = [_local_zeros(owners[i].shape, owners[i].dtype.base_dtype) for i in present]
-        totals = [
-            store.assign_add(tf.convert_to_tensor(gradients[i])) + 0
-            for store, i in zip(stores, present)
-        ]
-        with tf.control_dependencies(totals):
-            self._is_due = tf.equal(passes.assign_add(1) % self._passes, 0)
-
-        def reduce_and_clear() -> list[Tensor]:
-            reduced = self._reduce(totals, [owners[index] for index in present])
-            with tf.control_dependencies(reduced):
-                cleared = [store.assign(tf.zeros(store.shape, store.dtype)) for store in stores]
-            with tf.control_dependencies(cleared):
-                return [
-                    tf.identity(total) / (self._passes if self._average_passes else 1)
-                    for total in reduced
-                ]
-
-        so_far = [tf.convert_to_tensor(gradients[index]) for index in present]
-        results = dict(
-            zip(present, tf.cond(self._is_due, reduce_and_clear, lambda: so_far, strict=True))
-        )
-        return [results.get(index) for index in range(len(gradients))]
 
 
 def _each(function: Callable[[Any], Any], gradients: Sequence[Any]) -> list[Any]:
     return [None if gradient is None else function(gradient) for gradient in gradients]
-
-
-def _local_zeros(shape: Any, dtype: tf.DType) -> Variable:
-    keys = [tf.GraphKeys.LOCAL_VARIABLES]
-    return tf.Variable(tf.zeros(shape, dtype), trainable=False, collections=keys, use_resource=True)

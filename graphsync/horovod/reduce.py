@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any, Sequence
 
 import graphsync as gs
-from graphsync.horovod import mpi_ops
+from graphsync.horovod import mpi_ops, names
 from graphsync.horovod.absent import refuse_process_set
 from graphsync.horovod.compression import Compression
 from graphsync.util.tf_compat import tf
@@ -49,13 +49,14 @@ def grouped_allreduce(
         raise ValueError("op supersedes average: pass only one of them")
     if op is None:
         op = mpi_ops.Average if average or average is None else mpi_ops.Sum
-    results = list(tensors)
+    results = [t if isinstance(t, tf.IndexedSlices) else tf.convert_to_tensor(t) for t in tensors]
+    name = names.op_name("Allreduce", name, results, ignore_name_scope)
     dense = {}
     for index, tensor in enumerate(results):
         if isinstance(tensor, tf.IndexedSlices):
             results[index] = _gather_rows(tensor, op, prescale_factor * postscale_factor, name)
         else:
-            dense[index] = compression.compress(tf.convert_to_tensor(tensor))
+            dense[index] = compression.compress(tensor)
     if dense:
         sent = [tensor for tensor, _ in dense.values()]
         totals = mpi_ops.reduce_dense(sent, name, op, prescale_factor, postscale_factor)
@@ -64,9 +65,9 @@ def grouped_allreduce(
     return results
 
 
-def _gather_rows(slices: tf.IndexedSlices, op: int, factor: float, name: str | None) -> Any:
+def _gather_rows(slices: tf.IndexedSlices, op: int, factor: float, name: str) -> Any:
     if op not in (mpi_ops.Average, mpi_ops.Sum):
         raise NotImplementedError("Min and Max need a dense tensor: use tf.convert_to_tensor")
-    values, indices = gs.allgather([slices.values, slices.indices], name=name or "Horovod")
+    values, indices = gs.allgather([slices.values, slices.indices], name=name)
     factor /= gs.size() if op == mpi_ops.Average else 1
     return tf.IndexedSlices(mpi_ops.scale(values, factor), indices, slices.dense_shape)

@@ -4,8 +4,13 @@ from __future__ import annotations
 
 from typing import Any, Iterable
 
+import cloudpickle
+
 import graphsync as gs
+from graphsync.horovod import names
 from graphsync.horovod.absent import refuse_process_set
+from graphsync.runtime import api
+from graphsync.session.hooks import chief_trains
 from graphsync.util.tf_compat import Operation, Variable, tf
 
 
@@ -13,11 +18,11 @@ def broadcast_variables(
     variables: Iterable[Variable], root_rank: int, process_set: Any = None, inplace: bool = False
 ) -> Operation:
     refuse_process_set(process_set)
-    return gs.broadcast_variables(variables, root_rank, name="Horovod")
+    return gs.broadcast_variables(variables, root_rank, name=names.op_name("Broadcast", None))
 
 
 def broadcast_global_variables(root_rank: int) -> Operation:
-    return gs.broadcast_variables(None, root_rank, name="Horovod")
+    return gs.broadcast_variables(None, root_rank, name=names.op_name("Broadcast", None))
 
 
 class BroadcastGlobalVariablesHook(tf.train.SessionRunHook):
@@ -30,7 +35,8 @@ class BroadcastGlobalVariablesHook(tf.train.SessionRunHook):
             self.bcast_op = broadcast_global_variables(self.root_rank)
 
     def after_create_session(self, session: Any, coord: Any) -> None:
-        session.run(self.bcast_op)
+        if chief_trains(api.current().group, coord):
+            session.run(self.bcast_op)
 
 
 def broadcast_object(
@@ -41,11 +47,13 @@ def broadcast_object(
     process_set: Any = None,
 ) -> Any:
     refuse_process_set(process_set)
-    return gs.broadcast_object(obj, root_rank)
+    is_root = gs.rank() == root_rank
+    data = gs.broadcast_object(is_root and cloudpickle.dumps(obj), root_rank)
+    return obj if is_root else cloudpickle.loads(data)
 
 
 def allgather_object(
     obj: Any, session: Any = None, name: str | None = None, process_set: Any = None
 ) -> list[Any]:
     refuse_process_set(process_set)
-    return gs.allgather_object(obj)
+    return list(map(cloudpickle.loads, gs.allgather_object(cloudpickle.dumps(obj))))

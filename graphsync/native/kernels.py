@@ -1,4 +1,4 @@
-"""Registers the kernels of c/ops.c with the TensorFlow that is running, and tests them.
+"""Registers the kernels of c/kernels.c with the TensorFlow that is running, and tests them.
 
 They are further kernels of the stock PyFunc op, which a node chooses by a label. Placing such a
 node fails where graphsync is missing, so each stands in a function of its own: a Session inlines
@@ -18,12 +18,13 @@ from graphsync.native import loader, path
 from graphsync.util import arrays, tf_compat
 from graphsync.util.tf_compat import Tensor, tf
 
-# In the order of the table in c/ops.c.
+# In the order of the table in c/graphsync.h.
 _API = """AllocateTensor DeleteStatus DeleteTensor Dim GetInput NewStatus NumDims NumInputs
     OpKernelContext_Failure SetOutput SetStatus TensorByteSize TensorData TensorMaybeMove
     TensorType""".split()
-_OPS = ("post", "attend", "collect", "count")
+_OPS = ("step_id", "post", "wait", "collect", "count")
 _TRIAL_SECS = 120
+DTYPES = {code: tf.as_dtype(name).as_numpy_dtype for name, code in loader.TYPE_CODES.items()}
 
 
 def call(
@@ -103,7 +104,7 @@ def _register(library: Any) -> None:
 
 
 def trial() -> None:
-    """Takes tensors through the ops, and negates them on the fallback. Raises if that goes wrong."""
+    """Takes tensors through the ops, and negates them in the fallback. Raises if that goes wrong."""
     library = loader.find()[0]
     _register(library)
     memory = arrays.aligned_bytes(path.memory_bytes(library, 2))
@@ -111,20 +112,22 @@ def trial() -> None:
     alone, updates = path.NativePath(library, memory, 0, 2, 0, False), ctypes.c_int64()
 
     def negate(handle: Any, is_late: Any) -> Any:
-        fallback = path.Fallback(int(handle))
+        fallback = path.Fallback(int(handle), DTYPES)
         for value in fallback.values:
             value *= -1
         fallback.end(bool(is_late))
         return handle
 
     with tf.Graph().as_default() as graph, tf.device("/device:CPU:0"):
-        site = tf.constant(alone.open_record(graph, "", (updates, b""), b"", updates, 1), tf.int64)
+        record = path.OpRecord(ctypes.pointer(path.GraphRecord()), updates=ctypes.pointer(updates))
+        op = tf.constant(alone.open_record(graph, record, "", 1), tf.int64)
+        (step_id,) = call("step_id", [op], [tf.float64])
         kept = tf.placeholder(tf.float32) + 1
-        (handle,) = call("post", [site, tf.timestamp(), kept, kept * 2], [tf.int64])
-        handle = tf.py_func(negate, [handle, *call("attend", [handle], [tf.bool])], tf.int64)
+        (handle,) = call("post", [op, step_id, kept, kept * 2], [tf.int64])
+        handle = tf.py_func(negate, [handle, *call("wait", [handle], [tf.bool])], tf.int64)
         fetches = [kept, *call("collect", [handle], [tf.float32] * 2)]
         with tf.Session(config=tf.ConfigProto(device_count={"GPU": 0})) as sess:
             results = [value.tolist() for value in sess.run(fetches, {kept.op.inputs[0]: [[0, 1]]})]
-            sess.run(call("count", [site], [tf.int64]))
+            sess.run(call("count", [op], [tf.int64]))
     if results != [[[1, 2]], [[-1, -2]], [[-2, -4]]] or updates.value != 1:
         raise RuntimeError(f"the ops gave {results}, and counted {updates.value}")

@@ -13,15 +13,13 @@ from typing import Any, Callable, Sequence
 import numpy as np
 
 from graphsync.util import arrays
-from graphsync.util.tf_compat import tf
+from graphsync.util.checks import is_switched_off
 
 SWITCH = "GRAPHSYNC_KERNEL"
 LIBRARY = os.path.join(os.path.dirname(__file__), "libgraphsync.so")
 
-_INTERFACE_VERSION = 2
-FLOATS = (tf.float16, tf.bfloat16, tf.float32, tf.float64)
-DTYPES = {dtype.as_datatype_enum: np.dtype(dtype.as_numpy_dtype) for dtype in FLOATS}
-_TYPE_CODES = {dtype.name: dtype.as_datatype_enum for dtype in FLOATS}
+_INTERFACE_VERSION = 3
+TYPE_CODES = {"float32": 1, "float64": 2, "bfloat16": 14, "float16": 19}  # As TensorFlow's.
 _GiveUp = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_int)
 _SIZES = "area_bytes slot_bytes progress_offset share_bytes rank size spin_nanoseconds side"
 
@@ -75,7 +73,7 @@ def group(
 
 @functools.lru_cache(maxsize=None)
 def type_code(dtype: np.dtype) -> int | None:
-    return _TYPE_CODES.get(dtype.name)
+    return TYPE_CODES.get(dtype.name)
 
 
 def _address(array: Any) -> int:
@@ -111,7 +109,7 @@ class Kernel:
 
 def find() -> tuple[Any, str]:
     """The library, or None; and why."""
-    if os.environ.get(SWITCH, "").strip().lower() in ("0", "off", "no", "false"):
+    if is_switched_off(SWITCH):
         return None, f"{SWITCH} turns it off"
     return load(LIBRARY)
 

@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
+import functools
+import operator
 import pickle
-from typing import Any, Callable, Sequence
+from typing import Any, Sequence
 
 import numpy as np
 
-from graphsync.engine.exchange import Exchange, Gather
-from graphsync.engine.request import Request
-from graphsync.ops.allreduce import allreduce
-from graphsync.ops.lowering import gpu, py_func
-from graphsync.ops.lowering.operands import Operands, with_gradient
+from graphsync.engine import exchange
+from graphsync.ops.allreduce import Allreduce
+from graphsync.ops.lowering import lower
+from graphsync.ops.lowering.collective import Collective
+from graphsync.ops.lowering.operands import Operands
 from graphsync.runtime import api
-from graphsync.transport.nccl import Communicator
-from graphsync.util import tf_compat
+from graphsync.runtime.group import Group
+from graphsync.transport import nccl
+from graphsync.transport.base import NOTHING, Transport
+from graphsync.util import arrays, tf_compat
 from graphsync.util.tf_compat import Tensor, tf
 
 
@@ -23,71 +27,104 @@ def allgather(value: Any, *, name: str | None = None) -> Any:
 
     First dimensions may differ, and a scalar counts as one row. `value` and `name` are as for
     `allreduce`, with any dtype.
+
+    Example:
+        ranks = gs.allgather(tf.constant([gs.rank()]))
+        with gs.Session() as sess:
+            assert list(sess.run(ranks)) == list(range(gs.size()))
     """
-    operands = Operands(value, "allgather")
-    values = operands.values
-    if not operands.are_tensors:
-        return operands.like_given(py_func.call_now(_request(values), "allgather", name))
-    results = gather_tensors("allgather", name, values)
-
-    def backward(which: Sequence[int], gradients: Sequence[Tensor]) -> list[Tensor]:
-        totals = allreduce(list(gradients), "sum", name=name and name + "/gradient")
-        rows = _count_rows("allgather", name and name + "/gradient", values)
-        ends = tf.cumsum(rows)[api.rank()]
-        starts = ends - rows[api.rank()]
-        return [
-            tf.reshape(total[starts[index] : ends[index]], tf.shape(values[index]))
-            for index, total in zip(which, totals)
-        ]
-
-    return operands.like_given(with_gradient(values, lambda: results, backward))
-
-
-def gather_tensors(
-    kind: str,
-    name: str | None,
-    tensors: Sequence[Tensor],
-    annotate: Callable[[Request], Request] = lambda request: request,
-) -> list[Tensor]:
-    def on_gpu(given: Sequence[Tensor]) -> list[Tensor]:
-        rows = _count_rows(kind, name, given)  # The results must be allocated before the launch.
-        return gpu.collective(
-            kind, name, "allgather", given, Communicator.allgather, _request, annotate, rows
-        )
-
-    def on_host(given: Sequence[Tensor]) -> list[Tensor]:
-        dtypes = [tensor.dtype.base_dtype for tensor in given]
-        return py_func.collective(kind, name, given, dtypes, lambda v: annotate(_request(v)))
-
-    results = gpu.divide(tensors, on_gpu, on_host)
-    for result, tensor in zip(results, tensors):
-        if tensor.shape.ndims is not None:
-            result.set_shape([None, *tensor.shape.as_list()[1:]])
-    return results
-
-
-def _count_rows(kind: str, name: str | None, tensors: Sequence[Tensor]) -> Tensor:
-    """A table of how many rows each worker has in each tensor."""
-    with tf_compat.placed_on(api.current().device):
-        shapes = [tf.shape(tensor) for tensor in tensors]
-
-    def make(given: Sequence[np.ndarray]) -> Request:
-        return _request([np.array([[shape[0] if shape.size else 1 for shape in given]], np.int64)])
-
-    (rows,) = py_func.collective(kind, name, shapes, [tf.int64], make)
-    rows.set_shape([api.size(), len(tensors)])
-    return rows
-
-
-def _request(values: Sequence[np.ndarray]) -> Gather:
-    return Gather(values, api.current().engine.transport.fuse_bytes)
+    return lower.call(Allgather(api.current().group, name), Operands(value, "allgather"))
 
 
 def allgather_object(obj: Any) -> list[Any]:
-    """Every worker's picklable `obj`, in rank order."""
-    request = Exchange([("operation", "allgather_object")], pickled(obj))
-    return [pickle.loads(data.data) for data in py_func.call_now(request, "allgather_object")]
+    """Every worker's picklable `obj`, in rank order.
+
+    Example:
+        reports = gs.allgather_object({"rank": gs.rank()})
+        assert reports[0] == {"rank": 0}
+    """
+    return gather_objects(api.current().group, obj)
 
 
-def pickled(obj: Any) -> np.ndarray:
-    return np.frombuffer(pickle.dumps(obj, 4), np.uint8)
+class Allgather(exchange.Exchange, Collective):
+    kind, operation, rows_may_differ, has_nccl = "allgather", "allgather", True, True
+
+    # Through the host. Small arrays travel together, and the others go straight to their places.
+
+    def prepare(self, values: Sequence[np.ndarray]) -> Any:
+        return super().prepare([np.atleast_1d(value) for value in values])
+
+    def outgoing(self, values: Sequence[np.ndarray]) -> np.ndarray:
+        return exchange.pack(values, self.group.engine.transport.fuse_bytes)
+
+    def incoming(
+        self, transport: Transport, values: Sequence[np.ndarray], received: list[np.ndarray]
+    ) -> list[Any]:
+        given = [exchange.unpack(packed, values) for packed in received]
+        return [_join(transport, mine, parts) for mine, parts in zip(values, zip(*given))]
+
+    def result_shape(self, shape: tf.TensorShape) -> tf.TensorShape:
+        return shape if shape.ndims is None else tf.TensorShape([None, *shape.as_list()[1:]])
+
+    # On GPUs, where the results must be allocated before the launch.
+
+    def for_gpu(self, tensors: Sequence[Tensor]) -> tuple[Collective, Sequence[Tensor], Tensor]:
+        return self, tensors, self._count_rows(tensors, self.name)
+
+    def launch(self, comm: nccl.Communicator, buffers: Sequence[nccl.Buffer], sizes: Any) -> None:
+        comm.allgather(buffers, sizes)
+
+    # The gradient.
+
+    def gradient(self, inputs: Sequence[Tensor], given: Sequence[Tensor]) -> list[Tensor]:
+        totals = lower.differentiable(Allreduce(self.group, "sum", self.gradient_name), given)
+        rows, rank = self._count_rows(inputs, self.gradient_name), self.group.rank
+        with tf_compat.placed_on(self.group.cpu_device):
+            starts, ends = tf.cumsum(rows, exclusive=True)[rank], tf.cumsum(rows)[rank]
+        return [
+            tf.reshape(total[starts[index] : ends[index]], tf.shape(inputs[index]))
+            for index, total in enumerate(totals)
+        ]
+
+    def _count_rows(self, tensors: Sequence[Tensor], name: str | None) -> Tensor:
+        """A table of how many rows each worker has in each tensor."""
+        with tf_compat.placed_on(self.group.device):
+            shapes = [tf.shape(tensor) for tensor in tensors]
+        with tf_compat.placed_on(self.group.cpu_device):
+            mine = tf.stack([tf.reduce_prod(shape[:1]) for shape in shapes])[None]
+        return lower.lower(Allgather(self.group, name, self.kind), [mine])[0]
+
+
+class AllgatherObject(exchange.Exchange, Collective):
+    kind = "allgather_object"
+
+    def __init__(self, group: Group, obj: Any, kind: str | None = None) -> None:
+        super().__init__(group, None, kind)
+        self.operation, self._data = self.kind, exchange.pickled(obj)
+
+    def outgoing(self, values: Sequence[np.ndarray]) -> np.ndarray:
+        return self._data
+
+
+def gather_objects(group: Group, obj: Any, kind: str | None = None, **options: Any) -> list[Any]:
+    received = lower.now(AllgatherObject(group, obj, kind), **options)
+    return [pickle.loads(data.data) for data in received]
+
+
+def _join(transport: Transport, mine: np.ndarray, parts: Sequence[Any]) -> np.ndarray:
+    """Joins the workers' parts of one array, and fetches those of which only the length has come."""
+    if not any(isinstance(part, int) for part in parts):
+        return np.concatenate(parts)
+    lengths = [part if isinstance(part, int) else len(part) for part in parts]
+    row_bytes = functools.reduce(operator.mul, mine.shape[1:], mine.itemsize)
+    joined = arrays.aligned_bytes(sum(lengths) * row_bytes)
+    buffers, start = [], 0
+    for rank, (part, length) in enumerate(zip(parts, lengths)):
+        place = joined[start : start + length * row_bytes]
+        start += place.size
+        is_missing = isinstance(part, int)
+        if rank == transport.rank or not is_missing:
+            place[:] = arrays.as_bytes(mine if is_missing else part)
+        buffers.append(place if is_missing else NOTHING)
+    transport.share(buffers)
+    return joined.view(mine.dtype).reshape(sum(lengths), *mine.shape[1:])

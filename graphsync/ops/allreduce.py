@@ -2,21 +2,21 @@
 
 from __future__ import annotations
 
-from typing import Any, Collection, Sequence
+import sys
+from typing import Any, Sequence
 
 import numpy as np
 
-from graphsync.engine.reduce import Reduce, ReducePlan
-from graphsync.engine.request import Request
-from graphsync.ops import variables
-from graphsync.ops.lowering import gpu, native, provenance, py_func
-from graphsync.ops.lowering.operands import Operands, with_gradient
+from graphsync.ops.lowering import gpu, lower, provenance
+from graphsync.ops.lowering.collective import Collective
+from graphsync.ops.lowering.operands import Operands
 from graphsync.runtime import api
-from graphsync.runtime.options import check_choice
-from graphsync.util import arrays, tf_compat
+from graphsync.runtime.group import Group
+from graphsync.transport import nccl
+from graphsync.transport.base import Pair, Transport
+from graphsync.util import arrays, frames, fusion, tf_compat
+from graphsync.util.checks import check_choice
 from graphsync.util.tf_compat import Tensor, tf
-
-_OWN_BYTES = 1 << 16
 
 
 def allreduce(value: Any, op: str = "mean", *, name: str | None = None) -> Any:
@@ -27,50 +27,24 @@ def allreduce(value: Any, op: str = "mean", *, name: str | None = None) -> Any:
             or an eager tensor, which is reduced at once; or a list of those, sent together.
         op: "mean", "sum", "min" or "max". The first two are differentiable.
         name: Pairs an op with the other workers' op of that name, whatever the order of building.
+
+    Example:
+        steps = gs.allreduce(100 + gs.rank(), "min")
+        total = gs.allreduce(tf.constant(1.0), "sum", name="total")
+        with gs.Session() as sess:
+            assert (steps, sess.run(total)) == (100, gs.size())
     """
     check_choice("op", op, ("mean", "sum", "min", "max"))
-    operands = Operands(value, "allreduce")
-    values = operands.values
-    for item in values:
-        check_dtype(item.dtype, op)
-    if not operands.are_tensors:
-        return operands.like_given(py_func.call_now(request_maker(op)(values), "allreduce", name))
-
-    def forward() -> list[Tensor]:
-        return reduce_tensors("allreduce", name, values, op)
-
-    def backward(_: Sequence[int], gradients: Sequence[Tensor]) -> list[Tensor]:
-        return allreduce(list(gradients), op, name=name and name + "/gradient")
-
-    results = with_gradient(values, forward, backward) if op in ("mean", "sum") else forward()
-    provenance.mark(results, provenance.ALLREDUCE)
-    return operands.like_given(results)
-
-
-def _is_worth_owning(tensor: Tensor) -> bool:
-    return (
-        tf_compat.PY_FUNC_SHARES_INPUTS
-        and api.current().reduces_in_place
-        and not tf.executing_eagerly()
-        and tf_compat.is_at_top_level()
-        and tensor.dtype.is_floating
-        and variables.size_of(tensor) >= _OWN_BYTES
-    )
-
-
-def _owned(tensor: Tensor) -> Tensor:
-    """The same values, in memory that nothing else uses, and so that we may overwrite.
-
-    Snapshot takes over its input's buffer if it holds the only reference, and copies otherwise.
-    Grappler must neither turn its result into a constant nor merge it with a twin, so the input
-    passes a switch on a random number. (A reshape to a random shape is seen through.)
-    """
-    with tf_compat.placed_on(api.current().cpu_device), tf.name_scope("graphsync_own"):
-        always = (
-            tf.raw_ops.RandomUniform(shape=tf.constant([], tf.int32), dtype=tf.float32, seed=1) < 2
+    operands, group = Operands(value, "allreduce"), api.current().group
+    for dtype in {item.dtype for item in operands.values}:
+        check_dtype(dtype, op)
+    if op == "sum" and operands.are_tensors and provenance.is_reduced_gradient(operands.values):
+        group.warn_once(
+            "second sum",
+            f"{frames.label_call('allreduce', name)} sums a gradient that has been reduced already, "
+            "and so multiplies it by the number of workers. Leave that call out.",
         )
-        _, passed = tf.raw_ops.Switch(data=tf.stop_gradient(tensor), pred=always)
-        return tf.raw_ops.Snapshot(input=passed)
+    return lower.call(Allreduce(group, op, name), operands)
 
 
 def check_dtype(dtype: Any, op: str) -> None:
@@ -91,78 +65,111 @@ def check_dtype(dtype: Any, op: str) -> None:
         raise TypeError(f"complex numbers have no order, so they have no {op}")
 
 
-def request_maker(op: str, ours: Collection[int] = ()) -> py_func.MakeRequest:
-    """Makes the requests of one op, and keeps their plan while the shapes stay the same."""
-    job = api.current()
-    last: ReducePlan | None = None
+class Allreduce(Collective):
+    kind, has_nccl = "allreduce", True
 
-    def make(values: Sequence[np.ndarray]) -> Request:
-        nonlocal last
-        plan = last
-        if plan is None or plan.shapes != [value.shape for value in values]:
-            plan = last = ReducePlan(values, op, job.engine.transport.fuse_bytes, ours)
-        return Reduce(plan, values)
+    def __init__(
+        self, group: Group, op: str, name: str | None = None, kind: str | None = None
+    ) -> None:
+        super().__init__(group, name, kind)
+        self.op, self.operation = op, f"allreduce {op}"
+        self.native_divisor = {"sum": 1, "mean": group.size}.get(op)
+        self._plan: _Plan | None = None
 
-    return make
+    # Through the host.
+
+    def prepare(self, values: Sequence[np.ndarray]) -> Any:
+        layout, plan = [(value.dtype, value.shape) for value in values], self._plan
+        if plan is None or plan.layout != layout:
+            plan = self._plan = _Plan(values, layout, self.group.engine.transport.fuse_bytes)
+        return plan, values
+
+    def payload(self, prepared: Any, room: int) -> list[bytes] | None:
+        plan, values = prepared
+        fits = plan.nbytes <= room
+        return [_flat(values, members).tobytes() for members, _ in plan.parts] if fits else None
+
+    def execute(self, transport: Transport, prepared: Any, payloads: Sequence[Any]) -> Any:
+        plan, values = prepared
+        op, divisor = ("sum", transport.size) if self.op == "mean" else (self.op, 1)
+        # The native path lends its own buffers, and shared memory can sum them where they are.
+        memory = None if self.on_native_path else plan.memory()
+        results, is_inline = list(values), None not in payloads
+        pairs: list[Pair] = []
+        for number, (members, span) in enumerate(plan.parts):
+            dtype = values[members[0]].dtype
+            out = _flat(values, members) if memory is None else memory[span].view(dtype)
+            if not is_inline:
+                pairs.append((out if memory is None else _flat(values, members), out))
+            elif out.size:
+                arrays.combine(
+                    [np.frombuffer(p[number], out.dtype) for p in payloads], op, divisor, out
+                )
+            start = 0
+            for index in members:
+                stop = start + values[index].size
+                results[index] = out[start:stop].reshape(values[index].shape)
+                start = stop
+        if pairs:
+            transport.allreduce_many(pairs, op, divisor)
+        return results
+
+    # On GPUs.
+
+    def for_gpu(self, tensors: Sequence[Tensor]) -> tuple[Collective, Sequence[Tensor], Tensor]:
+        if self.op != "mean" or gpu.has_mean(self.group):
+            return self, tensors, None
+        total = Allreduce(self.group, "sum", self.name, self.kind)
+        total.operation, total.context, total.reduction = (
+            self.operation,
+            self.context,
+            self.reduction,
+        )
+        with tf_compat.placed_on(gpu.device_of(self.group, tensors)):
+            return total, [tensor / self.group.size for tensor in tensors], None
+
+    def launch(self, comm: nccl.Communicator, buffers: Sequence[nccl.Buffer], sizes: Any) -> None:
+        comm.allreduce(buffers, self.op)
+
+    # The gradient.
+
+    @property
+    def is_differentiable(self) -> bool:
+        return self.native_divisor is not None
+
+    def gradient(self, inputs: Sequence[Tensor], given: Sequence[Tensor]) -> list[Tensor]:
+        return lower.differentiable(Allreduce(self.group, self.op, self.gradient_name), given)
 
 
-def reduce_tensors(
-    kind: str,
-    name: str | None,
-    tensors: Sequence[Tensor],
-    op: str,
-    reduction: provenance.Reduction | None = None,
-    on_built: py_func.OnBuilt | None = None,
-) -> list[Tensor]:
-    if api.current().size == 1:
-        py_func.check_name(name)
-        return [tf.stop_gradient(tensor) for tensor in tensors]
-    results = gpu.divide(
-        tensors,
-        lambda given: _reduce_on_gpu(kind, name, given, op, reduction),
-        lambda given: _reduce_on_host(kind, name, given, op, reduction, on_built),
-    )
-    for result, tensor in zip(results, tensors):
-        result.set_shape(tensor.shape)
-    return results
+class _Plan:
+    """What can be worked out once for arrays of given shapes and dtypes, and used at each step."""
+
+    def __init__(self, values: Sequence[np.ndarray], layout: Any, fuse_bytes: int) -> None:
+        self.layout, self.nbytes = layout, sum(value.nbytes for value in values)
+        self.parts: list[tuple[list[int], slice]] = []  # Each has a span of the results' memory.
+        self._memory_bytes = 0
+        for members in fusion.groups([(value.dtype, value.nbytes) for value in values], fuse_bytes):
+            start = self._memory_bytes
+            stop = start + sum(values[index].nbytes for index in members)
+            self.parts.append((members, slice(start, stop)))
+            self._memory_bytes = arrays.round_up(stop)
+        self._spare: np.ndarray | None = None
+
+    def memory(self) -> np.ndarray:
+        """For the results. Fresh pages cost more than the reduction, so it is reused.
+
+        TensorFlow may keep a py_func's output, as a variable's value for one. Every view holds a
+        reference to the memory's owner, so the count of those shows whether anything has.
+        """
+        if self._spare is None or sys.getrefcount(self._spare.base) > self._idle_count:
+            self._spare = arrays.aligned_bytes(self._memory_bytes)
+            self._idle_count: int = sys.getrefcount(self._spare.base)
+        return self._spare
 
 
-def _reduce_on_gpu(
-    kind: str,
-    name: str | None,
-    tensors: Sequence[Tensor],
-    op: str,
-    reduction: provenance.Reduction | None,
-) -> list[Tensor]:
-    operation = f"allreduce {op}"
-    if op == "mean" and not gpu.has_mean():
-        with tf_compat.placed_on(gpu.device_of(tensors)):
-            tensors, op = [tensor / api.current().size for tensor in tensors], "sum"
-    return gpu.collective(
-        *(kind, name, operation, tensors),
-        lambda communicator, buffers: communicator.allreduce(buffers, op),
-        request_maker(op),
-        (lambda request: request) if reduction is None else reduction.annotate,
-    )
-
-
-def _reduce_on_host(
-    kind: str,
-    name: str | None,
-    tensors: Sequence[Tensor],
-    op: str,
-    reduction: provenance.Reduction | None,
-    on_built: py_func.OnBuilt | None,
-) -> list[Tensor]:
-    is_native = native.takes(tensors, op)
-    ours = {i for i, tensor in enumerate(tensors) if is_native or _is_worth_owning(tensor)}
-    make = request_maker(op, ours)
-
-    def make_request(values: Sequence[np.ndarray]) -> Request:
-        return make(values) if reduction is None else reduction.annotate(make(values))
-
-    if is_native:
-        return native.reduce(kind, name, tensors, op, make_request, reduction, on_built)
-    inputs = [_owned(tensor) if i in ours else tensor for i, tensor in enumerate(tensors)]
-    dtypes = [tensor.dtype.base_dtype for tensor in tensors]
-    return py_func.collective(kind, name, inputs, dtypes, make_request, on_built)
+def _flat(values: Sequence[np.ndarray], members: Sequence[int]) -> np.ndarray:
+    if len(members) == 1:
+        flat = values[members[0]].ravel()
+        return flat if flat.flags.aligned else flat.copy()
+    joined = np.concatenate([arrays.as_bytes(values[index]) for index in members])
+    return joined.view(values[members[0]].dtype)

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from graphsync.engine.exchange import Exchange
-from graphsync.ops.allreduce import reduce_tensors
-from graphsync.ops.lowering import native, py_func
+from graphsync.ops.allreduce import Allreduce
+from graphsync.ops.lowering import lower, native
+from graphsync.ops.lowering.collective import Collective
 from graphsync.runtime import api
-from graphsync.runtime.options import check_seconds
+from graphsync.runtime.group import Group
 from graphsync.util import tf_compat
+from graphsync.util.checks import check_seconds
 from graphsync.util.tf_compat import Operation, tf
-
-_TERMS = [("operation", "barrier")]
 
 
 def barrier(name: str | None = None, *, timeout_secs: float | None = None) -> None:
@@ -19,16 +19,23 @@ def barrier(name: str | None = None, *, timeout_secs: float | None = None) -> No
     Args:
         name: Appears in messages, and must be the same on all workers.
         timeout_secs: Replaces the job's limit. Running out of time fails the job.
+
+    Example:
+        if gs.is_chief():
+            print("preparing the data")
+        gs.barrier("data ready", timeout_secs=600)
     """
     check_seconds("timeout_secs", timeout_secs)
-    request = Exchange(_TERMS)
-    request.timeout_secs = timeout_secs
-    py_func.call_now(request, "barrier", name)
+    lower.now(Barrier(api.current().group, name), timeout_secs=timeout_secs)
 
 
-def barrier_op(kind: str) -> Operation:
+class Barrier(Exchange, Collective):
+    kind = operation = "barrier"
+
+
+def barrier_op(group: Group, kind: str) -> Operation:
     """An op that ends once every worker's control dependencies on it have run."""
-    if native.is_open():
-        with tf_compat.placed_on(api.current().cpu_device):
-            return reduce_tensors(kind, None, [tf.constant([], tf.float32)], "sum")[0].op
-    return py_func.collective_op(kind, None, [], lambda _: Exchange(_TERMS))
+    with tf_compat.placed_on(group.cpu_device):
+        if native.is_open(group):
+            return lower.lower(Allreduce(group, "sum", None, kind), [tf.constant([])])[0].op
+        return lower.through_python(Barrier(group, None, kind), [], [])[0].op

@@ -7,21 +7,20 @@ from typing import Any, Iterable, Sequence
 
 import numpy as np
 
-from graphsync.engine.exchange import Broadcast, Exchange
-from graphsync.engine.request import Context, Request
+from graphsync.engine import exchange
+from graphsync.engine.request import Request
 from graphsync.ops import variables
-from graphsync.ops.allgather import pickled
-from graphsync.ops.allreduce import allreduce
-from graphsync.ops.lowering import gpu, py_func
-from graphsync.ops.lowering.operands import Operands, with_gradient
+from graphsync.ops.allreduce import Allreduce
+from graphsync.ops.lowering import lower
+from graphsync.ops.lowering.collective import Collective
+from graphsync.ops.lowering.operands import Operands
 from graphsync.runtime import api
-from graphsync.runtime.options import check_whole
+from graphsync.runtime.group import Group
+from graphsync.transport import nccl
+from graphsync.transport.base import NOTHING, Transport
 from graphsync.util import tf_compat
+from graphsync.util.checks import check_whole
 from graphsync.util.tf_compat import Operation, Tensor, Variable, tf
-
-
-def _check_root(root: Any) -> int:
-    return check_whole("root", root, 0, api.size() - 1)
 
 
 def broadcast(value: Any, root: int = 0, *, name: str | None = None) -> Any:
@@ -29,52 +28,22 @@ def broadcast(value: Any, root: int = 0, *, name: str | None = None) -> Any:
 
     All must pass the same shape and dtype. `value` and `name` are as for `allreduce`, with any
     dtype.
+
+    Example:
+        seed = gs.broadcast(1234 + gs.rank())
+        assert seed == 1234
     """
-    root = _check_root(root)
-    operands = Operands(value, "broadcast")
-    values = operands.values
-
-    def make(given: Sequence[np.ndarray]) -> Request:
-        return Broadcast(given, root, api.rank())
-
-    if not operands.are_tensors:
-        return operands.like_given(py_func.call_now(make(values), "broadcast", name))
-
-    def on_gpu(given: Sequence[Tensor]) -> list[Tensor]:
-        return gpu.collective(
-            *("broadcast", name, f"broadcast from root {root}", given),
-            lambda communicator, buffers: communicator.broadcast(buffers, root),
-            make,
-        )
-
-    def on_host(given: Sequence[Tensor]) -> list[Tensor]:
-        return py_func.collective(
-            "broadcast", name, given, [t.dtype.base_dtype for t in given], make
-        )
-
-    def forward() -> list[Tensor]:
-        results = gpu.divide(values, on_gpu, on_host)
-        for result, given in zip(results, values):
-            result.set_shape(given.shape)
-        return results
-
-    def backward(_: Sequence[int], gradients: Sequence[Tensor]) -> list[Tensor]:
-        totals = allreduce(list(gradients), "sum", name=name and name + "/gradient")
-        if api.rank() == root:
-            return totals
-        with tf.control_dependencies(totals):  # The root needs every worker to run the sum.
-            return [tf.zeros_like(total, optimize=False) for total in totals]
-
-    return operands.like_given(with_gradient(values, forward, backward))
+    return lower.call(Broadcast(api.current().group, root, name), Operands(value, "broadcast"))
 
 
 def broadcast_object(obj: Any, root: int = 0) -> Any:
-    """The picklable `obj` that worker `root` passes. The others' are ignored."""
-    root = _check_root(root)
-    terms = [("operation", f"broadcast_object from root {root}")]
-    request = Exchange(terms, pickled(obj)) if api.rank() == root else Exchange(terms)
-    data = py_func.call_now(request, "broadcast_object")[root]
-    return obj if api.rank() == root else pickle.loads(data.data)
+    """The picklable `obj` that worker `root` passes. The others' are ignored.
+
+    Example:
+        settings = gs.broadcast_object({"rate": 0.1} if gs.is_chief() else None)
+        assert settings == {"rate": 0.1}
+    """
+    return send_object(api.current().group, obj, root)
 
 
 def broadcast_variables(
@@ -84,43 +53,103 @@ def broadcast_variables(
 
     By default it covers the global variables that are not on a ps. Only the root's need be
     initialised. In eager mode it runs at once.
+
+    Example:
+        weight = tf.Variable(float(gs.rank()))
+        copy = gs.broadcast_variables([weight])
+        with gs.Session() as sess:
+            sess.run(weight.initializer)
+            sess.run(copy)
+            assert sess.run(weight) == 0
     """
-    root = _check_root(root)
+    group = api.current().group
     if var_list is None:
         if tf.executing_eagerly():
             raise ValueError("eager mode has no global variables: pass var_list")
         var_list = [v for v in tf.global_variables() if not variables.is_on_ps(v)]
     chosen = variables.listed(var_list)
-    context = variables.manifest(chosen, [variables.describe(v) for v in chosen])
-    with tf_compat.placed_on(api.current().device):
+    context, updates = variables.manifest(chosen, [variables.describe(v) for v in chosen]), []
+    with tf_compat.placed_on(group.device):
         # Workers with no variables must still meet those that have some, to disagree with them.
-        updates = [
-            _broadcast_batch(batch, root, name, context)
-            for batch in variables.batches(chosen) or [[]]
-        ]
+        for batch in variables.batches(chosen) or [[]]:
+            collective = _BroadcastVariables(group, root, name)
+            collective.context = context
+            updates.append(collective.assign(batch))
         return tf.group(updates, name="broadcast_variables")
 
 
-def _broadcast_batch(
-    batch: Sequence[Variable], root: int, name: str | None, context: Context
-) -> Any:
-    is_root = api.current().layout.rank == root
-    dtypes = [variables.dtype_of(variable) for variable in batch]
-    shapes = [tf.TensorShape(variable.shape) for variable in batch]
-    reads = is_root or not all(shape.is_fully_defined() for shape in shapes)
-    inputs = [tf.convert_to_tensor(tf_compat.components(v)[0]) for v in batch] if reads else []
+class Broadcast(exchange.Exchange, Collective):
+    kind, has_nccl = "broadcast", True
 
-    def make(values: Sequence[np.ndarray]) -> Request:
-        if not reads:
-            values = [
-                np.broadcast_to(np.zeros((), dtype.as_numpy_dtype), shape.as_list())
-                for dtype, shape in zip(dtypes, shapes)
-            ]
-        request = Broadcast(values, root, api.rank())
-        request.context = context
-        return request
+    def __init__(self, group: Group, root: int, name: str | None = None) -> None:
+        super().__init__(group, name)
+        self.root = check_whole("root", root, 0, group.size - 1)
+        self.operation = f"{self.kind} from root {self.root}"
 
-    if not tf.executing_eagerly() and (is_root or not batch):
-        return py_func.collective_op("broadcast_variables", name, inputs, make)
-    results = py_func.collective("broadcast_variables", name, inputs, dtypes, make)
-    return [variables.assign(variable, result) for variable, result in zip(batch, results)]
+    # Through the host.
+
+    def outgoing(self, values: Sequence[np.ndarray]) -> np.ndarray:
+        return exchange.pack(values) if self.group.rank == self.root else NOTHING
+
+    def incoming(
+        self, transport: Transport, values: Sequence[np.ndarray], received: list[np.ndarray]
+    ) -> list[Any]:
+        return exchange.unpack(received[self.root], values)
+
+    # On GPUs.
+
+    def launch(self, comm: nccl.Communicator, buffers: Sequence[nccl.Buffer], sizes: Any) -> None:
+        comm.broadcast(buffers, self.root)
+
+    # The gradient.
+
+    def gradient(self, inputs: Sequence[Tensor], given: Sequence[Tensor]) -> list[Tensor]:
+        totals = lower.differentiable(Allreduce(self.group, "sum", self.gradient_name), given)
+        if self.group.rank == self.root:
+            return totals
+        with tf.control_dependencies(totals):  # The root needs every worker to run the sum.
+            return [tf.zeros_like(total, optimize=False) for total in totals]
+
+
+class _BroadcastVariables(Broadcast):
+    kind = "broadcast_variables"
+
+    def assign(self, batch: Sequence[Variable]) -> Any:
+        """Only the root reads its variables, unless their shapes are open."""
+        is_root = self.group.rank == self.root
+        dtypes = [variables.dtype_of(variable) for variable in batch]
+        shapes = [tf.TensorShape(variable.shape) for variable in batch]
+        self._blanks, inputs = None, []
+        if is_root or not all(shape.is_fully_defined() for shape in shapes):
+            inputs = [tf.convert_to_tensor(tf_compat.components(v)[0]) for v in batch]
+        else:
+            self._blanks = [blank(d.as_numpy_dtype, s.as_list()) for d, s in zip(dtypes, shapes)]
+        if not tf.executing_eagerly() and (is_root or not batch):
+            return lower.through_python(self, inputs, [])
+        return list(map(variables.assign, batch, lower.through_python(self, inputs, dtypes)))
+
+    def request(self, values: Sequence[np.ndarray]) -> Request:
+        return super().request(self._blanks or values)
+
+
+def blank(dtype: Any, shape: Sequence[int]) -> np.ndarray:
+    """For a worker that only receives. It takes no memory."""
+    return np.broadcast_to(np.zeros((), dtype), shape)
+
+
+class _BroadcastObject(exchange.Exchange, Collective):
+    kind = "broadcast_object"
+
+    def __init__(self, group: Group, obj: Any, root: int) -> None:
+        super().__init__(group)
+        self.operation = f"broadcast_object from root {root}"
+        self._data = exchange.pickled(obj) if group.rank == root else NOTHING
+
+    def outgoing(self, values: Sequence[np.ndarray]) -> np.ndarray:
+        return self._data
+
+
+def send_object(group: Group, obj: Any, root: int = 0) -> Any:
+    root = check_whole("root", root, 0, group.size - 1)
+    data = lower.now(_BroadcastObject(group, obj, root))[root]
+    return obj if group.rank == root else pickle.loads(data.data)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import hashlib
 import re
 from typing import Any, Callable, Iterable, Sequence
 
@@ -11,10 +12,11 @@ import numpy as np
 from graphsync.engine import reports
 from graphsync.engine.request import Context, digest
 from graphsync.ops.lowering.graph_state import state_of
-from graphsync.ops.lowering.py_func import as_array
-from graphsync.util import tf_compat
+from graphsync.ops.lowering.operands import as_array
+from graphsync.util import arrays, tf_compat
 from graphsync.util.tf_compat import Tensor, Variable, tf
 
+WRITE = re.compile(r"(Resource)?(Sparse)?(Apply|Scatter)|Assign")  # The types of ops.
 _BATCH_BYTES = 16 << 20
 _COUNTER = re.compile(r"_(\d+)(?=/|$)")
 
@@ -56,6 +58,10 @@ def is_on_ps(variable: Variable) -> bool:
     return tf.DeviceSpec.from_string(device or "").job == "ps"
 
 
+def without_counters(name: str) -> str:
+    return _COUNTER.sub("", name)
+
+
 def steady_names(names: Sequence[str]) -> list[tuple[str, int]]:
     """Names without the counters that TensorFlow appends, which spare ops on one worker shift.
 
@@ -65,7 +71,7 @@ def steady_names(names: Sequence[str]) -> list[tuple[str, int]]:
     for position, name in enumerate(names):
         parts = [_COUNTER.search(part) for part in name.split("/")]
         counters = [int(match.group(1)) if match else -1 for match in parts]
-        families[_COUNTER.sub("", name)].append((counters, position))
+        families[without_counters(name)].append((counters, position))
     result = [("", 0)] * len(names)
     for stem, members in families.items():
         for place, (_, position) in enumerate(sorted(members)):
@@ -160,3 +166,20 @@ def _session_for(sess: Any, variable: Variable) -> Any:
     if sess is None:
         raise ValueError(f"{name_of(variable)} is a graph variable: pass the Session that holds it")
     return tf_compat.raw_session(sess)
+
+
+def checksums(sess: Any, var_list: Sequence[Variable]) -> list[str]:
+    return [_checksum(value) for batch in batches(var_list) for value in read(sess, batch)]
+
+
+def _checksum(value: np.ndarray) -> str:
+    shown = reports.describe(value.dtype.name, value.shape)
+    if value.dtype.kind == "O":
+        data: Any = repr(value.tolist()).encode()
+    else:
+        if arrays.is_half(value.dtype):
+            value = value.astype(np.float32)
+        if value.dtype.kind in "fc":  # NaN has many spellings, and zero has two.
+            value = np.where(np.isnan(value), np.nan, value + 0.0)
+        data = arrays.as_bytes(value)
+    return f"{shown}, checksum {hashlib.sha1(data).hexdigest()[:16]}"

@@ -9,9 +9,9 @@ import time
 from typing import Any, Callable
 
 from graphsync.cluster.layout import Layout, Task
-from graphsync.cluster.mailbox import UNREACHABLE, Mailbox, probe
+from graphsync.cluster.mailbox import HANDSHAKE, UNREACHABLE, Mailbox, probe
+from graphsync.util.deadline import Deadline
 from graphsync.util.errors import PeerFailedError
-from graphsync.util.log import Deadline
 
 _LAST_MESSAGE_SECS = 3
 
@@ -37,6 +37,7 @@ class LivenessMonitor:
         self._lost: set[Task] = set()
         self._failure: PeerFailedError | None = None
         self._has_left = False
+        mailbox.on(HANDSHAKE, self._on_gather)
         mailbox.on("gather", self._on_gather)
         mailbox.on("left", self._on_left)
         mailbox.on("failed", self._on_failed)
@@ -47,7 +48,9 @@ class LivenessMonitor:
         self._gathers += 1
         arrived = self._gathered[self._gathers]
         arrived[self._layout.me] = value
-        self.tell_others("gather", pickle.dumps((self._gathers, value), 4))
+        self.tell_others(
+            HANDSHAKE if self._gathers == 1 else "gather", pickle.dumps((self._gathers, value), 4)
+        )
 
         def absent() -> str:
             names = [self._layout.describe(task) for task in self._others if task not in arrived]
@@ -64,9 +67,12 @@ class LivenessMonitor:
         for task in self._others:
             self._mailbox.send(task, kind, body)
 
-    def watch_for_deaths(self) -> None:
-        """For jobs with no launcher to do it. A dead task's port refuses connections."""
-        threading.Thread(target=self._watch, name="graphsync-liveness", daemon=True).start()
+    def fail(self, error: PeerFailedError) -> None:
+        if self._failure is None:
+            self._on_failure(error)
+            with self._changed:
+                self._failure = error
+                self._changed.notify_all()
 
     def leave(self, failure: Exception | None = None) -> None:
         if self._has_left:
@@ -110,7 +116,8 @@ class LivenessMonitor:
                 tick()
                 self._changed.wait(0.25)
 
-    def _watch(self) -> None:
+    def watch_for_deaths(self) -> None:
+        """For a thread, in jobs with no launcher to do it. A dead task's port refuses connections."""
         last_seen = dict.fromkeys(self._others, time.monotonic())
         while self._failure is None and not self.others_have_left():
             time.sleep(max(0.5, len(self._others) / 32))
@@ -150,9 +157,4 @@ class LivenessMonitor:
             self._on_failed(task, f"lost {self._layout.describe(task)}: ".encode() + reason)
 
     def _on_failed(self, _: Task, message: bytes) -> None:
-        if self._failure is None:
-            error = PeerFailedError(message.decode(errors="replace"))
-            self._on_failure(error)
-            with self._changed:
-                self._failure = error
-                self._changed.notify_all()
+        self.fail(PeerFailedError(message.decode(errors="replace")))

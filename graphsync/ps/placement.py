@@ -5,11 +5,13 @@ from __future__ import annotations
 import collections
 from typing import Any, Callable
 
+from graphsync.cluster.layout import Task
 from graphsync.ops import variables
 from graphsync.ops.lowering.graph_state import state_of
+from graphsync.ps import limits
 from graphsync.runtime import api
-from graphsync.runtime.options import check_choice, check_whole
 from graphsync.util import tf_compat
+from graphsync.util.checks import check_choice, check_whole
 from graphsync.util.tf_compat import Graph, Operation, tf
 
 _VARIABLES = {"Variable", "VariableV2", "VarHandleOp"}
@@ -22,7 +24,7 @@ _TABLES = {
 
 def worker_device() -> str:
     """This task's device, for what must not go to a ps. Empty if Sessions use no server."""
-    return api.current().device
+    return api.current().group.device
 
 
 def replica_device_setter(
@@ -53,18 +55,19 @@ def replica_device_setter(
             task = state.ps_variables % count
         else:
             task = min(range(count), key=state.ps_bytes.__getitem__)
+        limits.watch(job.group, op.graph)
         state.ps_variables += 1
         state.ps_bytes[task] += max(1, _bytes(op))
         return task
 
     def place(op: Operation) -> str:
-        if not job.device:
+        if not job.group.device:
             return op.device
         inner = tf.DeviceSpec.from_string(op.device or "")
         if job.layout.ps and op.type in _VARIABLES | _TABLES and inner.job in (None, "ps"):
             outer = f"/job:ps/replica:0/task:{choose_ps(op, inner.task)}"
         elif inner.job in (None, job.layout.me.job):
-            outer = job.device
+            outer = job.group.device
         else:
             return op.device
         return tf.DeviceSpec.from_string(outer).make_merged_spec(inner).to_string()
@@ -78,16 +81,15 @@ def _bytes(op: Operation) -> int:
     return variables.bytes_of(op.get_attr("dtype"), op.get_attr("shape"))
 
 
-def keep_local_ops_here(graph: Graph) -> None:
+def keep_local_ops_here(me: Task, graph: Graph) -> None:
     """Makes ops that name no job mean this task, as they do in a Session without a server.
 
     TensorFlow 1.15 would give them to the first task, and MirroredStrategy calls its own "task:0".
     """
-    job = api.current()
-    here = tf.DeviceSpec.from_string(job.layout.me.device)
+    here = tf.DeviceSpec.from_string(me.device)
     for op in graph.get_operations():
         spec = tf.DeviceSpec.from_string(op.device)
-        holds_state = op.type in _VARIABLES or op.type in ("PyFunc", "If", "Timestamp")
+        holds_state = op.type in _VARIABLES or op.type in ("PyFunc", "If")
         is_free = op.colocation_groups() == [b"loc:@" + op.name.encode()]
         if spec.job is None and (spec.task == 0 or (holds_state and is_free)):
             tf_compat.set_device(op, spec.make_merged_spec(here).to_string())

@@ -7,7 +7,8 @@ from typing import Any, Callable
 from graphsync.cluster.queues import QUEUE_MADE
 from graphsync.ps import state_server
 from graphsync.runtime import api
-from graphsync.runtime.options import check_whole
+from graphsync.runtime.job import Job
+from graphsync.util.checks import check_whole
 from graphsync.util.tf_compat import Tensor, tf
 
 
@@ -31,21 +32,21 @@ def shared_queue(name: str, dtypes: Any, shapes: Any = None, *, capacity: int = 
         return queue
 
     if not tf.executing_eagerly():
-        job.spans_tasks = True
-        with state_server.on_state_server():
+        job.task_server.runs_sessions = True
+        with state_server.on_state_server(job):
             return build()
     key = ("queue", name, repr((dtypes, shapes, capacity)))
     if key not in job.shared:
-        job.shared[key] = SharedQueue(name, build)
+        job.shared[key] = SharedQueue(job, name, build)
     return job.shared[key]
 
 
 class SharedQueue:
     """What `shared_queue` returns in eager mode. Its methods are those of `tf.FIFOQueue`."""
 
-    def __init__(self, name: str, build: Callable[[], tf.FIFOQueue]) -> None:
+    def __init__(self, job: Job, name: str, build: Callable[[], tf.FIFOQueue]) -> None:
         self.name = name
-        self._remote = state_server.Remote("queue", name)
+        self._remote = state_server.Remote(job, "queue", name)
         with self._remote.building():
             self._queue = queue = build()
             self._fed = [tf.placeholder(dtype) for dtype in queue.dtypes]

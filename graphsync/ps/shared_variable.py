@@ -10,6 +10,7 @@ from graphsync.engine import reports
 from graphsync.ops.lowering.graph_state import state_of
 from graphsync.ps import state_server
 from graphsync.runtime import api
+from graphsync.runtime.job import Job
 from graphsync.util import tf_compat
 from graphsync.util.tf_compat import Tensor, tf
 
@@ -24,20 +25,20 @@ def shared_variable(name: str, initial_value: Any) -> Any:
         In graph mode a resource variable, for a Session on `target()` that is made after this
         call. In eager mode an object whose methods run at once.
     """
-    value = _evaluate(initial_value)
+    job = api.current()
+    value = _evaluate(job, initial_value)
     dtype = tf.as_dtype(value.dtype)
     description = reports.describe(dtype.name, value.shape)
-    job = api.current()
     key = ("variable", name, description)
     if key not in job.shared:
-        job.shared[key] = SharedVariable(name, value, description)
+        job.shared[key] = SharedVariable(job, name, value, description)
     proxy = job.shared[key]
     if tf.executing_eagerly():
         return proxy
-    job.spans_tasks = True
+    job.task_server.runs_sessions = True
     built = state_of().built
     if key not in built:
-        with tf.init_scope(), state_server.on_state_server():
+        with tf.init_scope(), state_server.on_state_server(job):
             # The slash makes the name exact, and the name is what the server knows it by.
             built[key] = tf_compat.ResourceVariable(
                 value,
@@ -48,7 +49,7 @@ def shared_variable(name: str, initial_value: Any) -> Any:
     return built[key]
 
 
-def _evaluate(value: Any) -> np.ndarray:
+def _evaluate(job: Job, value: Any) -> np.ndarray:
     if callable(value):
         value = value()
     if tf_compat.is_graph_value(value):
@@ -57,7 +58,7 @@ def _evaluate(value: Any) -> np.ndarray:
         for node in nodes.node:
             node.device = ""
         with tf.Graph().as_default(), tf.Session(
-            config=api.current().task_server.configure(tf.ConfigProto())
+            config=job.task_server.configure(tf.ConfigProto())
         ) as sess:
             (value,) = sess.run(tf.import_graph_def(nodes, return_elements=[value.name]))
     elif hasattr(value, "numpy"):
@@ -68,10 +69,10 @@ def _evaluate(value: Any) -> np.ndarray:
 class SharedVariable:
     """What `shared_variable` returns in eager mode."""
 
-    def __init__(self, name: str, value: np.ndarray, description: str) -> None:
+    def __init__(self, job: Job, name: str, value: np.ndarray, description: str) -> None:
         self.name = name
         self.dtype, self.shape = tf.as_dtype(value.dtype), tf.TensorShape(value.shape)
-        self._remote = remote = state_server.Remote("variable", name)
+        self._remote = remote = state_server.Remote(job, "variable", name)
         with remote.building():
             self._handle = state_server.handle(remote.shared_name, self.dtype, self.shape)
             self._fed = tf.placeholder(self.dtype, self.shape)

@@ -8,7 +8,7 @@ from typing import Any, Callable, Iterator, Sequence
 
 from graphsync.cluster import server
 from graphsync.ops.lowering import failures
-from graphsync.runtime import api
+from graphsync.runtime.job import Job
 from graphsync.util import tf_compat
 from graphsync.util.errors import MismatchError
 from graphsync.util.tf_compat import Operation, Tensor, tf
@@ -24,11 +24,11 @@ def resource_name(kind: str, name: Any) -> str:
 
 
 @contextlib.contextmanager
-def on_state_server() -> Iterator[None]:
+def on_state_server(job: Job) -> Iterator[None]:
     """Builds ops on the state server, free of the scopes that would change a resource's identity."""
     graph = tf.get_default_graph()
     with graph.control_dependencies(None), graph.name_scope(None), graph.container(""):
-        with tf_compat.placed_on(api.current().layout.state_server.device + "/device:CPU:0"):
+        with tf_compat.placed_on(job.layout.state_server.device + "/device:CPU:0"):
             yield
 
 
@@ -39,10 +39,10 @@ def handle(shared_name: str, dtype: tf.DType, shape: Any) -> Tensor:
 class Remote:
     """One shared object, seen through a graph and a Session of its own."""
 
-    def __init__(self, kind: str, name: str) -> None:
+    def __init__(self, job: Job, kind: str, name: str) -> None:
         self.shared_name = resource_name(kind, name)
         self._label = f'{kind} "{name}"'
-        self._job = api.current()
+        self._job = job
         self._graph = tf.Graph()
         layout = self._job.layout
         self._session = server.open_session(
@@ -51,7 +51,7 @@ class Remote:
 
     @contextlib.contextmanager
     def building(self) -> Iterator[None]:
-        with self._graph.as_default(), on_state_server():
+        with self._graph.as_default(), on_state_server(self._job):
             yield
 
     def locked(self, build: Callable[[], Sequence[Any]]) -> list[Tensor]:
@@ -94,7 +94,7 @@ class Remote:
         try:
             return self._session.run(fetches, feeds)
         except tf.errors.OpError as error:
-            raise failures.explain(error) or error from None
+            raise failures.explain(self._job, error) or error from None
 
 
 class SharedStateError(MismatchError, ValueError):

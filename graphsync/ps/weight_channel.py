@@ -10,9 +10,10 @@ from graphsync.ops import variables
 from graphsync.ops.variables import describe, dtype_of, listed
 from graphsync.ps import state_server
 from graphsync.runtime import api
-from graphsync.runtime.options import check_seconds, check_whole
+from graphsync.runtime.job import Job
+from graphsync.util.checks import check_seconds, check_whole
+from graphsync.util.deadline import Deadline
 from graphsync.util.errors import PeerFinishedError
-from graphsync.util.log import Deadline
 from graphsync.util.tf_compat import Operation, Tensor, Variable, tf
 
 
@@ -30,7 +31,8 @@ class WeightChannel:
         self._variables = listed(variables)
         if not self._variables:
             raise ValueError("the channel has no variables: build the model first")
-        api.current().state_server_target()
+        self._job = api.current()
+        self._job.state_server_target()
         self._store: _Store | None = None
         self._loaded = 0
         self._loaded_into: Any = None
@@ -53,7 +55,7 @@ class WeightChannel:
         """
         check_whole("min_version", min_version, 0)
         check_seconds("timeout_secs", timeout_secs or None)
-        job, store = api.current(), self._open()
+        job, store = self._job, self._open()
         limit = job.options.timeout_secs if timeout_secs is None else timeout_secs
         deadline = Deadline(limit, "timeout_secs")
         while True:
@@ -82,10 +84,10 @@ class WeightChannel:
 
     def _open(self) -> _Store:
         if self._store is None:
-            shared = api.current().shared
+            shared = self._job.shared
             key = ("channel", self._name, ", ".join(map(describe, self._variables)))
             if key not in shared:
-                shared[key] = _Store(self._name, self._variables, key[2])
+                shared[key] = _Store(self._job, self._name, self._variables, key[2])
             self._store = shared[key]
         return self._store
 
@@ -93,8 +95,8 @@ class WeightChannel:
 class _Store:
     """The channel's variables on the state server. Its lock is held only to swap references."""
 
-    def __init__(self, name: str, like: list[Variable], description: str) -> None:
-        self._remote = remote = state_server.Remote("channel", name)
+    def __init__(self, job: Job, name: str, like: list[Variable], description: str) -> None:
+        self._remote = remote = state_server.Remote(job, "channel", name)
         write, read = tf.raw_ops.AssignVariableOp, tf.raw_ops.ReadVariableOp
         dtypes = [dtype_of(variable) for variable in like]
         with remote.building():

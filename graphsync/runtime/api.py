@@ -120,12 +120,12 @@ def abort(message: str) -> NoReturn:
 
 def rank() -> int:
     """This worker's number, from 0. A ps or an evaluator has none, and raises."""
-    return current().rank
+    return current().group.rank
 
 
 def size() -> int:
     """The number of workers."""
-    return current().size
+    return current().group.size
 
 
 def local_rank() -> int:
@@ -157,12 +157,12 @@ def workers_done() -> bool:
     job.check()
     if job.liveness is not None:
         return job.liveness.workers_done()
-    return job.has_left and job.size == 1
+    return job.has_left and job.group.size == 1
 
 
 def backend() -> str:
     """What carries gradients: "local", "shm", "mpi", "grpc" or "nccl"."""
-    return current().backend
+    return current().group.backend
 
 
 def cluster_spec() -> tf.train.ClusterSpec:
@@ -172,25 +172,9 @@ def cluster_spec() -> tf.train.ClusterSpec:
 
 def target() -> str:
     """The `target` or `master` for a Session of your own."""
-    job = current()
-    return job.task_server.target() if job.spans_tasks else ""
+    return current().session_target()
 
 
 def session_config(config: tf.ConfigProto | None = None) -> tf.ConfigProto:
     """A copy of `config`, with this task's device filters, its GPU and its share of the threads."""
-    return config_for(config, None)
-
-
-def config_for(config: tf.ConfigProto | None, graph: tf.Graph | None) -> tf.ConfigProto:
-    if config is not None and not isinstance(config, tf.ConfigProto):
-        raise TypeError(f"config must be a tf.ConfigProto, not {type(config).__name__}")
-    job = current()
-    result = tf.ConfigProto()
-    if config is not None:
-        result.CopyFrom(config)
-    if job.spans_tasks and not result.device_filters:
-        # Unfiltered, the first run waits for every task, those that have finished too.
-        layout = job.layout
-        tasks = {layout.me, layout.state_server, *layout.ps}
-        result.device_filters.extend(t.device for t in sorted(tasks))
-    return job.task_server.configure(result, graph, job.spans_tasks)
+    return current().session_config(config)

@@ -2,30 +2,30 @@
 
 from __future__ import annotations
 
-import itertools
 import os
 import sys
 import threading
 import time
-from typing import Any, Callable
+from typing import Any, Callable, Sequence
 
+from graphsync.cluster.host import HostInfo
 from graphsync.cluster.layout import Layout
 from graphsync.cluster.mailbox import Mailbox
 from graphsync.cluster.queues import QueueCloser
 from graphsync.cluster.task_server import TaskServer
 from graphsync.cluster.world import World, abort_launch
 from graphsync.engine.engine import Engine
-from graphsync.engine.gpu import GpuRouter
-from graphsync.native.path import NativePath
 from graphsync.process import watchdog
 from graphsync.process.exits import exit_now
 from graphsync.process.liveness import LivenessMonitor
 from graphsync.process.signals import StopSignals
+from graphsync.runtime.group import Group
 from graphsync.runtime.options import Options
 from graphsync.runtime.tracing import Tracing
 from graphsync.transport.base import Transport
 from graphsync.util import errors
 from graphsync.util.log import logger
+from graphsync.util.tf_compat import Graph, tf
 
 _ABORT_DELAY_SECS = 3  # For the failed script's own exit handlers.
 _STRAGGLER_SECS = 6
@@ -34,78 +34,50 @@ _PS_STOP_GRACE_SECS = 60
 
 class Job:
     task_server: TaskServer
+    group: Group  # Of all workers.
 
     def __init__(self, options: Options) -> None:
         self.options = options
         self.layout = Layout.numbered(0, 1, 0)
-        self.host_backend = "local"
-        self.expects_nccl = False
-        self.spans_tasks = False  # Whether this task's Sessions reach other tasks' devices.
         self.failure: errors.RunError | None = None
         self.stop_requested = threading.Event()
         self.has_left = False
-        self.graph_numbers = itertools.count()
         self.shared: dict[Any, Any] = {}  # The shared objects that this task has opened.
         self.mailbox: Mailbox | None = None
         self.liveness: LivenessMonitor | None = None
-        self.gpu_router: GpuRouter | None = None  # Only where NCCL may carry tensors.
-        self._engine: Engine | None = None
         self.world: World | None = None
         self.launched = False
         self.joined = False
         self.tracing: Tracing | None = None
         self.queues: QueueCloser | None = None
+        self.take_place(self.layout, [])
+
+    def take_place(self, layout: Layout, infos: Sequence[HostInfo]) -> None:
+        self.layout, self.task_server = layout, TaskServer(layout, self.options, infos)
+        self.group = Group(layout, self.task_server)
 
     def start_engine(self, transport: Transport) -> None:
-        options = self.options
-        self._engine = Engine(transport, options.timeout_secs, options.deadlock_secs)
-        self._engine.on_failure = self._on_engine_failure
-
-    @property
-    def backend(self) -> str:
-        uses_nccl = self.expects_nccl if self.gpu_router is None else not self.gpu_router.obstacle
-        return "nccl" if uses_nccl else self.host_backend
+        engine = Engine(transport, self.options.timeout_secs, self.options.deadlock_secs)
+        self.group.engine, engine.on_failure = engine, self._on_engine_failure
 
     @property
     def is_alone(self) -> bool:
         return self.world is None and self.liveness is None and self.layout.rank is not None
 
-    @property
-    def size(self) -> int:
-        return len(self.layout.workers)
+    def session_target(self) -> str:
+        return self.task_server.target() if self.task_server.runs_sessions else ""
 
-    @property
-    def rank(self) -> int:
-        if self.layout.rank is None:
-            raise errors.SetupError(
-                f"this task is {self.layout.me}: only workers have a rank and take part in "
-                "collectives. Guard the call with is_ps() or is_chief()."
-            )
-        return self.layout.rank
-
-    @property
-    def engine(self) -> Engine:
-        if self._engine is None:
-            raise errors.SetupError(
-                f"this task is {self.layout.me}, and only workers take part in collectives"
-            )
-        return self._engine
-
-    @property
-    def reduces_in_place(self) -> bool:
-        return self._engine is not None and self._engine.transport.reduces_in_place
-
-    @property
-    def native_path(self) -> NativePath | None:
-        return None if self._engine is None else self._engine.transport.native_path
-
-    @property
-    def device(self) -> str:
-        return self.layout.me.device if self.spans_tasks else ""
-
-    @property
-    def cpu_device(self) -> str:
-        return self.device + "/device:CPU:0"
+    def session_config(self, config: Any, graph: Graph | None = None) -> Any:
+        if config is not None and not isinstance(config, tf.ConfigProto):
+            raise TypeError(f"config must be a tf.ConfigProto, not {type(config).__name__}")
+        result, layout = tf.ConfigProto(), self.layout
+        if config is not None:
+            result.CopyFrom(config)
+        if self.task_server.runs_sessions and not result.device_filters:
+            # Unfiltered, the first run waits for every task, those that have finished too.
+            tasks = {layout.me, layout.state_server, *layout.ps}
+            result.device_filters.extend(task.device for task in sorted(tasks))
+        return self.task_server.configure(result, graph)
 
     def state_server_target(self) -> str:
         """The target of a Session that reaches the shared state."""
@@ -150,10 +122,7 @@ class Job:
         if not self.has_left:
             self.has_left = True
             self.failure = self.failure or failure
-            if self.gpu_router is not None:
-                self.gpu_router.close(self.failure)
-            if self._engine is not None:
-                self._engine.leave(failure)
+            self.group.leave(failure)
             if self.tracing is not None:
                 self.tracing.hand_in()
             if self.liveness is not None:
@@ -187,17 +156,23 @@ class Job:
     def on_peer_failure(self, error: errors.PeerFailedError) -> None:
         """Another task has failed. Runs on the mailbox's thread."""
         self.failure = self.failure or error
-        if self._engine is not None:
-            self._engine.fail(error)
+        self.group.fail(error)
         if self.queues is not None:
             self.queues.close_all()
         if not self.has_left:
             logger.error("graphsync: the job has failed: %s", error)
             self._end_process_if_stuck(error)
 
+    def on_thread_failure(self, error: errors.PeerFailedError) -> None:
+        """One of this task's own threads has raised."""
+        error = errors.PeerFailedError(f"on {self.layout.me}, {error}")
+        assert self.liveness is not None
+        self.liveness.fail(error)
+        self.liveness.leave(error)
+
     def _end_process_if_stuck(self, error: errors.RunError) -> None:
         in_ray = "RAY_RAYLET_PID" in os.environ  # Ray's actors are not ours to end.
-        if self.spans_tasks and not (self.launched or in_ray):
+        if self.task_server.runs_sessions and not (self.launched or in_ray):
             watchdog.end_process_if_stuck(error, lambda: self.has_left)
 
     def on_mpi_finalize(self) -> None:

@@ -3,36 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
-import numbers
 import os
 from typing import Any, Sequence
+
+from graphsync.util.checks import check_choice, check_seconds, check_whole
 
 BACKENDS = ("auto", "host", "local", "shm", "mpi", "grpc", "nccl")
 NUM_PS_VARIABLE = "GRAPHSYNC_NUM_PS"
 ALLOW_HOSTS_VARIABLE = "GRAPHSYNC_ALLOW_HOSTS"
-
-
-def check_seconds(name: str, value: Any) -> None:
-    if value is None:
-        return
-    if isinstance(value, bool) or not isinstance(value, numbers.Real):
-        raise TypeError(f"{name} must be a number of seconds, or None for no limit: got {value!r}")
-    if not float(value) > 0:
-        raise ValueError(f"{name} must be above 0, or None for no limit: got {value!r}")
-
-
-def check_whole(name: str, value: Any, low: int, high: int | None = None) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
-        raise TypeError(f"{name} must be an integer: got {value!r}")
-    if int(value) < low or (high is not None and int(value) > high):
-        bounds = f"at least {low}" if high is None else f"from {low} to {high}"
-        raise ValueError(f"{name} must be {bounds}: got {value}")
-    return int(value)
-
-
-def check_choice(name: str, value: Any, choices: Sequence[Any]) -> None:
-    if not (value is None or isinstance(value, str)) or value not in choices:
-        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}: got {value!r}")
 
 
 @dataclasses.dataclass(frozen=True)

@@ -10,12 +10,10 @@ from graphsync.cluster import addresses, description, gpus, host, launcher, worl
 from graphsync.cluster.layout import Layout
 from graphsync.cluster.mailbox import Mailbox
 from graphsync.cluster.queues import QueueCloser
-from graphsync.cluster.task_server import TaskServer
 from graphsync.engine import gpu, reports, timeline
-from graphsync.ops.lowering import gpu_kernels
 from graphsync.process.exits import ExitWatch
 from graphsync.process.liveness import LivenessMonitor
-from graphsync.runtime import transports
+from graphsync.runtime import gpu_kernels, transports
 from graphsync.runtime.job import Job
 from graphsync.runtime.options import Options
 from graphsync.runtime.tracing import Tracing
@@ -23,7 +21,7 @@ from graphsync.transport import cuda, libnccl
 from graphsync.transport.base import Transport
 from graphsync.transport.grpc import GrpcTransport
 from graphsync.transport.mpi import MpiTransport
-from graphsync.util import errors
+from graphsync.util import errors, threads
 from graphsync.util.log import logger
 
 
@@ -36,16 +34,20 @@ class _Handshake(NamedTuple):
 def join(options: Options) -> Job:
     job = Job(options)
     inherited = launcher.environment_is_claimed()
-    found = None if inherited else launcher.find_launcher()
-    described = None
+    found = described = None
     if options.cluster is not None:
         described = description.from_arguments(
             options.cluster, options.job_name, options.task_index
         )
-    elif options.comm is not None or found is not None:
+    elif options.comm is not None:
         job.launched = True
     elif not inherited:
-        described = description.from_tf_config(os.environ.get("TF_CONFIG", ""))
+        found, text = launcher.find_launcher(), os.environ.get("TF_CONFIG", "")
+        if found is None or found.yields_to_tf_config:
+            described = description.from_tf_config(text)
+        job.launched = found is not None and described is None
+        if not (job.launched or described or options.backend == "local"):
+            launcher.refuse_other_clusters()
 
     if job.launched:
         _join_mpi(job, found)
@@ -57,7 +59,7 @@ def join(options: Options) -> Job:
         launcher.claim_environment()
         host.keep_freed_memory()
     if job.layout.me in job.layout.tasks and (job.layout.ps or options.servers):
-        job.spans_tasks = True
+        job.task_server.runs_sessions = True
     job.joined = True
     return job
 
@@ -67,7 +69,6 @@ def _join_alone(job: Job) -> None:
         logger.warning("graphsync: this process runs alone, so num_ps is ignored")
     _refuse_backend(job, "mpi", "no MPI launcher started this process")
     _refuse_backend(job, "grpc", "this process is in no cluster")
-    job.task_server = TaskServer(job.layout, job.options, [])
     _connect(job, [host.my_host_info()], lambda value: [value])
 
 
@@ -83,14 +84,13 @@ def _join_mpi(job: Job, found: launcher.Launcher | None) -> None:
             f"num_ps={num_ps} leaves no worker among {ranks.size} process(es). "
             f"The ps tasks count too: use mpirun -n {num_ps + 1} or more."
         )
-    job.layout = Layout.numbered(ranks.rank, ranks.size, num_ps)
     if ranks.rank == 0 and host.is_pinned_to_one_core(handshakes[0].info):
         logger.warning(
             "graphsync: the launcher has pinned each rank to one core, so TensorFlow cannot "
             "use the others. Add --bind-to none to mpirun (--cpu-bind=none to srun)."
         )
     infos = [handshake.info for handshake in handshakes]
-    job.task_server = TaskServer(job.layout, options, infos)
+    job.take_place(Layout.numbered(ranks.rank, ranks.size, num_ps), infos)
     if num_ps or options.servers or options.backend == "grpc":
         interfaces = {handshake.info.host: handshake.interfaces for handshake in handshakes}
         address = addresses.choose_address(infos[ranks.rank].host, interfaces)
@@ -108,17 +108,16 @@ def _join_cluster(job: Job, layout: Layout) -> None:
             "Leave num_ps out, or make the two agree."
         )
     _refuse_backend(job, "mpi", "the cluster was not started by an MPI launcher")
-    job.layout = layout
     mine = host.my_host_info()
     # The server's threads and card are fixed before the tasks can talk, so addresses must tell
     # who shares this host.
     infos = [mine._replace(host=layout.host_of(task)) for task in layout.tasks]
-    job.task_server = TaskServer(layout, job.options, infos)
+    job.take_place(layout, infos)
     if layout.me not in layout.tasks:
         return  # An evaluator.
     ExitWatch(job.on_script_failure, job.on_exit)
     liveness = _open_server(job)
-    liveness.watch_for_deaths()
+    threads.start("liveness", liveness.watch_for_deaths, job.on_thread_failure)
     _connect(
         job,
         [handshake.info for handshake in _shake_hands(job, liveness.allgather)],
@@ -147,7 +146,7 @@ def _shake_hands(job: Job, allgather: Callable[[Any], list[Any]]) -> list[_Hands
 
 def _open_server(job: Job) -> LivenessMonitor:
     target = job.task_server.target()
-    job.mailbox = Mailbox(job.layout, target)
+    job.mailbox = Mailbox(job.layout, target, job.on_thread_failure)
     job.mailbox.on("stop", lambda *_: job.stop_requested.set())
     job.liveness = LivenessMonitor(
         job.layout, job.mailbox, job.options.timeout_secs, job.on_peer_failure
@@ -162,7 +161,7 @@ def _open_server(job: Job) -> LivenessMonitor:
 def _connect(
     job: Job, infos: Sequence[host.HostInfo], allgather: Callable[[Any], list[Any]]
 ) -> None:
-    options, layout, size = job.options, job.layout, job.size
+    options, layout, size = job.options, job.layout, job.group.size
     job.task_server.place_among(infos)
     if size > 1:
         _refuse_backend(job, "local", f"the job has {size} workers")
@@ -176,9 +175,9 @@ def _connect(
     path = timeline.wanted_path() if layout.rank == 0 and size > 1 else None
     carrier, path = allgather((transport and transport.name, path))[0]  # Also: all are ready.
     if path is not None:
-        job.tracing = Tracing(path, layout, job.engine if transport else None, job.mailbox)
+        job.tracing = Tracing(path, layout, job.group.engine if transport else None, job.mailbox)
         allgather(None)
-    job.host_backend = carrier
+    job.group.host_backend = carrier
     if options.backend in ("auto", "nccl"):
         _prepare_nccl(job, infos[:size], allgather)
     if layout.rank == 0 and size == 1 and options.backend not in ("auto", "host", "local"):
@@ -191,21 +190,21 @@ def _prepare_nccl(
     """NCCL itself connects at the first step, when the cards are known."""
     options, views, hosts = job.options, [s.gpus for s in infos], [s.host for s in infos]
     obstacle = gpus.lack(views, hosts)
-    if obstacle is None and job.size > 1:
-        versions = allgather(job.layout.rank is not None and _nccl_version())[: job.size]
+    if obstacle is None and job.group.size > 1:
+        versions = allgather(job.layout.rank is not None and _nccl_version())[: job.group.size]
         obstacle = next(
             (f"on worker {r}, {v}" for r, v in enumerate(versions) if isinstance(v, str)), None
         )
     expected = obstacle or gpus.sharing_by_default(views, hosts)
     if expected and options.backend == "nccl":
         raise errors.SetupError(gpu.refusal(expected))
-    if job.size == 1:
+    if job.group.size == 1:
         return
-    job.expects_nccl = expected is None
+    job.group.expects_nccl = expected is None
     if obstacle is None and job.layout.rank is not None:
         limits = list(filter(None, [options.deadlock_secs, options.timeout_secs]))
-        job.gpu_router = gpu.GpuRouter(
-            *(job.engine, min(versions), options.backend == "nccl", expected),
+        job.group.gpu_router = gpu.GpuRouter(
+            *(job.group.engine, min(versions), options.backend == "nccl", expected),
             *(options.timeout_secs, min(limits, default=None)),
         )
     elif obstacle and job.layout.rank == 0 and any(views):

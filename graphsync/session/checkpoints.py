@@ -7,21 +7,21 @@ import uuid
 from typing import Any
 
 from graphsync.cluster import server
+from graphsync.cluster.layout import Layout
 from graphsync.ops.lowering.graph_state import state_of
-from graphsync.runtime import api
 from graphsync.util import tf_compat
 from graphsync.util.errors import RunError, SetupError
 from graphsync.util.tf_compat import tf
 
 
-def restore_newest(sess: Any, directory: str, saver: Any) -> str | None:
+def restore_newest(layout: Layout, sess: Any, directory: str, saver: Any) -> str | None:
     """Returns its path, or None if the folder has no checkpoint yet."""
     index = os.path.join(directory, "checkpoint")
     if tf.io.gfile.exists(directory) and not tf.io.gfile.isdir(directory):
         raise SetupError(f"checkpoint_dir must be a folder, but {directory} is a file")
     if tf.io.gfile.exists(directory + ".index"):
         raise SetupError(f"{directory} is one checkpoint: checkpoint_dir must be its folder")
-    _check_ps_sees(directory, index)
+    _check_ps_sees(layout, directory, index)
     if not tf.io.gfile.exists(index):
         return None
     # tf.train.latest_checkpoint would answer None to damage, and training would start afresh.
@@ -33,7 +33,7 @@ def restore_newest(sess: Any, directory: str, saver: Any) -> str | None:
     if state is None:
         raise SetupError(f"cannot read {index}. {advice}")
     path = _locate(directory, state.model_checkpoint_path)
-    saver = saver or _default_saver(sess.graph)
+    saver = saver or default_saver(sess.graph)
     try:
         saver.restore(sess, path)
     except RunError:
@@ -54,7 +54,7 @@ def _locate(directory: str, recorded: str) -> str:
     return nearby if tf.io.gfile.exists(nearby + ".index") else recorded
 
 
-def _default_saver(graph: Any) -> Any:
+def default_saver(graph: Any) -> Any:
     savers = graph.get_collection(tf.GraphKeys.SAVERS)
     if savers:
         return savers[0]
@@ -62,13 +62,12 @@ def _default_saver(graph: Any) -> Any:
     built = state_of(graph).built
     if key not in built:
         with tf_compat.unfinalized(graph):
-            built[key] = tf.train.Saver(name="graphsync_restore")
+            built[key] = tf.train.Saver(name="save_graphsync", sharded=True)
     return built[key]
 
 
-def _check_ps_sees(directory: str, index: str) -> None:
+def _check_ps_sees(layout: Layout, directory: str, index: str) -> None:
     """A Saver reads and writes on the tasks that hold the variables."""
-    layout = api.current().layout
     if not layout.ps:
         return
     probe = index

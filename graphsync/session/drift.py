@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import hashlib
 from typing import Any, Iterable
-
-import numpy as np
 
 from graphsync.engine import reports
 from graphsync.ops import variables
-from graphsync.ops.allgather import allgather_object
-from graphsync.util import arrays, tf_compat
+from graphsync.ops.allgather import gather_objects
+from graphsync.runtime import api
+from graphsync.util import tf_compat
 from graphsync.util.errors import MismatchError
 from graphsync.util.tf_compat import Variable, tf
 
@@ -29,10 +27,10 @@ def assert_in_sync(sess: Any, var_list: Iterable[Variable] | None = None) -> Non
         )
     chosen = [v for v in variables.listed(var_list) if not variables.is_on_ps(v)]
     names = [variables.name_of(variable) for variable in chosen]
-    sums = [
-        _checksum(v) for batch in variables.batches(chosen) for v in variables.read(sess, batch)
-    ]
-    tables = allgather_object(dict(zip(variables.steady_names(names), zip(names, sums))))
+    sums = variables.checksums(sess, chosen)
+    tables = gather_objects(
+        api.current().group, dict(zip(variables.steady_names(names), zip(names, sums)))
+    )
     differing = {}
     for key, (name, _) in {k: v for table in reversed(tables) for k, v in table.items()}.items():
         views = [table[key][1] if key in table else "no such variable" for table in tables]
@@ -46,16 +44,3 @@ def assert_in_sync(sess: Any, var_list: Iterable[Variable] | None = None) -> Non
             f"  {first}\n{reports.sides(views, '    ')}\n"
             "Call graphsync.initialize() first, and update them only with reduced gradients."
         )
-
-
-def _checksum(value: np.ndarray) -> str:
-    shown = reports.describe(value.dtype.name, value.shape)
-    if value.dtype.kind == "O":
-        data: Any = repr(value.tolist()).encode()
-    else:
-        if arrays.is_half(value.dtype):
-            value = value.astype(np.float32)
-        if value.dtype.kind in "fc":  # NaN has many spellings, and zero has two.
-            value = np.where(np.isnan(value), np.nan, value + 0.0)
-        data = arrays.as_bytes(value)
-    return f"{shown}, checksum {hashlib.sha1(data).hexdigest()[:16]}"

@@ -5,24 +5,49 @@ from __future__ import annotations
 import contextlib
 from typing import Any
 
-from graphsync.engine.engine import END_OF_TRAINING
-from graphsync.engine.exchange import Exchange
-from graphsync.ops.barrier import barrier
-from graphsync.ops.lowering import py_func
+from graphsync.engine.request import END_OF_TRAINING, START_OF_TRAINING
+from graphsync.ops.barrier import Barrier
+from graphsync.ops.lowering import lower
 from graphsync.ops.lowering.graph_state import state_of
 from graphsync.process.signals import StopSignals
 from graphsync.runtime import api
-from graphsync.session.initialize import meet
-from graphsync.util import errors
+from graphsync.runtime.group import Group
+from graphsync.runtime.job import Job
+from graphsync.session.initialize import copy_from_chief
+from graphsync.util import errors, frames
+from graphsync.util.log import logger
 from graphsync.util.tf_compat import tf
 
 
-def refuse_recovery() -> errors.RunError:
-    failure = api.current().failure
+def refuse_recovery(job: Job) -> errors.RunError:
     return errors.PeerFailedError(
-        f"{failure or 'the Session lost a task'}. TensorFlow would now carry on in a new Session, "
+        f"{job.failure or 'the Session lost a task'}. TensorFlow would now carry on in a new Session, "
         "perhaps from fresh weights. Restart the job instead, to resume from its checkpoint."
     )
+
+
+def chief_trains(group: Group, coord: Any) -> bool:
+    """An Estimator whose own folder is at `max_steps` returns at once, and calls no hook.
+
+    If the chief's has, this stops the worker's too.
+    """
+    if not any(
+        "input_fn" in local and local.get("max_steps") for local in frames.callers(["train"])
+    ):
+        return True
+    try:
+        lower.now(Barrier(group, None, "the start of training"), key=START_OF_TRAINING)
+    except errors.PeerFinishedError:
+        if group.is_chief:
+            raise
+        logger.warning(
+            "graphsync: worker %d skips this call of train, as the chief has gone on without it. "
+            "The chief's model_dir is probably at max_steps.",
+            group.rank,
+        )
+        coord.request_stop()
+        return False
+    return True
 
 
 class InitBarrierHook(tf.train.SessionRunHook):
@@ -30,36 +55,47 @@ class InitBarrierHook(tf.train.SessionRunHook):
 
     Put it first among the hooks. With no ps, every worker must be a chief to TensorFlow
     (`is_chief=True`), and only worker 0 should be given a `checkpoint_dir`.
+
+    Example:
+        weight = tf.Variable(float(gs.rank()))
+        with tf.train.MonitoredTrainingSession(hooks=[gs.InitBarrierHook()]) as sess:
+            assert sess.run(weight) == 0
     """
 
     def begin(self) -> None:
-        self._has_met = False
+        self._job, self._has_met = api.current(), False
         # Left to TensorFlow, a worker that is early would sleep for 30 s.
-        if api.current().layout.ps and not api.is_chief():
-            barrier("variables ready")
+        if self._job.layout.ps and not self._job.group.is_chief:
+            lower.now(Barrier(self._job.group, "variables ready"))
 
     def after_create_session(self, session: Any, coord: Any) -> None:
+        group = self._job.group
         if self._has_met:
-            raise refuse_recovery()
+            raise refuse_recovery(self._job)
         self._has_met = True
-        if api.current().layout.ps and api.is_chief():
-            barrier("variables ready")
-        meet(session, None, lambda: None)
-        barrier("first step")
+        if self._job.layout.ps and group.is_chief:
+            lower.now(Barrier(group, "variables ready"))
+        if chief_trains(group, coord):
+            savers = session.graph.get_collection(tf.GraphKeys.SAVERS)
+            copy_from_chief(group, session, saver=savers[0] if savers else None)
+            lower.now(Barrier(group, "first step"))
 
 
 class FirstStepHook(tf.train.SessionRunHook):
     """Goes last, so that nobody starts while the chief's hooks still write."""
 
+    def __init__(self, group: Group) -> None:
+        self._group = group
+
     def after_create_session(self, session: Any, coord: Any) -> None:
-        barrier("first step")
+        lower.now(Barrier(self._group, "first step"))
 
 
 class StopTogetherHook(tf.train.SessionRunHook):
     """Goes first, so that all workers have stopped before any other hook ends."""
 
-    def __init__(self) -> None:
-        self._job = api.current()
+    def __init__(self, job: Job) -> None:
+        self._job = job
         self.signals = StopSignals(self._job.request_stop)
 
     def after_create_session(self, session: Any, coord: Any) -> None:
@@ -70,9 +106,8 @@ class StopTogetherHook(tf.train.SessionRunHook):
             run_context.request_stop()
 
     def end(self, session: Any) -> None:
-        if state_of(session.graph).has_collectives:
+        if state_of(session.graph).ops:
             # This turns the next step of those who still train into an OutOfRangeError.
-            request = Exchange([("operation", END_OF_TRAINING)])
-            request.key, request.timeout_secs = END_OF_TRAINING, float("inf")
+            ending = Barrier(self._job.group, None, "the end of the session")
             with contextlib.suppress(errors.PeerFinishedError):
-                py_func.call_now(request, "the end of the session")
+                lower.now(ending, timeout_secs=float("inf"), key=END_OF_TRAINING)

@@ -3,22 +3,20 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import os
-import pickle
-from typing import Any, Callable, Iterable, Sequence
+from typing import Any, Callable, Iterable
 
-import numpy as np
-
-from graphsync.engine import reports
-from graphsync.engine.exchange import Exchange
 from graphsync.ops import variables
-from graphsync.ops.allgather import pickled
-from graphsync.ops.barrier import barrier
-from graphsync.ops.broadcast import broadcast, broadcast_object
-from graphsync.ops.lowering import py_func
-from graphsync.ops.lowering.graph_state import state_of
+from graphsync.ops.allgather import gather_objects
+from graphsync.ops.barrier import Barrier
+from graphsync.ops.broadcast import Broadcast, blank, send_object
+from graphsync.ops.lowering import lower, runs
+from graphsync.ps import limits
 from graphsync.runtime import api
-from graphsync.session import checkpoints
+from graphsync.runtime.group import Group
+from graphsync.runtime.job import Job
+from graphsync.session import checkpoints, matching, saveables
 from graphsync.util import errors, tf_compat
 from graphsync.util.tf_compat import Variable, tf
 
@@ -35,40 +33,53 @@ def initialize(
 
     The chief restores the newest checkpoint, or else runs `init_op`, and then initialises what is
     still uninitialised, so weights that were loaded before survive. Each worker gets the chief's
-    values of `var_list`, matched by name, and initialises its other variables and its tables.
+    values of `var_list`, and initialises its other variables and its static tables.
 
     Args:
         sess: Any Session.
-        var_list: The variables to copy from the chief. By default, the global variables.
+        var_list: The variables to copy from the chief. By default, the global variables, mutable
+            tables and whatever else the Saver restores.
         init_op: What the chief runs if there is no checkpoint.
         checkpoint_dir: Where the chief, and only the chief, looks for a checkpoint.
         saver: Restores it. By default, a Saver of all global variables.
 
     Returns:
         The path of the checkpoint that was restored, or None.
+
+    Example:
+        weight = tf.Variable(tf.random_normal([3]))
+        with gs.Session() as sess:
+            gs.initialize(sess)
+            gs.assert_in_sync(sess)
     """
     if not hasattr(sess, "run"):
         raise TypeError(f"sess must be a Session, not {sess!r}")
-    sess = tf_compat.raw_session(sess)
+    sess, job = tf_compat.raw_session(sess), api.current()
 
     def fresh_start() -> None:
         if init_op is not None:
             sess.run(init_op)
 
-    path = meet(sess, var_list, lambda: prepare(sess, checkpoint_dir, saver, fresh_start))
+    path = copy_from_chief(
+        job.group,
+        sess,
+        lambda: prepare(job, sess, checkpoint_dir, saver, fresh_start),
+        var_list,
+        saver,
+    )
     fill_in(sess)
     initialize_tables(sess)
-    barrier("initialize")
+    lower.now(Barrier(job.group, "initialize"))
     return path
 
 
 def prepare(
-    sess: Any, checkpoint_dir: Any, saver: Any, fresh_start: Callable[[], None]
+    job: Job, sess: Any, checkpoint_dir: Any, saver: Any, fresh_start: Callable[[], None]
 ) -> str | None:
     """The chief's part."""
     path = None
     if checkpoint_dir:
-        path = checkpoints.restore_newest(sess, os.fspath(checkpoint_dir), saver)
+        path = checkpoints.restore_newest(job.layout, sess, os.fspath(checkpoint_dir), saver)
     if path is None:
         fresh_start()
     fill_in(sess)
@@ -91,82 +102,105 @@ def initialize_tables(sess: Any) -> None:
                 raise
 
 
-def meet(
+def copy_from_chief(
+    group: Group,
     sess: Any,
-    var_list: Iterable[Variable] | None,
-    chief_part: Callable[[], str | None],
+    chief_part: Callable[[], str | None] = lambda: None,
+    var_list: Iterable[Variable] | None = None,
+    saver: Any = None,
     timeout_secs: float | None = None,
 ) -> str | None:
-    """Waits for the chief's part, and then copies the chief's variables to the other workers."""
-    everything = sess.graph.get_collection(tf.GraphKeys.GLOBAL_VARIABLES)
-    chosen = everything if var_list is None else variables.listed(var_list)
-    on_ps = [variable for variable in everything if variables.is_on_ps(variable)]
-    mine = {variables.name_of(variable): variable for variable in [*chosen, *on_ps]}
-    path = problem = None
+    """Waits for the chief's part, and then copies the chief's state to the other workers."""
+    graph, path = sess.graph, None
+    state = runs.watch(group, graph)
+    if group.device:
+        limits.watch(group, graph)
+
+    def gather(*value: Any) -> list[Any]:
+        return gather_objects(group, value, "initialize", timeout_secs=timeout_secs)
+
     try:
-        if api.is_chief():
+        if group.is_chief:
             path = chief_part()
     except Exception as error:
         problem = (
             str(error) if isinstance(error, errors.Error) else f"{type(error).__name__}: {error}"
         )
         with contextlib.suppress(errors.Error):
-            _gather((None, problem, {}, 0), timeout_secs)
+            gather(None, problem, 0)
         raise
-    table = {name: _summary(variable) for name, variable in mine.items()}
-    answers = _gather((path, None, table, next(api.current().graph_numbers)), timeout_secs)
-    path, problem, chiefs, _ = answers[0]
-    if problem is not None:
-        raise errors.SetupError(f"the chief could not initialize: {problem}")
-    _, _, tables, graph_numbers = zip(*answers)
-    state_of(sess.graph).renumber(max(graph_numbers))
-    _check_agreement(tables)
-    if api.size() > 1:
-        wanted = [name for name in chiefs if any(name in table for table in tables[1:])]
-        _copy_from_chief(sess, mine, {name: chiefs[name] for name in wanted})
-    return path
+    paths, problems, graph_numbers = zip(*gather(path, None, next(group.graph_numbers)))
+    if problems[0] is not None:
+        raise errors.SetupError(f"the chief could not initialize: {problems[0]}")
+    # The workers now know that they hold the same graph, whatever others each has built.
+    state.record.number = max(graph_numbers)
+    group.graph_numbers = itertools.count(max(graph_numbers) + 1)
+    if group.size > 1:
+        _copy_variables(group, sess, var_list, saver if paths[0] else None)
+        if var_list is None:
+            _copy_saveables(group, sess, saver, was_restored=paths[0] is not None)
+    return paths[0]
 
 
-def _gather(value: Any, timeout_secs: float | None) -> list[Any]:
-    request = Exchange([("operation", "initialize")], pickled(value))
-    request.timeout_secs = timeout_secs
-    return [pickle.loads(data.data) for data in py_func.call_now(request, "initialize")]
+def _match(group: Group, table: matching.Table) -> tuple[matching.Table, dict[str, str]]:
+    """What the chief has and another worker needs; and this worker's name for each."""
+    tables = gather_objects(group, table, "initialize")
+    names = matching.match(tables)
+    wanted = {name for mine in names[1:] for name in mine}
+    return {n: item for n, item in tables[0].items() if n in wanted and not item.place}, names[
+        group.rank
+    ]
 
 
-def _summary(variable: Variable) -> tuple[str, str, int]:
-    """What the variable is, which ps it is on, and its size."""
-    task = tf.DeviceSpec.from_string(variable.device).task if variables.is_on_ps(variable) else ""
-    size = variables.size_of(variable)
-    return variables.describe(variable), "" if task == "" else f" on ps {task or 0}", size
+def _place(device: str) -> str:
+    spec = tf.DeviceSpec.from_string(device)
+    return f" on ps {spec.task or 0}" if spec.job == "ps" else ""
 
 
-def _check_agreement(tables: Sequence[dict[str, Any]]) -> None:
-    lines = []
-    for name in dict.fromkeys(name for table in tables for name in table):
-        views = ["".join(table[name][:2]) if name in table else "none" for table in tables]
-        if len(set(views) - {"none"}) > 1:
-            lines += [f"  {name}", reports.sides(views, "    ")]
-    if lines:
-        raise errors.MismatchError(
-            "\n".join(["workers disagree on variables", *lines[:20]])
-            + "\nEvery worker must build the same variables in the same order. Build those that "
-            "only one worker has under worker_device()."
+def _copy_variables(group: Group, sess: Any, var_list: Any, restored_by: Any) -> None:
+    chosen = everything = sess.graph.get_collection(tf.GraphKeys.GLOBAL_VARIABLES)
+    if var_list is not None:
+        chosen = [*variables.listed(var_list), *filter(variables.is_on_ps, everything)]
+    else:  # A Saver may hold local variables too, and the other workers may have no Saver.
+        saved = [v for v in tf_compat.saved_by(restored_by) if hasattr(v, "assign")]
+        names = set(send_object(group, [variables.name_of(v) for v in variables.listed(saved)]))
+        local = sess.graph.get_collection(tf.GraphKeys.LOCAL_VARIABLES)
+        chosen += [v for v in [*local, *variables.listed(saved)] if variables.name_of(v) in names]
+    mine, table = {variables.name_of(variable): variable for variable in chosen}, {}
+    firsts = {name: tf_compat.components(variable)[0] for name, variable in mine.items()}
+    for name in sorted(mine, key=lambda name: tf_compat.serial_number(firsts[name].op)):
+        details = (
+            variables.describe(mine[name]),
+            _place(firsts[name].device),
+            variables.size_of(mine[name]),
         )
+        table[name] = matching.describe(name, firsts[name].op, *details)
+    wanted, names_here = _match(group, table)
+    for batch in variables.batches(list(wanted), lambda name: wanted[name].nbytes):
+        values = variables.read(sess, [mine[name] for name in batch]) if group.is_chief else []
+        layout = send_object(group, [(tf.as_dtype(v.dtype).name, v.shape) for v in values])
+        blanks = [blank(tf.as_dtype(dtype).as_numpy_dtype, shape) for dtype, shape in layout]
+        received = zip(batch, lower.now(Broadcast(group, 0), values or blanks))
+        pairs = [(mine[names_here[name]], value) for name, value in received if name in names_here]
+        if pairs and not group.is_chief:
+            variables.write(sess, *zip(*pairs))
 
 
-def _copy_from_chief(sess: Any, mine: dict[str, Variable], chiefs: dict[str, Any]) -> None:
-    sizes = {name: size for name, (_, place, size) in chiefs.items() if not place}
-    for names in variables.batches(list(sizes), sizes.__getitem__):
-        if api.is_chief():
-            values = variables.read(sess, [mine[name] for name in names])
-            broadcast_object([(value.dtype.name, value.shape) for value in values])
-            broadcast(values)
-            continue
-        blanks = [
-            np.broadcast_to(
-                np.zeros((), tf.bfloat16.as_numpy_dtype if dtype == "bfloat16" else dtype), shape
+def _copy_saveables(group: Group, sess: Any, saver: Any, was_restored: bool) -> None:
+    found = saveables.listed(sess.graph, saver)
+    mine = {s.name: s for s in found if was_restored or not saveables.is_iterator(s)}
+    table = {}
+    for name, saveable in mine.items():
+        op = saveables.op_of(sess.graph, saveable)
+        table[name] = matching.describe(name, op, type(saveable).__name__, _place(op.device), 0)
+    wanted, names_here = _match(group, table)
+    for name in wanted:
+        values = send_object(group, saveables.read(sess, mine[name]) if group.is_chief else None)
+        if name in names_here and not group.is_chief:
+            saveables.write(sess, mine[names_here[name]], values)
+        if group.is_chief and saveables.is_iterator(mine[name]):
+            group.warn_once(
+                "iterator",
+                f"every worker's {name} resumes from the chief's state, as the checkpoint holds no "
+                "other. What that has buffered, for shuffling say, is the chief's data.",
             )
-            for dtype, shape in broadcast_object(None)
-        ]
-        received = [pair for pair in zip(names, broadcast(blanks)) if pair[0] in mine]
-        variables.write(sess, [mine[name] for name, _ in received], [v for _, v in received])

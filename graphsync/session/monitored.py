@@ -8,7 +8,7 @@ from typing import Any, Iterable
 
 from graphsync.ops import variables
 from graphsync.runtime import api
-from graphsync.runtime.options import check_seconds
+from graphsync.runtime.job import Job
 from graphsync.session import initialize
 from graphsync.session.hooks import (
     FirstStepHook,
@@ -17,7 +17,8 @@ from graphsync.session.hooks import (
     refuse_recovery,
 )
 from graphsync.session.session import Session
-from graphsync.util.log import Deadline
+from graphsync.util.checks import check_seconds
+from graphsync.util.deadline import Deadline
 from graphsync.util.tf_compat import tf
 
 _DEFAULT: Any = object()  # None has a meaning of its own: never.
@@ -57,9 +58,12 @@ def MonitoredTrainingSession(
     job = api.current()
     check_seconds("recovery_wait_secs", 0 if recovery_wait_secs is None else recovery_wait_secs)
     check_seconds("max_wait_secs", max_wait_secs)
-    if master and (master.decode() if isinstance(master, bytes) else master) != api.target():
+    if (
+        master
+        and (master.decode() if isinstance(master, bytes) else master) != job.session_target()
+    ):
         raise ValueError(f"master={master!r} is not this task's server: leave it out")
-    if is_chief is not None and bool(is_chief) != api.is_chief() and job.layout.ps:
+    if is_chief is not None and bool(is_chief) != job.group.is_chief and job.layout.ps:
         raise ValueError(f"is_chief={is_chief} is wrong for {job.layout.me}: leave it out")
     scaffold = scaffold or tf.train.Scaffold()
     hooks = list(hooks or ())
@@ -68,7 +72,7 @@ def MonitoredTrainingSession(
     hooks = [hook for hook in hooks if not isinstance(hook, InitBarrierHook)]
     checkpoint_dir = checkpoint_dir and os.fspath(checkpoint_dir)
 
-    if job.rank == 0:
+    if job.group.rank == 0:
         writers = list(chief_only_hooks or ())
         summary_dir = os.fspath(summary_dir or checkpoint_dir or "")
         if summary_dir and log_step_count_steps and log_step_count_steps > 0:
@@ -90,10 +94,10 @@ def MonitoredTrainingSession(
         hooks = [hook for hook in hooks if not isinstance(hook, tf.train.CheckpointSaverHook)]
 
     creator = _Creator(
-        scaffold, config, checkpoint_dir, init_barrier, recovery_wait_secs, max_wait_secs
+        job, scaffold, config, checkpoint_dir, init_barrier, recovery_wait_secs, max_wait_secs
     )
     return _MonitoredSession(
-        creator, hooks + [FirstStepHook()] * init_barrier, stop_grace_period_secs
+        creator, hooks + [FirstStepHook(job.group)] * init_barrier, stop_grace_period_secs
     )
 
 
@@ -110,7 +114,7 @@ class _MonitoredSession(tf.train.MonitoredSession):
     """Gives the signals back however it ends; hooks are not told of an error."""
 
     def __init__(self, creator: _Creator, hooks: list[Any], stop_grace_period_secs: float) -> None:
-        self._stop_hook = StopTogetherHook()
+        self._stop_hook = StopTogetherHook(creator.job)
         try:
             super().__init__(creator, [self._stop_hook, *hooks], stop_grace_period_secs)
         except BaseException:
@@ -132,6 +136,7 @@ class _MonitoredSession(tf.train.MonitoredSession):
 class _Creator(tf.train.SessionCreator):
     def __init__(
         self,
+        job: Job,
         scaffold: tf.train.Scaffold,
         config: tf.ConfigProto | None,
         checkpoint_dir: Any,
@@ -142,11 +147,11 @@ class _Creator(tf.train.SessionCreator):
         self._scaffold, self._config, self._checkpoint_dir = scaffold, config, checkpoint_dir
         self._init_barrier = init_barrier
         self._recovery_wait_secs, self._max_wait_secs = recovery_wait_secs, max_wait_secs
-        self._used = False
+        self.job, self._used = job, False
 
     def create_session(self) -> Session:
         if self._used:
-            raise refuse_recovery()
+            raise refuse_recovery(self.job)
         self._used = True
         scaffold = self._scaffold
         scaffold.finalize()
@@ -158,11 +163,16 @@ class _Creator(tf.train.SessionCreator):
                 scaffold.init_fn(sess)
 
         def chief_part() -> str | None:
-            return initialize.prepare(sess, self._checkpoint_dir, scaffold.saver, fresh_start)
+            return initialize.prepare(
+                self.job, sess, self._checkpoint_dir, scaffold.saver, fresh_start
+            )
 
         if self._init_barrier:
-            initialize.meet(sess, None, chief_part, self._max_wait_secs or float("inf"))
-        elif api.is_chief():
+            limit = self._max_wait_secs or float("inf")
+            initialize.copy_from_chief(
+                self.job.group, sess, chief_part, None, scaffold.saver, limit
+            )
+        elif self.job.group.is_chief:
             chief_part()
         else:
             self._wait_for_ps(sess)

@@ -6,7 +6,7 @@ from typing import Any
 
 from graphsync.cluster.server import keep_for_ever
 from graphsync.ops.lowering import failures
-from graphsync.ps import placement
+from graphsync.ps import limits, placement
 from graphsync.runtime import api
 from graphsync.util.tf_compat import Graph, tf
 
@@ -26,18 +26,20 @@ class Session(tf.Session):
                 "a Session needs a graph: call tf.compat.v1.disable_v2_behavior() first, "
                 "or build under `with tf.Graph().as_default():`"
             )
-        config = api.config_for(config, graph or tf.get_default_graph())
-        if self._job.spans_tasks:
-            placement.keep_local_ops_here(graph or tf.get_default_graph())
-        super().__init__(api.target(), graph, config)
+        graph = graph or tf.get_default_graph()
+        config = self._job.session_config(config, graph)
+        if self._job.task_server.runs_sessions:
+            placement.keep_local_ops_here(self._job.layout.me, graph)
+            limits.watch(self._job.group, graph)
+        super().__init__(self._job.session_target(), graph, config)
 
     def run(self, *args: Any, **kwargs: Any) -> Any:
-        if self._job.spans_tasks:
+        if self._job.task_server.runs_sessions:
             self._job.check()  # On a dead ps, TensorFlow might wait for ever.
         try:
             return super().run(*args, **kwargs)
         except tf.errors.OpError as error:
-            cause = failures.explain(error)
+            cause = failures.explain(self._job, error)
             if cause is None:
                 raise
         raise cause
@@ -45,7 +47,7 @@ class Session(tf.Session):
     def close(self) -> None:
         if not hasattr(self, "_closed"):
             return  # The constructor raised.
-        if self._job.failure is not None and self._job.spans_tasks:
+        if self._job.failure is not None and self._job.task_server.runs_sessions:
             keep_for_ever(self)
         else:
             super().close()

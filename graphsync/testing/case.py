@@ -11,10 +11,11 @@ from typing import Any, Callable
 from absl import flags
 from absl.testing import parameterized
 
-from graphsync.runtime.options import Options, check_seconds, check_whole
+from graphsync.runtime.options import Options
 from graphsync.testing import launch, worker
 from graphsync.testing.protocol import Order
 from graphsync.util import tf_compat
+from graphsync.util.checks import check_seconds, check_whole
 
 
 class TestCase(parameterized.TestCase):

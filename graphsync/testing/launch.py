@@ -19,6 +19,8 @@ from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 from graphsync.cluster import addresses
 from graphsync.cluster.layout import Layout, Task
 from graphsync.cluster.mpirun import find_mpirun
@@ -79,10 +81,9 @@ class Launch:
     def has_grown(self) -> bool:
         """Whether a task holds much more memory than when this was first asked."""
         try:
-            sizes = [Path(f"/proc/{pid}/statm").read_text().split() for pid in self._pids.values()]
-        except OSError:
+            resident = max(psutil.Process(pid).memory_info().rss for pid in self._pids.values())
+        except psutil.Error:
             return False
-        resident = max(int(size[1]) for size in sizes) * os.sysconf("SC_PAGE_SIZE")
         self._first_bytes = self._first_bytes or resident
         return resident - self._first_bytes > _MOST_GROWTH_BYTES
 

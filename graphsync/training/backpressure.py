@@ -12,9 +12,11 @@ import contextlib
 from typing import Any, Iterator, Sequence
 
 from graphsync.ops import variables
+from graphsync.ops.lowering import step
 from graphsync.ops.lowering.graph_state import state_of
-from graphsync.ops.lowering.py_func import OnBuilt, Stages, lull
-from graphsync.runtime import api
+from graphsync.ops.lowering.provenance import ancestors, sources_of
+from graphsync.ops.lowering.py_func import OnBuilt, Stages
+from graphsync.runtime.group import Group
 from graphsync.util import tf_compat
 from graphsync.util.tf_compat import Operation, Tensor, tf
 
@@ -24,20 +26,23 @@ _CONTROL_FLOW = ("Enter", "Exit", "Merge", "Switch", "NextIteration")
 
 
 @contextlib.contextmanager
-def own_gradients(args: Sequence[Any], kwargs: dict[str, Any]) -> Iterator[None]:
+def own_gradients(group: Group, args: Sequence[Any], kwargs: dict[str, Any]) -> Iterator[None]:
     """For a `compute_gradients` with these arguments, and the reduction of its results."""
     # A loss that is a function builds the user's ops in here. A GPU must not wait for the host.
     loss = args[0] if args else kwargs.get("loss")
-    if tf.executing_eagerly() or callable(loss) or api.current().task_server.has_gpus:
+    if tf.executing_eagerly() or callable(loss) or group.task_server.has_gpus:
         yield
         return
     graph = tf.get_default_graph()
     state = state_of()
-    state.own_ops_after = graph.version, len(graph.get_collection(tf.GraphKeys.SUMMARIES))
+    around, state.own_ops_after = (
+        state.own_ops_after,
+        (graph.version, len(graph.get_collection(tf.GraphKeys.SUMMARIES))),
+    )
     try:
         yield
     finally:
-        state.own_ops_after = None
+        state.own_ops_after = around
 
 
 class Backpressure:
@@ -48,7 +53,8 @@ class Backpressure:
     computed. With more, the next may be computed meanwhile. Only speed and memory depend on that.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, group: Group) -> None:
+        self._group = group
         self._buckets: list[Sequence[Tensor]] = []
         self._sizes: list[int] = []
         self._stages: list[Stages] = []
@@ -58,7 +64,7 @@ class Backpressure:
         """Build its collective inside."""
         self._buckets.append(tensors)
         self._sizes.append(sum(map(variables.size_of, tensors)))
-        with tf.control_dependencies([stages.attended for stages in self._stages[-1:]]):
+        with tf.control_dependencies([stages.waited for stages in self._stages[-1:]]):
             yield self._stages.append
 
     def hold_back(self) -> None:
@@ -72,18 +78,18 @@ class Backpressure:
         if len(tf.get_collection(tf.GraphKeys.SUMMARIES)) > summaries:
             return  # The wrapped optimizer shows its gradients.
         seen: set[Operation] = set()
-        needs = [_new_ancestors([tensor.op for tensor in bucket], seen) for bucket in buckets]
+        needs = [sorted(ancestors(b, seen), key=tf_compat.serial_number) for b in buckets]
         # The gradient of a loop adds ops to the forward pass, so an old op can need a new one.
         # And a loop stalls until all its inputs have entered, whichever bucket they are for.
         urgent = [
             op for op in seen if tf_compat.serial_number(op) <= version or op.type.endswith("Enter")
         ]
-        never_held = set(_new_ancestors(urgent, set()))
+        never_held = ancestors(urgent)
         for number in range(1, len(buckets)):
             gates = self._gates(number)
             held: set[Operation] = set()
             for op in needs[number]:
-                if any(source in held for source in _sources(op)):
+                if any(source in held for source in sources_of(op)):
                     held.add(op)
                 elif op not in never_held and _may_be_large(op):
                     tf_compat.add_control_inputs(op, gates)
@@ -93,7 +99,7 @@ class Backpressure:
         last = self._stages[number - 1]
         # In the native path a worker does its own summing, so one core has nothing to overlap. Left free,
         # workers would compute two buckets in different orders, and take turns to sit idle.
-        in_step = last.posted is not None and api.current().task_server.has_one_core
+        in_step = last.posted is not None and self._group.task_server.has_one_core
         if in_step or sum(self._sizes[number - 1 : number + 1]) > _OVERLAP_BYTES:
             gates = [last.ended]
         else:
@@ -103,25 +109,8 @@ class Backpressure:
         elif sum(self._sizes) > _OVERLAP_BYTES:
             # The ops that give the updates their slots are queued from the start. Left under all
             # later work, they would keep each reduced gradient alive until the end of the step.
-            with tf_compat.placed_on(api.current().cpu_device):
-                gates.append(lull())
+            gates.append(step.idle(self._group))
         return gates
-
-
-def _sources(op: Operation) -> list[Operation]:
-    return [*(tensor.op for tensor in op.inputs), *op.control_inputs]
-
-
-def _new_ancestors(ops: Sequence[Operation], seen: set[Operation]) -> list[Operation]:
-    """These ops and all that they need, if not yet seen, in the order of their creation."""
-    found, stack = [], list(ops)
-    while stack:
-        op = stack.pop()
-        if op not in seen:
-            seen.add(op)
-            found.append(op)
-            stack += _sources(op)
-    return sorted(found, key=tf_compat.serial_number)
 
 
 def _may_be_large(op: Operation) -> bool:

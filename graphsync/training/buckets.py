@@ -2,71 +2,80 @@
 
 from __future__ import annotations
 
-from typing import Any, Sequence
+from typing import Any, Callable, Sequence
 
 from graphsync.ops import variables
-from graphsync.ops.allreduce import reduce_tensors
-from graphsync.ops.lowering import native
-from graphsync.ops.lowering.provenance import Reduction
-from graphsync.runtime import api
+from graphsync.ops.allreduce import Allreduce
+from graphsync.ops.lowering import gpu, lower, native
+from graphsync.runtime.group import Group
 from graphsync.training.backpressure import Backpressure
-from graphsync.util import tf_compat
+from graphsync.util import fusion, tf_compat
 from graphsync.util.tf_compat import Tensor, tf
 
 # A bucket starts as soon as its gradients exist. Small ones save memory, but wait more often.
 BUCKET_BYTES = 8 << 20
-# In the native path a bucket costs little, and a small one stays in cache until it has been applied.
+# On the native path a bucket costs little, and a small one stays in cache until it is applied.
 # Where workers share cores there is less cache for each, and one that waits wastes no core.
 _NATIVE_BUCKET_BYTES, _CROWDED_BUCKET_BYTES = 4 << 20, 1 << 20
 # NCCL needs larger ones to fill its links.
 GPU_BUCKET_BYTES = 16 << 20
-# Below this, joining tensors in the graph costs less than handing each one to Python.
-FUSE_BYTES = 64 << 10
+# Below this, joining tensors in the graph costs less than handing each to Python or to a ps.
+_FUSE_BYTES = 64 << 10
 
 
 def reduce_dense(
-    tensors: Sequence[Tensor], op: str, name: str | None, reduction: Reduction
+    group: Group, tensors: Sequence[Tensor], new_allreduce: Callable[[], Allreduce]
 ) -> list[Tensor]:
-    results: list[Tensor] = [None] * len(tensors)
-    bucket_bytes, fuse_bytes, native_path = BUCKET_BYTES, FUSE_BYTES, api.current().native_path
-    if native_path is not None and native.takes(tensors, op):
+    on_gpu = {index: tensor for index, tensor in enumerate(tensors) if gpu.takes(group, tensor)}
+    on_host = {index: tensor for index, tensor in enumerate(tensors) if index not in on_gpu}
+    results: dict[int, Tensor] = {}
+    # NCCL's transport does its own fusing, and nothing holds a GPU's backward pass back.
+    for bucket in _buckets(on_gpu, GPU_BUCKET_BYTES):
+        results.update(zip(bucket, lower.lower(new_allreduce(), [tensors[i] for i in bucket])))
+
+    bucket_bytes, fuse_bytes, native_path = BUCKET_BYTES, _FUSE_BYTES, group.native_path
+    if native_path is not None and native.takes(new_allreduce(), list(on_host.values())):
         in_cache = _CROWDED_BUCKET_BYTES if native_path.crowded else _NATIVE_BUCKET_BYTES
         bucket_bytes, fuse_bytes = min(bucket_bytes, in_cache), 0
-    backpressure, planned = Backpressure(), buckets(tensors, bucket_bytes)
+    backpressure, planned = Backpressure(group), _buckets(on_host, bucket_bytes)
     for bucket in planned:
-        groups: dict[Any, list[int]] = {}
-        for index in bucket:
-            tensor = tensors[index]
-            small = tensor.shape.is_fully_defined() and variables.size_of(tensor) < fuse_bytes
-            groups.setdefault(tensor.dtype.name if small else index, []).append(index)
-        members = [[tensors[index] for index in group] for group in groups.values()]
-        with tf_compat.placed_on(api.current().cpu_device):
-            sent = [join(like) for like in members]
-        with backpressure.next_bucket(sent) as on_built:
-            paced = on_built if len(planned) > 1 else None
-            reduced = reduce_tensors("gradients", name, sent, op, reduction, paced)
-        for group, like, joined in zip(groups.values(), members, reduced):
-            for index, result in zip(group, split(joined, like)):
-                results[index] = result
+        with tf_compat.placed_on(group.cpu_device):
+            fused = Fused([tensors[index] for index in bucket], below_bytes=fuse_bytes)
+        with backpressure.next_bucket(fused.tensors) as on_built:
+            reduced = lower.lower(new_allreduce(), fused.tensors, on_built if planned[1:] else None)
+        results.update(zip(bucket, fused.split(reduced)))
     backpressure.hold_back()
-    return results
-
-
-def reduce_on_gpu(
-    tensors: Sequence[Tensor], op: str, name: str | None, reduction: Reduction
-) -> list[Tensor]:
-    """The transport fuses each bucket, and nothing holds the backward pass back."""
-    results: dict[int, Tensor] = {}
-    for bucket in buckets(tensors, GPU_BUCKET_BYTES):
-        given = [tensors[index] for index in bucket]
-        results.update(zip(bucket, reduce_tensors("gradients", name, given, op, reduction)))
     return [results[index] for index in range(len(tensors))]
 
 
-def buckets(tensors: Sequence[Tensor], limit: int) -> list[list[int]]:
-    """Positions in `tensors`, last first: the backward pass reaches the last layers first."""
-    positions = range(len(tensors))[::-1]
-    return variables.batches(positions, lambda index: variables.size_of(tensors[index]), limit)
+def _buckets(tensors: dict[int, Tensor], limit: int) -> list[list[int]]:
+    """Their keys, last first: the backward pass reaches the last layers first."""
+    return variables.batches(list(tensors)[::-1], lambda i: variables.size_of(tensors[i]), limit)
+
+
+class Fused:
+    """Tensors, with the small ones of each dtype and destination joined in the graph."""
+
+    def __init__(
+        self, given: Sequence[Any], devices: Sequence[str] = (), below_bytes: int = _FUSE_BYTES
+    ) -> None:
+        self._given, self._devices = given, devices
+        sizes = [
+            ((tensor.dtype.name, devices and devices[index]), variables.size_of(tensor))
+            if isinstance(tensor, tf.Tensor) and tensor.shape.is_fully_defined()
+            else (None, float("inf"))
+            for index, tensor in enumerate(given)
+        ]
+        self._groups = fusion.groups(sizes, below_bytes)
+        self.tensors = [join([given[index] for index in group]) for group in self._groups]
+
+    def split(self, joined: Sequence[Tensor]) -> list[Any]:
+        results = list(self._given)
+        for group, tensor in zip(self._groups, joined):
+            with tf_compat.placed_on(self._devices[group[0]] if self._devices else None):
+                for index, piece in zip(group, split(tensor, [self._given[i] for i in group])):
+                    results[index] = piece
+        return results
 
 
 def join(tensors: Sequence[Tensor]) -> Tensor:

@@ -7,15 +7,19 @@ from typing import Any, Iterable, NamedTuple, Sequence
 import numpy as np
 
 from graphsync.ops import variables
-from graphsync.ops.allreduce import check_dtype, request_maker
-from graphsync.ops.lowering import gpu, provenance, py_func
+from graphsync.ops.allgather import Allgather
+from graphsync.ops.allreduce import Allreduce, check_dtype
+from graphsync.ops.lowering import lower, provenance
+from graphsync.ops.lowering.gradient import with_gradient
 from graphsync.ops.lowering.graph_state import state_of
 from graphsync.runtime import api
-from graphsync.runtime.options import check_choice
+from graphsync.runtime.group import Group
 from graphsync.training import buckets, sparse
 from graphsync.util import tf_compat
+from graphsync.util.checks import check_choice, check_name
 from graphsync.util.tf_compat import Tensor, Variable, tf
 
+_COMPUTED = (tf.Tensor, tf.IndexedSlices)
 _COMPRESSION = {None: None, "fp16": tf.float16, "bf16": tf.bfloat16}
 
 
@@ -28,6 +32,7 @@ class ReduceOptions(NamedTuple):
     def checked(self) -> ReduceOptions:
         check_choice("op", self.op, ("mean", "sum"))
         check_choice("compression", self.compression, list(_COMPRESSION))
+        check_name(self.name)
         return self
 
     def wire_dtype(self, dtype: tf.DType) -> tf.DType:
@@ -56,7 +61,14 @@ def reduce_gradients(
         name: As for `allreduce`.
 
     Returns:
-        A list of the same form.
+        A list of the same form. What has been reduced already is passed on as it is.
+
+    Example:
+        weight = tf.Variable(1.0)
+        (gradient,) = gs.reduce_gradients(tf.gradients(weight * 3, [weight]), "sum")
+        with gs.Session() as sess:
+            gs.initialize(sess)
+            assert sess.run(gradient) == 3 * gs.size()
     """
     options = ReduceOptions(op, compression, sparse_as_dense, name).checked()
     if hasattr(grads_and_vars, "dtype") or isinstance(grads_and_vars, dict):
@@ -67,31 +79,55 @@ def reduce_gradients(
         for item in items
     ]
     if not any(are_pairs):
-        return reduce_all(items, [None] * len(items), options)
+        return reduce_all(api.current().group, items, [None] * len(items), options)
     if not all(are_pairs):
         raise TypeError("pass either (gradient, variable) pairs or bare gradients, not a mixture")
     owners = [variable for _, variable in items]
-    return list(zip(reduce_all([gradient for gradient, _ in items], owners, options), owners))
+    return list(
+        zip(
+            reduce_all(api.current().group, [gradient for gradient, _ in items], owners, options),
+            owners,
+        )
+    )
 
 
 def reduce_all(
-    gradients: Sequence[Any], owners: Sequence[Variable], options: ReduceOptions
+    group: Group,
+    gradients: Sequence[Any],
+    owners: Sequence[Variable],
+    options: ReduceOptions,
+    even_if_reduced: bool = False,
 ) -> list[Any]:
-    # With no strategy, in_cross_replica_context() is still true inside a merge_call.
-    if tf.distribute.has_strategy() and not tf.distribute.in_cross_replica_context():
-        return _reduce_in_replica(gradients, owners, options)
     if all(g is None or isinstance(g, (np.ndarray, np.generic, float)) for g in gradients):
         if any(gradient is not None for gradient in gradients):
-            return _reduce_arrays(gradients, owners, options)
+            return _reduce_arrays(group, gradients, owners, options)
+    tensors = [
+        i for i, g in enumerate(gradients) if isinstance(tf_compat.components(g)[0], _COMPUTED)
+    ]
+    if tensors and not even_if_reduced:
+        flags = provenance.settled([values_of(gradients[index]) for index in tensors])
+        done = {i: tf_compat.components(gradients[i])[0] for i, flag in zip(tensors, flags) if flag}
+        if done:
+            rest = [None if index in done else g for index, g in enumerate(gradients)]
+            fresh = reduce_all(group, rest, owners, options, True)
+            return [done.get(index, gradient) for index, gradient in enumerate(fresh)]
+    # With no strategy, in_cross_replica_context() is still true inside a merge_call.
+    if tf.distribute.has_strategy() and not tf.distribute.in_cross_replica_context():
+        return _reduce_in_replica(group, gradients, owners, options)
     # A mirrored value is the same on all replicas, and counts as this worker's one value.
     columns = [
         tf_compat.components(g)[: None if tf_compat.is_per_replica(g) else 1] for g in gradients
     ]
-    return _reduce_columns(columns, owners, options)
+    return _reduce_columns(group, columns, owners, options)
+
+
+def values_of(gradient: Any) -> Tensor:
+    first = tf_compat.components(gradient)[0]
+    return first.values if isinstance(first, tf.IndexedSlices) else tf.convert_to_tensor(first)
 
 
 def _reduce_in_replica(
-    gradients: Sequence[Any], owners: Sequence[Variable], options: ReduceOptions
+    group: Group, gradients: Sequence[Any], owners: Sequence[Variable], options: ReduceOptions
 ) -> list[Any]:
     # TensorFlow 1.15 can list each replica's copy of a variable, with a gradient for our own only.
     container = tf.distribute.get_strategy().extended.value_container
@@ -103,7 +139,7 @@ def _reduce_in_replica(
 
     def merge(_: Any, boxes: Any) -> _Box:
         columns = list(zip(*(box.items for box in tf_compat.components(boxes))))
-        return _Box(_reduce_columns(columns, [owners[index] for index in chosen], options))
+        return _Box(_reduce_columns(group, columns, [owners[index] for index in chosen], options))
 
     box = _Box([gradients[index] for index in chosen])
     results = dict(zip(chosen, tf.distribute.get_replica_context().merge_call(merge, (box,)).items))
@@ -118,7 +154,7 @@ class _Box:
 
 
 def _reduce_arrays(
-    gradients: Sequence[Any], owners: Sequence[Variable], options: ReduceOptions
+    group: Group, gradients: Sequence[Any], owners: Sequence[Variable], options: ReduceOptions
 ) -> list[Any]:
     given = [np.asarray(gradient) for gradient in gradients if gradient is not None]
     for array in given:
@@ -126,26 +162,31 @@ def _reduce_arrays(
     sent = [
         a.astype(options.wire_dtype(tf.as_dtype(a.dtype)).as_numpy_dtype, copy=False) for a in given
     ]
-    request = request_maker(options.op)(sent)
-    request.context = variables.manifest(
+    collective = Allreduce(group, options.op, options.name, "gradients")
+    collective.context = variables.manifest(
         owners, ["no gradient" if g is None else "array" for g in gradients]
     )
-    results = zip(py_func.call_now(request, "gradients", options.name), given)
+    results = zip(lower.now(collective, sent), given)
     restored = (result.astype(array.dtype, copy=False) for result, array in results)
     return [None if gradient is None else next(restored) for gradient in gradients]
 
 
 def _reduce_columns(
-    columns: Sequence[Sequence[Any]], owners: Sequence[Variable], options: ReduceOptions
+    group: Group,
+    columns: Sequence[Sequence[Any]],
+    owners: Sequence[Variable],
+    options: ReduceOptions,
 ) -> list[Any]:
     """Each column holds one gradient from each replica."""
-    job = api.current()
     reduction = provenance.Reduction()
-    with tf_compat.placed_on(job.device), tf.name_scope("reduce_gradients"):
-        results = [_over_replicas(*pair, options) for pair in zip(columns, owners)]
-        if job.size > 1:
-            results = _over_workers(results, owners, options, reduction)
-        results = [None if result is None else _stamp(result, reduction) for result in results]
+    with tf_compat.placed_on(group.device), tf.name_scope("reduce_gradients"):
+        results = [_over_replicas(group, *pair, options) for pair in zip(columns, owners)]
+        reduction.variables = [
+            v for v, g in zip(owners, results) if v is not None and g is not None
+        ]
+        if group.size > 1:
+            results = _over_workers(group, results, owners, options, reduction)
+        results = [None if result is None else stamp(result, reduction) for result in results]
     if not tf.executing_eagerly():
         state_of().reduced_variables.update(
             None if owner is None else variables.name_of(owner)
@@ -155,7 +196,9 @@ def _reduce_columns(
     return results
 
 
-def _over_replicas(column: Sequence[Any], owner: Variable, options: ReduceOptions) -> Any:
+def _over_replicas(
+    group: Group, column: Sequence[Any], owner: Variable, options: ReduceOptions
+) -> Any:
     present = [gradient for gradient in column if gradient is not None]
     if not present:
         return None
@@ -165,13 +208,13 @@ def _over_replicas(column: Sequence[Any], owner: Variable, options: ReduceOption
             values, indices = zip(*((g.values, g.indices) for g in present))
             total = tf.IndexedSlices(tf.concat(values, 0), tf.concat(indices, 0), total.dense_shape)
     else:
-        tensors = [_to_dense(gradient, owner) for gradient in present]
+        tensors = [_to_dense(group, gradient, owner) for gradient in present]
         total = tensors[0] if len(tensors) == 1 else tf.add_n(tensors)
     check_dtype(total.dtype, options.op)
     return scaled(total, len(column)) if options.op == "mean" else total
 
 
-def _to_dense(gradient: Any, owner: Variable) -> Any:
+def _to_dense(group: Group, gradient: Any, owner: Variable) -> Any:
     known = owner is not None and tf.TensorShape(owner.shape).is_fully_defined()
     if isinstance(gradient, tf.IndexedSlices) and gradient.dense_shape is None and known:
         gradient = tf.IndexedSlices(
@@ -179,7 +222,7 @@ def _to_dense(gradient: Any, owner: Variable) -> Any:
         )
     tensor = tf.convert_to_tensor(gradient)
     if known and not tensor.shape.is_fully_defined():
-        with tf_compat.placed_on(_device_of(tensor)):
+        with tf_compat.placed_on(_device_of(group, tensor)):
             tensor = tf.ensure_shape(tensor, owner.shape)  # Fusing and bucketing need the size.
     return tensor
 
@@ -193,45 +236,41 @@ def scaled(gradient: Any, divisor: float) -> Any:
 
 
 def _over_workers(
+    group: Group,
     gradients: Sequence[Any],
     owners: Sequence[Variable],
     options: ReduceOptions,
     reduction: provenance.Reduction,
 ) -> list[Any]:
     # Every bucket carries the whole list, so that none is applied if the workers' lists differ.
-    reduction.context = variables.manifest(owners, [_describe(gradient) for gradient in gradients])
-    annotate = reduction.annotate
+    context = variables.manifest(owners, [_describe(gradient) for gradient in gradients])
 
-    def through_host(tensors: Sequence[Tensor]) -> list[Tensor]:
-        return buckets.reduce_dense(tensors, options.op, options.name, reduction)
+    def new(collective: Any, *args: Any) -> Any:
+        result = collective(group, *args, options.name, "gradients")
+        result.context, result.reduction = context, reduction
+        return result
 
-    def on_devices(tensors: Sequence[Tensor]) -> list[Tensor]:
-        return buckets.reduce_on_gpu(tensors, options.op, options.name, reduction)
-
-    def as_rows(slices: Sequence[tf.IndexedSlices]) -> list[tf.IndexedSlices]:
-        with tf_compat.placed_on(api.current().cpu_device):
-            return sparse.reduce_sparse(
-                slices, options.op, options.name, options.wire_dtype, annotate
+    rows = {i: g for i, g in enumerate(gradients) if isinstance(g, tf.IndexedSlices)}
+    dense = {i: g for i, g in enumerate(gradients) if g is not None and i not in rows}
+    sent = []
+    for gradient in dense.values():
+        with tf_compat.placed_on(_device_of(group, gradient)):
+            sent.append(tf.cast(gradient, options.wire_dtype(gradient.dtype)))
+    reduced = buckets.reduce_dense(group, sent, lambda: new(Allreduce, options.op))
+    reduced = [tf.cast(r, given.dtype.base_dtype) for r, given in zip(reduced, dense.values())]
+    backward = Allreduce(group, options.op, options.name).gradient
+    results = dict(zip(dense, with_gradient(list(dense.values()), reduced, backward, apart=True)))
+    if rows:
+        with tf_compat.placed_on(group.cpu_device):
+            divisor, given = group.size if options.op == "mean" else 1, list(rows.values())
+            results.update(
+                zip(rows, sparse.reduce_sparse(new(Allgather), given, divisor, options.wire_dtype))
             )
-
-    ways: dict[Any, dict[int, Any]] = {on_devices: {}, through_host: {}, as_rows: {}}
-    for index, gradient in enumerate(gradients):
-        if isinstance(gradient, tf.IndexedSlices):
-            ways[as_rows][index] = gradient
-        elif gradient is not None:
-            with tf_compat.placed_on(_device_of(gradient)):
-                sent = tf.cast(gradient, options.wire_dtype(gradient.dtype))
-            ways[on_devices if gpu.takes(sent) else through_host][index] = sent
-    results = list(gradients)
-    for way, given in ways.items():
-        for index, result in zip(given, way(list(given.values())) if given else ()):
-            dtype = gradients[index].dtype.base_dtype
-            results[index] = result if way is as_rows else tf.cast(result, dtype)
-    return results
+    return [results.get(index) for index in range(len(gradients))]
 
 
-def _device_of(gradient: Tensor) -> str:
-    return "" if tf.executing_eagerly() else gradient.device or api.current().device
+def _device_of(group: Group, gradient: Tensor) -> str:
+    return "" if tf.executing_eagerly() else gradient.device or group.device
 
 
 def _describe(gradient: Any) -> str:
@@ -242,7 +281,7 @@ def _describe(gradient: Any) -> str:
     return variables.describe(gradient)
 
 
-def _stamp(gradient: Any, reduction: provenance.Reduction) -> Any:
+def stamp(gradient: Any, reduction: provenance.Reduction) -> Any:
     """A copy that is known to be reduced. The original may be the user's own tensor."""
     is_sparse = isinstance(gradient, tf.IndexedSlices)
     parts = [gradient.values, gradient.indices, gradient.dense_shape] if is_sparse else [gradient]

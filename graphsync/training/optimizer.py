@@ -2,28 +2,56 @@
 
 from __future__ import annotations
 
-from typing import Any, Iterable, Sequence
+import functools
+import inspect
+import threading
+from typing import Any, Callable, Iterable, Sequence
 
 from graphsync.ops import variables
-from graphsync.ops.barrier import barrier_op
-from graphsync.ops.lowering import native, provenance, py_func
+from graphsync.ops.lowering import provenance
 from graphsync.ops.lowering.graph_state import state_of
 from graphsync.runtime import api
-from graphsync.training import backpressure, buckets
-from graphsync.training.gradients import ReduceOptions, reduce_all, scaled
+from graphsync.runtime.group import Group
+from graphsync.training import backpressure, updates, wrapping
+from graphsync.training.gradients import ReduceOptions, reduce_all, scaled, values_of
 from graphsync.util import tf_compat
-from graphsync.util.tf_compat import Operation, Tensor, Variable, tf
+from graphsync.util.tf_compat import Operation, Variable, tf
+
+Method = Callable[..., Any]
+
+# Each of these is a way of distributing training by itself.
+_RIVALS = (
+    "SyncReplicasOptimizer",
+    "AGNOptimizer",
+    "ElasticAverageOptimizer",
+    "ModelAverageOptimizer",
+)
+
+
+class _Building(threading.local):
+    is_applying = False  # An optimizer around this one has passed the gradients through it already.
+    deferred: list[updates.Update] | None = None  # Those of a method that may add to its update.
 
 
 class DistributedOptimizer(tf.train.Optimizer):
     """Makes an optimizer train on the gradients of all workers, each counted once.
 
-    Variables and slots keep the names they have without it. On ps variables it is synchronous:
-    the update happens once, and the train op ends everywhere only after that.
+    The optimizer's own methods and arguments keep working, and variables and slots keep the names
+    they have without it. On ps variables it is synchronous: the update happens once, and the train
+    op ends everywhere only after that.
 
     Args:
         optimizer: Any `tf.compat.v1.train.Optimizer`.
         op, compression, sparse_as_dense: As for `reduce_gradients`.
+
+    Example:
+        weight = tf.Variable(0.0)
+        optimizer = gs.DistributedOptimizer(tf.train.GradientDescentOptimizer(0.5))
+        train_op = optimizer.minimize(tf.square(weight - gs.rank()))
+        with gs.Session() as sess:
+            gs.initialize(sess)
+            sess.run(train_op)
+            assert sess.run(weight) == (gs.size() - 1) / 2
     """
 
     def __init__(
@@ -34,26 +62,48 @@ class DistributedOptimizer(tf.train.Optimizer):
         compression: str | None = None,
         sparse_as_dense: bool = False,
     ) -> None:
-        if isinstance(optimizer, tf.train.SyncReplicasOptimizer):
-            raise TypeError(
-                "DistributedOptimizer replaces SyncReplicasOptimizer: wrap the optimizer that "
-                "you gave to it, and drop its hook"
-            )
         if not isinstance(optimizer, tf.train.Optimizer):
             raise TypeError(
                 f"optimizer must be a tf.compat.v1.train.Optimizer instance, not {optimizer!r}. "
                 "With another kind, pass the gradients through reduce_gradients."
             )
+        inside = wrapping.inner_optimizers(optimizer)
+        for name in {cls.__name__ for each in inside for cls in type(each).__mro__} & set(_RIVALS):
+            raise TypeError(
+                f"DistributedOptimizer replaces {name}: wrap the optimizer that you gave to it, "
+                "and drop its hook"
+            )
+        ours = [each for each in inside if isinstance(each, DistributedOptimizer)]
+        if op == "sum" and any(each._options.op != "sum" for each in ours):
+            raise ValueError(
+                'the optimizer averages its gradients already, so op="sum" would multiply them. '
+                "Wrap it once."
+            )
         # The base class is not initialised: with no state of our own, its methods and object
         # checkpoints find the wrapped optimizer's through __getattr__.
-        self._wrapped = optimizer
-        self._options = ReduceOptions(op, compression, sparse_as_dense).checked()
-        self._computed_eagerly = False
+        self.__dict__.update(
+            _wrapped=optimizer,
+            _options=ReduceOptions(op, compression, sparse_as_dense).checked(),
+            _is_innermost=not ours,  # That one reduces, and the others pass its results on.
+            _building=_Building(),
+            _adopted=[],
+            _computed_eagerly=False,
+        )
 
     def __getattr__(self, name: str) -> Any:
         if name == "_wrapped":
             raise AttributeError(name)
-        return getattr(self._wrapped, name)
+        value = getattr(self._wrapped, name)
+        is_own_method = inspect.ismethod(value) and not name.startswith("_")
+        return functools.partial(self._call_own, name) if is_own_method else value
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        is_theirs = name not in vars(self) and name in vars(vars(self).get("_wrapped", self))
+        is_theirs = is_theirs and not hasattr(DistributedOptimizer, name)
+        setattr(self._wrapped, name, value) if is_theirs else super().__setattr__(name, value)
+
+    def get_name(self) -> str:
+        return self._wrapped.get_name()
 
     def get_slot(self, *args: Any, **kwargs: Any) -> Variable:
         return self._wrapped.get_slot(*args, **kwargs)
@@ -64,22 +114,22 @@ class DistributedOptimizer(tf.train.Optimizer):
     def variables(self) -> list[Variable]:
         return self._wrapped.variables()
 
+    def minimize(self, *args: Any, **kwargs: Any) -> Operation:
+        """The wrapped optimizer's own `minimize`, on reduced gradients."""
+        if type(self._wrapped).minimize is tf.train.Optimizer.minimize:
+            return super().minimize(*args, **kwargs)
+        return self._call_own("minimize", *args, **kwargs)
+
     def compute_gradients(self, *args: Any, **kwargs: Any) -> list[tuple[Any, Variable]]:
         """The wrapped optimizer's gradients, reduced. Clipping them clips the whole batch's."""
-        with backpressure.own_gradients(args, kwargs):
-            pairs = list(self._wrapped.compute_gradients(*args, **kwargs))
-            gradients, owners = [gradient for gradient, _ in pairs], [owner for _, owner in pairs]
-            if tf_compat.loss_was_divided_by_replicas():
-                gradients = [scaled(gradient, 1 / _replicas()) for gradient in gradients]
-            self._computed_eagerly = tf.executing_eagerly()
-            return list(zip(reduce_all(gradients, owners, self._options), owners))
+        return self._compute(self._wrapped.compute_gradients, *args, **kwargs)
 
     def apply_gradients(
         self,
         grads_and_vars: Iterable[tuple[Any, Variable]],
         global_step: Variable | None = None,
         name: str | None = None,
-        *,
+        *args: Any,
         reduced: bool | None = None,
         **kwargs: Any,
     ) -> Operation:
@@ -88,27 +138,16 @@ class DistributedOptimizer(tf.train.Optimizer):
         Those that derive from `compute_gradients` or `reduce_gradients` alone are passed on.
         `reduced=True` passes all on, and `reduced=False` reduces all.
         """
-        if reduced not in (None, True, False):
-            raise TypeError(f"reduced must be True, False or None, not {reduced!r}")
-        pairs = list(grads_and_vars)
-        owners = [variable for _, variable in pairs]
-        gradients = [_as_gradient(gradient, variable) for gradient, variable in pairs]
         given = {"global_step": global_step, "name": name}
-        kwargs.update((key, value) for key, value in given.items() if value is not None)
-        if all(gradient is None for gradient in gradients):
-            return self._wrapped.apply_gradients(pairs, **kwargs)  # It has the usual complaint.
-        on_ps = _are_on_ps([v for g, v in zip(gradients, owners) if g is not None])
-        gradients = self._reduce_the_rest(gradients, owners, reduced)
-        if api.size() == 1 or tf.executing_eagerly():
-            return self._apply(gradients, owners, kwargs)
-
-        _, reductions = provenance.trace([_values(g) for g in gradients if g is not None])
-        update = (self._apply_once if on_ps else self._apply)(gradients, owners, kwargs)
-        with tf_compat.placed_on(api.current().cpu_device), tf.control_dependencies([update]):
-            counted = _count_update(reductions)
-        train_ops = tf.get_collection_ref(tf.GraphKeys.TRAIN_OP)
-        train_ops[:] = [counted if op is update else op for op in train_ops]
-        return counted
+        if args:
+            args = (*given.values(), *args)
+        else:
+            kwargs.update((key, value) for key, value in given.items() if value is not None)
+        if self._building.is_applying:
+            return self._wrapped.apply_gradients(grads_and_vars, *args, **kwargs)
+        pairs = list(grads_and_vars)
+        self._check_caller()
+        return self._apply(self._wrapped.apply_gradients, pairs, *args, reduced=reduced, **kwargs)
 
     def _distributed_apply(
         self, distribution: Any, grads_and_vars: Any, global_step: Any = None, name: Any = None
@@ -116,13 +155,138 @@ class DistributedOptimizer(tf.train.Optimizer):
         """What TensorFlow's own wrappers, and old code, call in cross-replica context."""
         return self.apply_gradients(grads_and_vars, global_step, name)
 
+    @property
+    def _group(self) -> Group:
+        """Looked up late, as a script may wrap its optimizer before `init`."""
+        return api.current().group
+
+    # Computing.
+
+    def _compute(self, compute: Method, *args: Any, **kwargs: Any) -> list[tuple[Any, Variable]]:
+        self._adopt_caller()
+        with backpressure.own_gradients(self._group, args, kwargs):
+            pairs = list(compute(*args, **kwargs))
+            gradients, owners = [gradient for gradient, _ in pairs], [owner for _, owner in pairs]
+            self._computed_eagerly = tf.executing_eagerly()
+            return list(zip(self._reduce(gradients, owners), owners))
+
+    def _reduce(self, gradients: Sequence[Any], owners: Sequence[Variable]) -> list[Any]:
+        if not self._is_innermost:
+            return list(gradients)
+        if tf_compat.loss_was_divided_by_replicas():
+            gradients = [scaled(gradient, 1 / _replicas()) for gradient in gradients]
+        return reduce_all(self._group, gradients, owners, self._options)
+
+    # The optimizers around and inside this one.
+
+    def _adopt_caller(self) -> None:
+        """Has an optimizer that wraps this one apply its gradients as if it were the inner one.
+
+        Its own state, such as a loss scale, then moves exactly when the variables do.
+        """
+        outer = wrapping.outermost_caller(self, DistributedOptimizer)
+        if outer is None or tf.distribute.has_strategy():
+            return
+        if not tf.executing_eagerly():
+            state = filter(tf_compat.is_graph_value, wrapping.own_variables(outer))
+            provenance.mark([variable.op.outputs[0] for variable in state], provenance.SHARED)
+        if not any(vars(outer) is state for state in self._adopted):
+            self._adopted.append(vars(outer))
+            outer.apply_gradients = functools.partial(self._apply, outer.apply_gradients)
+
+    def _check_caller(self) -> None:
+        outer = wrapping.outermost_caller(self, DistributedOptimizer)
+        if self._group.size > 1 and any(map(variables.is_on_ps, wrapping.own_variables(outer))):
+            raise ValueError(
+                f"{type(outer).__name__} keeps state on a ps, which every worker would update. Put "
+                "DistributedOptimizer outside it, or get the gradients from its compute_gradients."
+            )
+
+    def _call_own(self, method: str, *args: Any, **kwargs: Any) -> Any:
+        """Calls a method of the wrapped optimizer, which may do more than apply gradients."""
+        graph, calls = tf.get_default_graph(), []
+        version, outer_deferred = graph.version, self._building.deferred
+
+        def noting(through: Method) -> Method:
+            return lambda *given, **named: calls.append(through) or through(*given, **named)  # type: ignore[func-returns-value]
+
+        twin = wrapping.routed(self._wrapped, noting(self._compute), noting(self._apply))
+        deferred = self._building.deferred = []
+        try:
+            built = getattr(twin, method)(*args, **kwargs)
+        finally:
+            self._building.deferred = outer_deferred
+        if not (calls or method == "minimize") or self._group.size == 1:
+            return built
+        who = f"{type(self._wrapped).__name__}.{method}"
+        if not calls:
+            raise TypeError(
+                f"{who} calls neither compute_gradients nor apply_gradients, so its gradients "
+                "cannot be reduced. Pass them through graphsync.reduce_gradients in there."
+            )
+        if tf.executing_eagerly():
+            return built
+        ends = [end for end in tf.nest.flatten(built) if hasattr(end, "graph")]
+        early = updates.write_to_ps([update.all_in for update in deferred] or ends, version)
+        if early is not None:
+            raise TypeError(
+                f"{who} writes to a ps ({early.name}) before or without apply_gradients, so every "
+                "worker would do that. Make the write follow apply_gradients."
+            )
+        return updates.finish(self._group, built, deferred) if deferred else built
+
+    # Applying.
+
+    def _apply(
+        self,
+        apply: Method,
+        grads_and_vars: Any,
+        *args: Any,
+        reduced: bool | None = None,
+        **kwargs: Any,
+    ) -> Operation:
+        if reduced not in (None, True, False):
+            raise TypeError(f"reduced must be True, False or None, not {reduced!r}")
+        pairs, group = list(grads_and_vars), self._group
+        owners = [variable for _, variable in pairs]
+        gradients = [_as_gradient(gradient, variable) for gradient, variable in pairs]
+        if all(gradient is None for gradient in gradients):
+            return apply(pairs, *args, **kwargs)  # It has the usual complaint.
+        updates.are_on_ps([v for g, v in zip(gradients, owners) if g is not None])
+        gradients = self._reduce_the_rest(gradients, owners, reduced)
+
+        def in_replica() -> Operation:
+            # Under a strategy apply_gradients sums over the replicas, so each hands in its share.
+            shares = [scaled(g, _replicas() if self._is_innermost else 1) for g in gradients]
+            was_applying, self._building.is_applying = self._building.is_applying, True
+            try:
+                return apply(list(zip(shares, owners)), *args, **kwargs)
+            finally:
+                self._building.is_applying = was_applying
+
+        update = None
+        if group.size > 1 and self._is_innermost and not tf.executing_eagerly():
+            update = updates.Update(group, gradients, owners)
+            gradients = list(update.gradients)
+        if tf.distribute.has_strategy() and tf.distribute.in_cross_replica_context():
+            strategy = tf.distribute.get_strategy()
+            built = strategy.group(strategy.extended.call_for_each_replica(in_replica))
+        else:
+            built = in_replica()  # On a ps too all workers build it, as they need the same slots.
+        if update is None:
+            return built
+        if update.all_in is not None and self._building.deferred is not None:
+            self._building.deferred.append(update)
+            return built
+        return updates.finish(group, built, [update])
+
     def _reduce_the_rest(
         self, gradients: Sequence[Any], owners: Sequence[Variable], reduced: bool | None
     ) -> list[Any]:
         pending = [gradient is not None and not reduced for gradient in gradients]
         if reduced is None:
             present = [index for index, wanted in enumerate(pending) if wanted]
-            sources, _ = provenance.trace([_values(gradients[index]) for index in present])
+            sources, _ = provenance.trace([values_of(gradients[index]) for index in present])
             for index, source in zip(present, sources):
                 pending[index] = self._needs_reducing(source, owners[index])
         self._computed_eagerly = False
@@ -130,7 +294,7 @@ class DistributedOptimizer(tf.train.Optimizer):
         results = [tf_compat.components(gradient)[0] for gradient in gradients]
         if any(pending):
             chosen = [g if wanted else None for g, wanted in zip(gradients, pending)]
-            fresh = reduce_all(chosen, owners, self._options)
+            fresh = reduce_all(self._group, chosen, owners, self._options, even_if_reduced=True)
             results = [new if wanted else old for new, old, wanted in zip(fresh, results, pending)]
         return results
 
@@ -155,46 +319,6 @@ class DistributedOptimizer(tf.train.Optimizer):
             )
         return True
 
-    def _apply(
-        self, gradients: Sequence[Any], owners: Sequence[Variable], kwargs: dict[str, Any]
-    ) -> Operation:
-        def in_replica() -> Operation:
-            # Under a strategy apply_gradients sums over the replicas, so each hands in its share.
-            shares = [scaled(gradient, _replicas()) for gradient in gradients]
-            return self._wrapped.apply_gradients(list(zip(shares, owners)), **kwargs)
-
-        if tf.distribute.has_strategy() and tf.distribute.in_cross_replica_context():
-            strategy = tf.distribute.get_strategy()
-            return strategy.group(strategy.extended.call_for_each_replica(in_replica))
-        return in_replica()
-
-    def _apply_once(
-        self, gradients: Sequence[Any], owners: Sequence[Variable], kwargs: dict[str, Any]
-    ) -> Operation:
-        """The chief updates the ps, after all have read it and before any goes on."""
-        with tf_compat.placed_on(api.current().device):
-            # Until the last bucket is in, a worker may still need a variable's old value.
-            all_in = tf.group([_values(g) for g in gradients if g is not None])
-            with tf.control_dependencies([all_in]):
-                gradients = _sent_together([_copy(gradient) for gradient in gradients], owners)
-        update = self._apply(gradients, owners, kwargs)  # Everyone needs the same slots.
-        with tf.control_dependencies([update if api.is_chief() else all_in]):
-            applied = barrier_op("update")
-        train_ops = tf.get_collection_ref(tf.GraphKeys.TRAIN_OP)
-        train_ops[:] = [applied if op is update else op for op in train_ops]
-        return applied
-
-
-def _count_update(reductions: Sequence[provenance.Reduction]) -> Operation:
-    if reductions and native.is_open() and all(r.site is not None for r in reductions):
-        return tf.group([native.count_update(reduction) for reduction in reductions])
-
-    def count() -> None:
-        for reduction in reductions:
-            reduction.updates.value += 1
-
-    return py_func.python_op(count, [], [])
-
 
 def _replicas() -> int:
     return tf.distribute.get_strategy().num_replicas_in_sync
@@ -205,43 +329,3 @@ def _as_gradient(gradient: Any, variable: Variable) -> Any:
     if first is not gradient or gradient is None or isinstance(gradient, tf.IndexedSlices):
         return gradient
     return tf.convert_to_tensor(gradient, dtype_hint=variables.dtype_of(variable))
-
-
-def _values(gradient: Any) -> Tensor:
-    first = tf_compat.components(gradient)[0]
-    return first.values if isinstance(first, tf.IndexedSlices) else tf.convert_to_tensor(first)
-
-
-def _copy(gradient: Any) -> Any:
-    if isinstance(gradient, tf.IndexedSlices):
-        return tf.IndexedSlices(
-            tf.identity(gradient.values), gradient.indices, gradient.dense_shape
-        )
-    return None if gradient is None else tf.identity(gradient)
-
-
-def _sent_together(gradients: Sequence[Any], owners: Sequence[Variable]) -> list[Any]:
-    """Joins the small gradients for each ps, and splits them there: each tensor costs an RPC."""
-    groups: dict[tuple[str, str], list[int]] = {}
-    for index, (gradient, owner) in enumerate(zip(gradients, owners)):
-        if isinstance(gradient, tf.Tensor) and gradient.shape.is_fully_defined():
-            if variables.size_of(gradient) < buckets.FUSE_BYTES:
-                groups.setdefault((owner.device, gradient.dtype.name), []).append(index)
-    results = list(gradients)
-    for (device, _), group in groups.items():
-        members = [gradients[index] for index in group]
-        joined = buckets.join(members)
-        with tf_compat.placed_on(device):
-            for index, piece in zip(group, buckets.split(joined, members)):
-                results[index] = piece
-    return results
-
-
-def _are_on_ps(var_list: Sequence[Variable]) -> bool:
-    examples = {variables.is_on_ps(variable): variables.name_of(variable) for variable in var_list}
-    if len(examples) > 1:
-        raise ValueError(
-            f"{examples[True]} is on a ps and {examples[False]} on this worker. The first is "
-            "updated once and the second on every worker, so apply them in separate calls."
-        )
-    return True in examples

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from typing import Callable, Sequence
 
-from graphsync.engine.request import Request
-from graphsync.ops.allgather import gather_tensors
-from graphsync.runtime import api
+from graphsync.ops.allgather import Allgather
+from graphsync.ops.lowering import lower
 from graphsync.util.tf_compat import Tensor, tf
 
 
@@ -17,23 +16,21 @@ def _sum_repeats(indices: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def reduce_sparse(
+    allgather: Allgather,
     slices: Sequence[tf.IndexedSlices],
-    op: str,
-    name: str | None,
+    divisor: int,
     wire_dtype: Callable[[tf.DType], tf.DType],
-    annotate: Callable[[Request], Request],
 ) -> list[tf.IndexedSlices]:
     """Build it on the CPU, where the order of a segment sum is fixed."""
     sent = []
     for gradient in slices:
         indices, values = _sum_repeats(tf.cast(gradient.indices, tf.int64), gradient.values)
         sent += [indices, tf.cast(values, wire_dtype(values.dtype))]
-    gathered = gather_tensors("gradients", name, sent, annotate)
-    results = []
+    gathered, results = lower.differentiable(allgather, sent), []
     for gradient, indices, values in zip(slices, gathered[::2], gathered[1::2]):
         values = tf.cast(values, gradient.dtype)
         # Summed again, so that a norm of the values is the gradient's, whatever the job's size.
-        indices, values = _sum_repeats(indices, values / api.size() if op == "mean" else values)
+        indices, values = _sum_repeats(indices, values / divisor if divisor > 1 else values)
         indices = tf.cast(indices, gradient.indices.dtype)
         results.append(tf.IndexedSlices(values, indices, gradient.dense_shape))
     return results

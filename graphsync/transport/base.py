@@ -15,6 +15,7 @@ yield_cpu = ctypes.CDLL(None).sched_yield
 
 Pair = Tuple[np.ndarray, np.ndarray]
 
+NOTHING = np.empty(0, np.uint8)
 LONGEST_PAUSE_SECS = 0.1
 EXIT_STATUS_BYTES = 3000
 
@@ -29,7 +30,6 @@ class Transport(abc.ABC):
 
     name: str
     message_bytes: int  # The longest message that `offer` takes.
-    reduces_in_place = False
     native_path: NativePath | None = None
     fuse_bytes: int  # Arrays shorter than this are cheaper to reduce joined together.
 
@@ -61,8 +61,8 @@ class Transport(abc.ABC):
         """Cuts a pause short."""
 
     @abc.abstractmethod
-    def announce(self, notice: bytes) -> None:
-        """Sends this worker's last words, outside any round. Called once at most."""
+    def announce(self, status: bytes) -> None:
+        """Sends how this worker has ended, outside any round. Called once at most."""
 
     @abc.abstractmethod
     def exit_statuses(self) -> dict[int, bytes]:
@@ -73,7 +73,7 @@ class Transport(abc.ABC):
         """Reduces flat arrays with "sum", "min" or "max", then divides. They must not overlap."""
 
     def allreduce_many(self, pairs: Sequence[Pair], op: str, divisor: int) -> None:
-        """Reduces each (source, out). Where `reduces_in_place`, the two may be one array."""
+        """Reduces each (source, out). With a native path, the two may be one array."""
         for source, out in pairs:
             self.allreduce(source, out, op, divisor)
 

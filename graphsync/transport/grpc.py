@@ -34,7 +34,7 @@ class GrpcTransport(PairwiseTransport):
         self._lines: list[collections.deque[bytes]] = [collections.deque() for _ in tasks]
         self._exit_statuses: dict[int, bytes] = {}
         mailbox.on(channel, functools.partial(self._receive, False))
-        mailbox.on(channel + "-notice", functools.partial(self._receive, True))
+        mailbox.on(channel + "-exit", functools.partial(self._receive, True))
 
     def offer(self, message: bytes) -> None:
         self._lines[self.rank].append(message)
@@ -54,10 +54,10 @@ class GrpcTransport(PairwiseTransport):
     def wake(self) -> None:
         self._arrival.set()
 
-    def announce(self, notice: bytes) -> None:
+    def announce(self, status: bytes) -> None:
         for peer in self.peers:
             if peer not in self._exit_statuses:
-                self._mailbox.send(self._tasks[peer], self._channel + "-notice", notice)
+                self._mailbox.send(self._tasks[peer], self._channel + "-exit", status)
 
     def exit_statuses(self) -> dict[int, bytes]:
         return dict(self._exit_statuses)
@@ -72,9 +72,9 @@ class GrpcTransport(PairwiseTransport):
                 self.pause(0)
             arrays.as_bytes(array).data[:] = self._lines[peer].popleft()
 
-    def _receive(self, is_notice: bool, sender: Task, body: bytes) -> None:
+    def _receive(self, is_status: bool, sender: Task, body: bytes) -> None:
         rank = self._tasks.index(sender)
-        if is_notice:
+        if is_status:
             self._exit_statuses[rank] = body
         else:
             self._lines[rank].append(body)

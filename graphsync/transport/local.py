@@ -32,7 +32,7 @@ class LocalTransport(Transport):
     def wake(self) -> None:
         """Nothing pauses."""
 
-    def announce(self, notice: bytes) -> None:
+    def announce(self, status: bytes) -> None:
         """There is nobody to tell."""
 
     def exit_statuses(self) -> dict[int, bytes]:

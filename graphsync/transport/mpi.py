@@ -35,7 +35,7 @@ class MpiTransport(PairwiseTransport):
         self._unfinished: list[Any] = []
         self._exit_statuses: dict[int, bytes] = {}
         self._listen()
-        # Open MPI connects a pair on first use, and that takes both. A notice cannot wait for it.
+        # Open MPI connects a pair on first use, and that takes both. An exit status cannot wait for it.
         self.share([np.zeros(1, np.uint8) for _ in range(self.size)])
 
     def offer(self, message: bytes) -> None:
@@ -64,16 +64,16 @@ class MpiTransport(PairwiseTransport):
     def wake(self) -> None:
         """Pauses are short enough as they are."""
 
-    def announce(self, notice: bytes) -> None:
-        sends = [self._comm.isend(notice, peer, _EXIT_STATUS) for peer in self.peers]
+    def announce(self, status: bytes) -> None:
+        sends = [self._comm.isend(status, peer, _EXIT_STATUS) for peer in self.peers]
         self._unfinished += sends
         self._mpi.Request.Testall(sends)
 
     def exit_statuses(self) -> dict[int, bytes]:
         while self._comm.Iprobe(tag=_EXIT_STATUS):
             status = self._mpi.Status()
-            notice = self._comm.recv(tag=_EXIT_STATUS, status=status)
-            self._exit_statuses[status.Get_source()] = notice
+            status = self._comm.recv(tag=_EXIT_STATUS, status=status)
+            self._exit_statuses[status.Get_source()] = status
         return self._exit_statuses
 
     def swap(self, send: Mapping[int, np.ndarray], receive: Mapping[int, np.ndarray]) -> None:

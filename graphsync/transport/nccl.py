@@ -15,6 +15,7 @@ from typing import Any, Callable, Iterator, NamedTuple, Sequence
 
 from graphsync.transport import cuda, libnccl
 from graphsync.transport.cuda import GpuError
+from graphsync.util import fusion
 
 # Buffers below the first size are copied into one block of the second, and reduced as one.
 FUSE_BYTES, FUSION_BUFFER_BYTES = 4 << 20, 24 << 20
@@ -195,19 +196,13 @@ class Communicator:
 
 def _plan(buffers: Sequence[Buffer], start: int) -> Iterator[tuple[list[Any], list[Buffer]]]:
     """For each launch: the buffers to fuse, each with its address; and the buffers to reduce."""
-    whole: list[Buffer] = []
-    small: dict[str, list[Buffer]] = {}
-    for buffer in buffers:
-        if buffer.nbytes >= FUSE_BYTES:
-            whole.append(buffer)
-        elif buffer.nbytes:
-            small.setdefault(buffer.dtype, []).append(buffer)
+    buffers = [buffer for buffer in buffers if buffer.nbytes]
+    groups = fusion.groups([(buffer.dtype, buffer.nbytes) for buffer in buffers], FUSE_BYTES)
+    whole = [buffers[group[0]] for group in groups if len(group) == 1]
     fused: list[tuple[Buffer, int]] = []
     end = start
-    for dtype, members in small.items():
-        if len(members) == 1:
-            whole += members
-            continue
+    for members in ([buffers[index] for index in group] for group in groups if len(group) > 1):
+        dtype = members[0].dtype
         begin = end = end + -end % 256
         for buffer in members:
             if end + buffer.nbytes > start + FUSION_BUFFER_BYTES:

@@ -32,7 +32,7 @@ def _slot_bytes(size: int) -> int:
 
 
 def _area_bytes(size: int) -> int:
-    """A worker's part: two slots, a notice, and a cache line for each flag and semaphore."""
+    """A worker's part: two slots, an exit status, and a cache line for each flag and semaphore."""
     return 2 * _slot_bytes(size) + _PAGE + -(-(size + 4) * SEMAPHORE_BYTES // _PAGE) * _PAGE
 
 
@@ -47,7 +47,7 @@ class _Area:
         slot = _slot_bytes(size)
         self.slots = (memory[:slot], memory[slot : 2 * slot])
         self.messages = (self.slots[0].data, self.slots[1].data)
-        self.notice = memory[2 * slot : 2 * slot + _PAGE].data
+        self.exit_status = memory[2 * slot : 2 * slot + _PAGE].data
         cells = memory[2 * slot + _PAGE :].reshape(-1, SEMAPHORE_BYTES)
         self.asleep = cells[1].data  # The first cell is the kernel's.
         self.semaphores = [Semaphore(cell) for cell in cells[2 : size + 4]]
@@ -72,7 +72,6 @@ class ShmTransport(Transport):
 
     name = "shm"
     message_bytes = 60 << 10
-    reduces_in_place = True
     fuse_bytes = 1 << 16
 
     def __init__(self, memory: np.ndarray, rank: int, size: int, crowded: bool) -> None:
@@ -139,8 +138,8 @@ class ShmTransport(Transport):
     def wake(self) -> None:
         self._mine.wake()
 
-    def announce(self, notice: bytes) -> None:
-        _write(self._mine.notice, notice)
+    def announce(self, status: bytes) -> None:
+        _write(self._mine.exit_status, status)
         for _ in self.peers:
             self._mine.announced.post()
         for area in self._areas:
@@ -150,7 +149,7 @@ class ShmTransport(Transport):
         with self._reading_exit_statuses:  # The native path's threads look too.
             for peer in self.peers:
                 if peer not in self._exit_statuses and self._areas[peer].announced.take():
-                    self._exit_statuses[peer] = _read(self._areas[peer].notice)
+                    self._exit_statuses[peer] = _read(self._areas[peer].exit_status)
             return dict(self._exit_statuses)
 
     def allreduce(self, source: np.ndarray, out: np.ndarray | None, op: str, divisor: int) -> None:

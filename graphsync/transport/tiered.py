@@ -6,12 +6,11 @@ from typing import Sequence
 
 import numpy as np
 
-from graphsync.transport.base import LONGEST_PAUSE_SECS, Transport
+from graphsync.transport.base import LONGEST_PAUSE_SECS, NOTHING, Transport
 from graphsync.transport.shm import ShmTransport
 from graphsync.util import arrays
 
 _CHUNK_BYTES = 1 << 21
-_NOTHING = np.empty(0, np.uint8)
 
 
 class TieredTransport(Transport):
@@ -55,8 +54,8 @@ class TieredTransport(Transport):
     def wake(self) -> None:
         self._everyone.wake()
 
-    def announce(self, notice: bytes) -> None:
-        self._everyone.announce(notice)
+    def announce(self, status: bytes) -> None:
+        self._everyone.announce(status)
 
     def exit_statuses(self) -> dict[int, bytes]:
         return self._everyone.exit_statuses()
@@ -85,7 +84,7 @@ class TieredTransport(Transport):
             for local_rank in range(max(map(len, self._hosts))):
                 self._leaders.share(
                     [
-                        buffers[ranks[local_rank]] if local_rank < len(ranks) else _NOTHING
+                        buffers[ranks[local_rank]] if local_rank < len(ranks) else NOTHING
                         for ranks in self._hosts
                     ]
                 )
@@ -101,4 +100,4 @@ class TieredTransport(Transport):
     def _spread(self, buffer: np.ndarray) -> None:
         """Copies the leader's buffer to the others on its host."""
         if self._host is not None:
-            self._host.share([buffer, *[_NOTHING] * (self._host.size - 1)])
+            self._host.share([buffer, *[NOTHING] * (self._host.size - 1)])

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
+import gc
 import os
 import re
 import threading
@@ -15,16 +16,17 @@ import tensorflow.compat.v1 as tf
 from tensorflow.python.autograph.core import config as autograph
 from tensorflow.python.client import device_lib
 from tensorflow.python.client.session import BaseSession
+from tensorflow.python.data.ops import dataset_ops
 from tensorflow.python.distribute import values as distribute_values
 from tensorflow.python.eager import context as eager
 from tensorflow.python.framework import function, kernels, ops
 from tensorflow.python.ops import resource_variable_ops, script_ops, variables
 
+from graphsync.util import frames
+
 __all__ = ["tf"]
 
 VERSION = tuple(int(part) for part in tf.__version__.split(".")[:2])
-# Whether PyFunc hands Python the tensors' own memory. On 1.15 it hands over copies.
-PY_FUNC_SHARES_INPUTS = VERSION >= (2, 15)
 ALLOCATING_SETS_THE_OUTPUT = VERSION >= (2, 1)  # Of TF_AllocateOutput, in the C API.
 TESTED_VERSIONS = [(1, 15), (2, 15), (2, 22)]
 _MAIN_LIBRARY = "_pywrap_tensorflow_internal.so"
@@ -116,10 +118,10 @@ def outermost_graph() -> Graph:
 
 
 @contextlib.contextmanager
-def placed_on(device: str) -> Iterator[None]:
-    """Builds graph ops on exactly `device`, whatever scopes and colocations are open."""
+def placed_on(device: str | None) -> Iterator[None]:
+    """Builds graph ops on exactly `device`, whatever scopes and colocations are open. None keeps those."""
     with contextlib.ExitStack() as scopes:
-        if not tf.executing_eagerly():
+        if device is not None and not tf.executing_eagerly():
             graph = tf.get_default_graph()
             scopes.enter_context(graph.colocate_with(None, ignore_existing=True))
             scopes.enter_context(graph.device(None))
@@ -154,6 +156,12 @@ def keras_session(variable: Variable) -> Any:
     return session if getattr(variable, "_keras_initialized", False) else None
 
 
+def saved_by(saver: Any) -> list[Any]:
+    """The variables and saveable objects that a Saver has been given."""
+    given = getattr(saver, "_var_list", None) or []
+    return tf.nest.flatten(list(given.values() if isinstance(given, dict) else given))
+
+
 def set_device(op: Operation, device: str) -> None:
     op._set_device(device)
 
@@ -183,6 +191,69 @@ def register_callback(owner: Any, callback: Callable[..., Any]) -> str:
         owner._graphsync_callbacks = []
     owner._graphsync_callbacks.append(callback)
     return token
+
+
+def python_op(
+    callback: Callable[..., Any], inputs: Sequence[Tensor], dtypes: Sequence[Any]
+) -> Operation:
+    token = register_callback(outermost_graph(), lambda *given: callback(*given))
+    result = tf.raw_ops.PyFunc(input=list(inputs), token=token, Tout=list(dtypes))
+    return result[0].op if dtypes else result
+
+
+def edit_on_export(op: Operation, edit: Callable[[Any], None]) -> None:
+    """Has `edit` change the op's node in each GraphDef that is made of its graph. Sessions use none."""
+    original = op.graph._as_graph_def
+
+    def as_graph_def(*args: Any, **kwargs: Any) -> Any:
+        graph_def, version = original(*args, **kwargs)
+        for node in graph_def.node:
+            if node.name == op.name:
+                edit(node)
+        return graph_def, version
+
+    op.graph._as_graph_def = as_graph_def
+
+
+def wrap_session_run(wrapper: Callable[..., Any]) -> None:
+    """Makes every Session's runs go through `wrapper(run, session, fetches)`."""
+    original = BaseSession._do_run
+
+    @functools.wraps(original)
+    def do_run(
+        self: Any, handle: Any, targets: Any, fetches: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        run = functools.partial(original, self, handle, targets, fetches, *args, **kwargs)
+        return wrapper(run, self, [*targets, *fetches])
+
+    BaseSession._do_run = do_run
+
+
+def has_open_session(graph: Graph) -> bool:
+    return any(
+        issubclass(type(owner), BaseSession)
+        and vars(owner).get("_graph") is graph
+        and not owner._closed
+        for owner in gc.get_objects()
+    )
+
+
+def dataset_function() -> str | None:
+    """ "parallel" or "sequential" while a function of a dataset is being traced."""
+    if not tf.get_default_graph().building_function:
+        return None
+    kinds = [
+        "Parallel" in type(local["self"]).__name__ or "MapAndBatch" in type(local["self"]).__name__
+        for local in frames.callers(["__init__"])
+        if isinstance(local.get("self"), dataset_ops.DatasetV2)
+        and (type(local.get("num_parallel_calls")), local.get("num_parallel_calls")) != (int, 1)
+    ]
+    return ("parallel" if any(kinds) else "sequential") if kinds else None
+
+
+def names_in_use(graph: Graph) -> Any:
+    """In lower case, with the name scopes."""
+    return graph._names_in_use
 
 
 def c_api() -> Any:

@@ -16,8 +16,7 @@ from gpu_scenarios import CPU, GPU, Descent, Model, logged
 import graphsync as gs
 import graphsync.horovod as hvd
 from graphsync import testing
-from graphsync.ops.lowering import gpu_kernels
-from graphsync.runtime import api
+from graphsync.runtime import api, gpu_kernels
 from graphsync.testing import multiprocess
 from graphsync.training import buckets
 from graphsync.transport import cuda
@@ -323,7 +322,7 @@ class ArithmeticTest(GpuCase):
     @parameterized.product(compression=[None, "fp16", "bf16"], version=[(2, 7), (2, 30)])
     @multiprocess()
     def test_training_equals_one_process(self, compression, version):
-        api.current().gpu_router.version = version
+        api.current().group.gpu_router.version = version
 
         def build(x, ids, wrap):
             optimizer = wrap(tf.train.GradientDescentOptimizer(0.1), compression=compression)

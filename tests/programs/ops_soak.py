@@ -44,7 +44,7 @@ def run_a_graph(threads):
 
 def work(addresses, rank):
     gs.init(cluster={"worker": addresses}, job_name="worker", task_index=rank, timeout_secs=60)
-    assert api.current().native_path is not None
+    assert api.current().group.native_path is not None
     for threads in (1, 4):
         with tf.Graph().as_default():
             run_a_graph(threads)

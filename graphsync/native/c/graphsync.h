@@ -1,10 +1,11 @@
 /* The optional C library. It includes no header of TensorFlow, MPI or Python, and links to none
- * of them, so one build serves every version.
+ * of them, so one build serves every version. Each file calls only those above it in this list.
  *
- *   sum.c    sums arrays over the workers of one host, through shared memory
+ *   sum.c          sums arrays over the workers of one host, through shared memory
  *   rendezvous.c   lets those workers agree what to sum, or that they cannot agree yet
- *   path.c   does both for the allreduces of a graph, with no call into Python
- *   ops.c    the TensorFlow kernels through which a graph uses the native path
+ *   tensors.c      holds TensorFlow's tensors, through its C API
+ *   path.c         agrees on and sums the allreduces of a graph, with no call into Python
+ *   kernels.c      the TensorFlow kernels through which a graph does that
  */
 #ifndef GRAPHSYNC_H
 #define GRAPHSYNC_H
@@ -21,7 +22,7 @@
 #include <time.h>
 #include <unistd.h>
 
-enum { INTERFACE_VERSION = 2, CACHE_LINE = 64, MILLISECOND = 1000 * 1000 };
+enum { INTERFACE_VERSION = 3, CACHE_LINE = 64, MILLISECOND = 1000 * 1000 };
 enum { FLOAT32 = 1, FLOAT64 = 2, BFLOAT16 = 14, FLOAT16 = 19 }; /* As TensorFlow numbers them. */
 
 /* A word of shared memory that workers can wait on. */
@@ -66,7 +67,7 @@ typedef struct {
 bool graphsync_agree(const Group *group, Rendezvous *rendezvous, Offer *offer, int64_t deadline,
                     const _Atomic bool *fallback);
 
-/* path.py mirrors these three, and the beginning of the fourth. It owns the memory of the three. */
+/* path.py mirrors these four, and the beginning of Call. It owns the memory of the four. */
 typedef struct {
   int64_t record, posted, began, ended;
 } Event;
@@ -76,18 +77,26 @@ typedef struct {
   Rendezvous *rendezvous;
   Event *events; /* A ring for the timeline, or NULL. */
   int64_t most_events, event_count;
-  uint64_t epoch;
+  uint64_t epoch, failed_runs;
   double epoch_began;
   bool broken; /* A sum has been given up. */
 } Path;
 
-/* An allreduce in a graph. */
 typedef struct {
+  int64_t number, posts;
+} GraphRecord;
+
+/* A collective in a graph. The Python path makes its requests from the same record. */
+typedef struct {
+  GraphRecord *graph;
+  uint64_t place; /* A digest of its name, and of how many had that name before it. */
+  bool is_named, overlapped;
+  uint64_t context, hint, checksum; /* Digests of what else the workers compare. */
+  int64_t *updates, posts;
+
   Path *path;
-  int64_t handle;          /* A random upper half, so that it means nothing in another process. */
-  uint64_t place, context; /* Digests of its identity, and of what else the workers must share. */
-  int64_t *graph, *updates;
-  int64_t divisor, calls;
+  int64_t handle; /* A random upper half, so that it means nothing in another process. */
+  int64_t divisor, calls, waiters;
 } OpRecord;
 
 typedef struct Tensor Tensor;
@@ -98,7 +107,7 @@ typedef struct Call {
   int64_t count, shapes_length, posted;
   Array *arrays;
   int64_t *shapes; /* For each array its rank, and then its dimensions. */
-  double run;      /* When its Session.run began. */
+  double step_id;  /* When its Session.run began. */
 
   Tensor **tensors; /* The inputs; then for each the tensor for its sums, unless it is its own. */
   struct Call *next;
@@ -108,14 +117,40 @@ typedef struct Call {
   _Atomic int state, users; /* It is not dropped while it has users. */
 } Call;
 
+typedef struct Context Context;
+typedef struct Status Status;
+
+/* Each has "TF_" in front of its name there. kernels.py lists them in this order. */
+typedef struct {
+  Tensor *(*AllocateTensor)(int type, const int64_t *dims, int rank, size_t bytes);
+  void (*DeleteStatus)(Status *);
+  void (*DeleteTensor)(Tensor *);
+  int64_t (*Dim)(const Tensor *, int axis);
+  void (*GetInput)(Context *, int index, Tensor **, Status *);
+  Status *(*NewStatus)(void);
+  int (*NumDims)(const Tensor *);
+  int (*NumInputs)(Context *);
+  void (*OpKernelContext_Failure)(Context *, Status *);
+  void (*SetOutput)(Context *, int index, const Tensor *, Status *);
+  void (*SetStatus)(Status *, int code, const char *message);
+  size_t (*TensorByteSize)(const Tensor *);
+  void *(*TensorData)(const Tensor *);
+  Tensor *(*TensorMaybeMove)(Tensor *);
+  int (*TensorType)(const Tensor *);
+} TensorFlowApi;
+
+extern TensorFlowApi graphsync_tf;
+Tensor *graphsync_input(Context *context, int index);
+Call *graphsync_new_call(Context *context, int first_input);
+bool graphsync_find_room(Call *call); /* Sets each array's `out`. */
+void graphsync_free_call(Call *call);
+
 enum { POSTED, FALLEN_BACK, SUMMED };
 
 int64_t graphsync_post(Call *call, int64_t record); /* Its handle, or 0 if there is no such record. */
-bool graphsync_attend(int64_t handle);            /* Whether it has been summed. */
+bool graphsync_wait(int64_t handle);              /* Whether it has been summed. */
 Call *graphsync_collect(int64_t handle);
 bool graphsync_count_update(int64_t record);
-bool graphsync_find_room(Call *call); /* Sets each array's `out`. */
-void graphsync_free_call(Call *call);
 
 static inline int64_t now(void) {
   struct timespec time;

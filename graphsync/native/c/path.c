@@ -2,7 +2,7 @@
  *
  * An execution of an allreduce is a call. Each round at the rendezvous sums every call that all
  * workers have posted, so the order in which they were posted does not matter. A call that finds
- * no partners in time takes the fallback through Python's engine, which can wait without a thread
+ * no partners in time falls back to Python's engine, which can wait without a thread
  * and explain what is wrong. So nothing here has to diagnose anything.
  */
 #include "graphsync.h"
@@ -27,7 +27,8 @@ static uint64_t mix(uint64_t hash, uint64_t value) {
 
 static OpRecord *find_record(int64_t handle) {
   int64_t index = handle & UINT32_MAX;
-  return index < record_count && records[index] && records[index]->handle == handle ? records[index] : NULL;
+  OpRecord *record = index < record_count ? records[index] : NULL;
+  return record && record->handle == handle ? record : NULL;
 }
 
 static Call **link_to(int64_t handle) {
@@ -91,8 +92,11 @@ int64_t graphsync_post(Call *call, int64_t record_handle) {
   OpRecord *record = call->record = find_record(record_handle);
   int64_t handle = record ? ++last_handle : 0;
   if (record) {
-    uint64_t key = mix(mix(0, record->place), (uint64_t)*record->graph);
-    uint64_t tag = mix(mix(mix(key, record->context), (uint64_t)*record->updates), record->path->epoch);
+    uint64_t key = mix(mix(0, record->place), record->is_named ? 0 : ~(uint64_t)record->graph->number);
+    uint64_t tag = mix(mix(mix(key, record->context), record->hint), record->checksum);
+    tag = mix(mix(mix(tag, (uint64_t)*record->updates), record->path->epoch), record->path->failed_runs);
+    record->posts++;
+    record->graph->posts++;
     for (int64_t i = 0; i < call->count; i++) {
       call->arrays[i].divisor = record->divisor;
       tag = mix(mix(tag, (uint64_t)call->arrays[i].type), (uint64_t)record->divisor);
@@ -100,7 +104,7 @@ int64_t graphsync_post(Call *call, int64_t record_handle) {
     for (int64_t i = 0; i < call->shapes_length; i++) tag = mix(tag, (uint64_t)call->shapes[i]);
     call->tag = tag;
     call->fallback = &record->path->rendezvous->fallbacks[key % FALLBACK_FLAGS];
-    call->state = call->run > record->path->epoch_began ? POSTED : FALLEN_BACK;
+    call->state = call->step_id > record->path->epoch_began ? POSTED : FALLEN_BACK;
     call->posted = now();
     call->handle = handle;
     if (record->calls >= MOST_CALLS_OF_AN_OP) drop_oldest(record);
@@ -140,7 +144,7 @@ static size_t gather(const Call *mine, Call *posted[static 2 * MOST_TAGS]) {
   pthread_mutex_lock(&table);
   for (int chain = 0; chain < CHAINS; chain++) {
     for (Call *call = calls[chain]; call; call = call->next) {
-      if (call->state != POSTED || call->run != mine->run) continue;
+      if (call->state != POSTED || call->step_id != mine->step_id) continue;
       if (call->record->path == mine->record->path) posted[count++] = call;
       if (count < 2 * MOST_TAGS) continue;
       qsort(posted, count, sizeof *posted, by_tag);
@@ -199,15 +203,20 @@ static int64_t join_round(const Call *mine, int64_t deadline) {
   return met ? (int64_t)common : -1;
 }
 
-bool graphsync_attend(int64_t handle) {
+bool graphsync_wait(int64_t handle) {
   Call *call = hold(handle);
   if (!call) return false;
+  OpRecord *record = call->record;
+  pthread_mutex_lock(&table);
+  /* Nothing tells which of two threads' calls a peer's belongs to. Python refuses both. */
+  if (record->waiters++) record->overlapped = *call->fallback = true;
+  pthread_mutex_unlock(&table);
   if (call->state == POSTED) {
     int64_t deadline = now() + WAIT_FOR_PEERS;
     pthread_mutex_lock(&turn);
     /* After one fruitless round, other threads may have posted what was missing. */
     for (int fruitless = 0; call->state == POSTED;) {
-      bool hopeless = fruitless == 2 || *call->fallback || call->record->path->rendezvous->closed;
+      bool hopeless = fruitless == 2 || *call->fallback || record->path->rendezvous->closed;
       int64_t summed = hopeless ? -1 : join_round(call, deadline);
       fruitless = summed ? 0 : fruitless + 1;
       if (summed > 0) deadline = now() + WAIT_FOR_PEERS;
@@ -218,7 +227,10 @@ bool graphsync_attend(int64_t handle) {
     pthread_mutex_unlock(&turn);
   }
   bool summed = call->state == SUMMED;
+  pthread_mutex_lock(&table);
+  record->waiters -= summed; /* Otherwise it waits on, in Python. */
   call->users--;
+  pthread_mutex_unlock(&table);
   return summed;
 }
 
@@ -242,17 +254,27 @@ void graphsync_end_fallback(Call *call, bool summed) {
   *call->fallback = false;
   pthread_mutex_lock(&table);
   call->state = SUMMED;
+  call->record->waiters--;
   call->users--;
   if (!summed) graphsync_free_call(unlink_call(link_to(call->handle)));
   pthread_mutex_unlock(&table);
 }
 
-/* From now on, what earlier runs post takes the fallback; and what they have posted pairs with
+/* From now on, what earlier runs post falls back; and what they have posted pairs with
  * nothing from a later run. */
 void graphsync_begin_epoch(Path *path, double time) {
   pthread_mutex_lock(&table);
   path->epoch++;
   path->epoch_began = time;
+  for (int64_t i = 0; i < record_count; i++) {
+    if (records[i] && records[i]->path == path) records[i]->overlapped = false;
+  }
+  pthread_mutex_unlock(&table);
+}
+
+void graphsync_set_failed_runs(Path *path, uint64_t count) {
+  pthread_mutex_lock(&table);
+  path->failed_runs = count;
   pthread_mutex_unlock(&table);
 }
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 
 from graphsync.ops.lowering import waiting
-from graphsync.runtime import api
+from graphsync.runtime.job import Job
 from graphsync.util import errors
 from graphsync.util.tf_compat import tf
 
@@ -19,12 +19,11 @@ _SYMPTOMS = (
 )
 
 
-def explain(error: tf.errors.OpError) -> errors.RunError | None:
+def explain(job: Job, error: tf.errors.OpError) -> errors.RunError | None:
     """The graphsync error to raise in its place, if there is one."""
     ours = waiting.original_error(error)
     if ours is not None:
         return ours.again()
-    job = api.current()
     if job.liveness is None or not isinstance(error, _SYMPTOMS):
         return None
     if isinstance(error, _LOST_TASK):

@@ -1,126 +1,88 @@
-"""Builds an allreduce from the C ops of the native path, with a fallback through Python.
+"""The fast path: an allreduce from the C library's kernels, with a fallback to Python.
 
-post ─► attend ─► If: wait for the engine, if the peers were late ─► collect
+post ─► wait ─► If: wait for the engine, if the peers were late ─► collect
 
 Only a handle passes between them. The tensors stay with the C library.
 """
 
 from __future__ import annotations
 
-import ctypes
 import weakref
-from typing import Any, Callable, Sequence
+from typing import Any, Sequence
 
 import numpy as np
 
-from graphsync.engine.request import Request, label_call
-from graphsync.native import kernels
-from graphsync.native.loader import FLOATS
+from graphsync.native import kernels, loader
 from graphsync.native.path import Fallback
-from graphsync.ops.lowering import py_func, waiting
-from graphsync.ops.lowering.graph_state import state_of
-from graphsync.ops.lowering.provenance import Reduction
-from graphsync.runtime import api
+from graphsync.ops.lowering import step, waiting
+from graphsync.ops.lowering.collective import Collective
+from graphsync.ops.lowering.identity import Op
+from graphsync.ops.lowering.py_func import OnBuilt, Stages
+from graphsync.runtime.group import Group
 from graphsync.util import tf_compat
 from graphsync.util.tf_compat import Operation, Tensor, tf
 
-_fallbacks: weakref.WeakValueDictionary[int, Callable[[Fallback], Request]] = (
-    weakref.WeakValueDictionary()
-)
-_failed: dict[int, Request] = {}
+_ops: weakref.WeakValueDictionary[int, Op] = weakref.WeakValueDictionary()  # By their handles.
 
 
-def is_open() -> bool:
+def is_open(group: Group) -> bool:
     """For ops that are built here and now."""
-    return (
-        api.current().native_path is not None
-        and not tf.executing_eagerly()
-        and tf_compat.is_at_top_level()
-    )
+    is_graph = not tf.executing_eagerly()
+    return group.native_path is not None and is_graph and tf_compat.is_at_top_level()
 
 
-def takes(tensors: Sequence[Tensor], op: str) -> bool:
-    dtypes = [tensor.dtype.base_dtype for tensor in tensors]
-    return is_open() and op in ("mean", "sum") and bool(dtypes) and set(dtypes) <= set(FLOATS)
+def takes(collective: Collective, tensors: Sequence[Tensor]) -> bool:
+    are_floats = all(tensor.dtype.base_dtype.name in loader.TYPE_CODES for tensor in tensors)
+    return collective.native_divisor is not None and are_floats and is_open(collective.group)
 
 
-def reduce(
-    kind: str,
-    name: str | None,
-    tensors: Sequence[Tensor],
-    op: str,
-    make_request: py_func.MakeRequest,
-    reduction: Reduction | None,
-    on_built: py_func.OnBuilt | None,
+def build(
+    collective: Collective, tensors: Sequence[Tensor], on_built: OnBuilt | None
 ) -> list[Tensor]:
-    """`make_request` must let its requests overwrite all their arrays."""
-    py_func.check_name(name)
-    job, state = api.current(), state_of()
-    native_path = job.native_path
-    assert native_path is not None
-    identity, label = state.new_identity(name), label_call(kind, name)
-
-    def fallback(call: Fallback) -> Request:
-        request = make_request(call.values)
-        request.key, request.label, request.run = identity.key(), label, call.run
-        job.engine.take_over(request, call.posted)
-        return request
-
-    handle = native_path.open_record(
-        state,
-        label,
-        identity,
-        b"" if reduction is None else reduction.context.signature,
-        ctypes.c_int64(-1) if reduction is None else reduction.updates,
-        job.size if op == "mean" else 1,
-    )
-    _fallbacks[handle] = state.built[handle] = fallback
-    if reduction is not None:
-        reduction.site = handle
-
-    in_a_crowd, step_id = py_func.joins_a_crowd(kind), py_func.step_id()
-    with tf_compat.placed_on(job.cpu_device), tf.name_scope("graphsync_" + kind):
-        site, dtypes = tf.constant(handle, tf.int64), [t.dtype.base_dtype for t in tensors]
-        (posted,) = kernels.call("post", [site, step_id, *tensors], [tf.int64])
-        # A cheap op in between makes `attend` ready after all else that waits for `post`.
+    group, op = collective.group, Op(collective, tensors)
+    assert group.native_path is not None and collective.native_divisor is not None
+    record = group.native_path.open_record(op.state, op.record, op.label, collective.native_divisor)
+    _ops[record], collective.on_native_path = op, True
+    after = [step.idle(group)] if step.is_one_of_many(op) else []
+    step_id, dtypes = step.step_id(group), [tensor.dtype.base_dtype for tensor in tensors]
+    with tf_compat.placed_on(group.cpu_device), tf.name_scope("graphsync_" + collective.kind):
+        (posted,) = kernels.call(
+            "post", [tf.constant(record, tf.int64), step_id, *tensors], [tf.int64]
+        )
+        # A cheap op in between makes `wait` ready after all else that follows `post`.
         delayed = posted if on_built is None else tf.expand_dims(posted, 0)
-        with tf.control_dependencies([py_func.lull()] if in_a_crowd else []):
-            (late,) = kernels.call("attend", [delayed], [tf.bool])
+        with tf.control_dependencies(after):
+            (late,) = kernels.call("wait", [delayed], [tf.bool])
         late.set_shape([])
-        (handle,) = waiting.wait_if(late, posted, [], _take_fallback, _raise_or_go_on)
+        (handle,) = waiting.wait_if(late, posted, [], _fall_back)
         if on_built is not None:
             ended = tf.identity(handle)
-            on_built(py_func.Stages(posted.op, late.op, ended.op))
+            on_built(Stages(posted.op, late.op, ended.op))
             handle = tf.expand_dims(ended, 0)  # Likewise for `collect`.
         with tf.control_dependencies([posted, late]):
             results = kernels.call("collect", [handle], dtypes)
         with tf.control_dependencies([tf.group(results)]):
-            return list(map(tf.identity, results))
+            return list(map(tf.stop_gradient, results))
 
 
-def count_update(reduction: Reduction) -> Operation:
-    """An op that adds one to `reduction.updates`, which must have a site."""
-    return kernels.call("count", [tf.constant(reduction.site, tf.int64)], [tf.int64])[0].op
+def count_update(op: Op) -> Operation:
+    """A node that adds one to the count of updates in the op's record."""
+    return kernels.call("count", [tf.constant(op.record.handle, tf.int64)], [tf.int64])[0].op
 
 
-def _take_fallback(handle: Any) -> Any:
-    """Runs on a dataset's thread, where an error would lose its type. So that is raised later."""
-    call, summed = Fallback(int(handle)), False
+def _fall_back(handle: Any) -> Any:
+    """Runs on a dataset's thread. A request that fails is left for the next node to raise."""
+    call, summed = Fallback(int(handle), kernels.DTYPES), False
     try:
-        request = _fallbacks[call.site](call)
+        op = _ops[call.record]
+        request = op.fill_in(op.collective.request(call.values), call.step_id)
+        op.group.engine.complete(request, call.posted)
         if request.error is not None:
-            _failed[int(handle)] = request
-            return handle
+            return np.int64(waiting.Pending(0).keep(request))
         for value, result in zip(call.values, request.result):
             if value.size and not np.may_share_memory(value, result):
                 value[...] = result
         summed = True
     finally:
         call.end(summed)
-    return handle
-
-
-def _raise_or_go_on(handle: Any) -> list[Any]:
-    if int(handle) in _failed:
-        waiting.results_of(_failed.pop(int(handle)), 0)
-    return [handle]
+    return -handle

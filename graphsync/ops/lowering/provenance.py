@@ -7,12 +7,11 @@ import ctypes
 import re
 from typing import Any, Iterable, NamedTuple, Sequence
 
-from graphsync.engine.request import Context, Request
 from graphsync.ops.lowering.graph_state import state_of
 from graphsync.util import tf_compat
-from graphsync.util.tf_compat import Tensor, tf
+from graphsync.util.tf_compat import Operation, Tensor, tf
 
-ALLREDUCE = "allreduce"  # The origin of what the user has reduced by hand.
+SHARED = "shared"  # The origin of a variable that is known to be the same on all workers.
 
 _BACKPROP = re.compile(r"(^|/)(gradients(_\d+)?|gradient_tape)/")
 _PASS_THROUGH = {"CheckNumerics", "CheckNumericsV2", "Print"}  # Stateful, for their side effects.
@@ -20,21 +19,20 @@ _SHAPE_ONLY = {"Shape", "Size", "Rank", "ZerosLike", "OnesLike"}
 
 
 class Reduction:
-    """One call of the reducer, and how often this worker has applied its results."""
+    """One call of the reducer or of a collective, and how often its results have been applied."""
 
-    def __init__(self) -> None:
+    def __init__(self, by_hand: Sequence[Tensor] | None = None) -> None:
+        self.by_hand = by_hand  # The inputs, if the script has called a collective itself.
         self.updates = ctypes.c_int64()  # The native path reads it too.
-        self.context = Context()  # Its list of variables.
-        self.site: int | None = None  # The handle of one of its allreduces in the native path.
-
-    def annotate(self, request: Request) -> Request:
-        request.context, request.updates = self.context, self.updates.value
-        return request
+        self.ops: list[Any] = []
+        self.variables: list[Any] = []  # Those that it trains.
+        self.is_due: Tensor | None = None  # If it reduces on some passes only: whether on this.
+        self.checksums: Any = None  # Of those variables, and the step at which they were taken.
 
 
 class Sources(NamedTuple):
     reduced: bool  # The reducer's results.
-    allreduced: bool  # The results of `allreduce`.
+    allreduced: bool  # The results of a collective that the script has called.
     local: bool  # Anything that may differ between workers: variables, feeds, random numbers.
     backprop: bool  # Ops that `tf.gradients` built, and that no reduction has followed.
 
@@ -51,13 +49,55 @@ def mark(tensors: Iterable[Tensor], origin: Reduction | str) -> None:
             state_of(tensor.graph).origins[_key(tensor)] = origin
 
 
+def _origin(tensor: Tensor) -> Any:
+    return state_of(tensor.graph).origins.get(_key(tensor))
+
+
+def settled(tensors: Sequence[Tensor]) -> list[bool]:
+    """For each: whether it is a gradient that has been reduced, by the reducer or by hand."""
+    if not tf.executing_eagerly() and not any(state_of(t.graph).origins for t in tensors):
+        return [False] * len(tensors)
+    sources, reductions = trace(tensors)
+    given = [tensor for reduction in reductions for tensor in reduction.by_hand or ()]
+    were_gradients = any(source.backprop for source in trace(given)[0])
+    return [
+        (s.reduced or (s.allreduced and were_gradients)) and not (s.local or s.backprop)
+        for s in sources
+    ]
+
+
+def is_reduced_gradient(tensors: Sequence[Tensor]) -> bool:
+    """Whether one of them comes from the reducer alone."""
+    if not tf.executing_eagerly() and not state_of().reduced_variables:
+        return False
+    return any(s.reduced and not (s.local or s.backprop) for s in trace(tensors)[0])
+
+
+def sources_of(op: Operation) -> list[Operation]:
+    return [*(tensor.op for tensor in op.inputs), *op.control_inputs]
+
+
+def ancestors(ends: Iterable[Any], seen: set[Operation] | None = None) -> set[Operation]:
+    """These ops, or tensors' ops, and all that they need; but for those `seen`, which it extends."""
+    seen = set() if seen is None else seen
+    found, stack = set(), [getattr(end, "op", end) for end in ends]
+    while stack:
+        op = stack.pop()
+        if op not in seen:
+            seen.add(op)
+            found.add(op)
+            stack += sources_of(op)
+    return found
+
+
 def trace(tensors: Sequence[Tensor]) -> tuple[list[Sources], list[Reduction]]:
     """The sources of each tensor, and all the reductions among them."""
     if tf.executing_eagerly():
         origins = [getattr(tensor, "_graphsync_origin", None) for tensor in tensors]
-        sources = [
-            Sources(isinstance(o, Reduction), o == ALLREDUCE, o is None, False) for o in origins
+        kinds = [
+            origin and ("reducer" if origin.by_hand is None else "by hand") for origin in origins
         ]
+        sources = [Sources(k == "reducer", k == "by hand", k is None, False) for k in kinds]
         return sources, []
     users = collections.defaultdict(list)
     seeds: dict[str, list[Any]] = {field: [] for field in Sources._fields}
@@ -69,11 +109,11 @@ def trace(tensors: Sequence[Tensor]) -> tuple[list[Sources], list[Reduction]]:
         if key in seen:
             continue
         seen.add(key)
-        origin = state_of(tensor.graph).origins.get(key)
-        if origin is not None:
-            seeds["allreduced" if origin == ALLREDUCE else "reduced"].append(key)
-            if origin != ALLREDUCE:
-                reductions[origin] = None
+        origin = _origin(tensor)
+        if isinstance(origin, Reduction):
+            seeds["reduced" if origin.by_hand is None else "allreduced"].append(key)
+            reductions[origin] = None
+        if origin is not None or (op.type == "ReadVariableOp" and _origin(op.inputs[0]) == SHARED):
             continue
         inputs = list(op.inputs)
         outer = tf_compat.captured_from(tensor) if op.type == "Placeholder" else None
@@ -85,7 +125,7 @@ def trace(tensors: Sequence[Tensor]) -> tuple[list[Sources], list[Reduction]]:
             op.op_def.is_stateful and op.type not in _PASS_THROUGH
         ):
             seeds["local"].append(key)
-        if _BACKPROP.search(op.name):
+        if _BACKPROP.search(op.name) and not tensor.dtype.is_integer:
             seeds["backprop"].append(key)
         for source in inputs:
             users[_key(source)].append(key)

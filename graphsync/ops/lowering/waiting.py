@@ -19,12 +19,12 @@ from graphsync.util.tf_compat import Tensor, tf
 # A Defun is defined at its first use, and two threads that do so at once can crash TensorFlow.
 _defining = threading.Lock()
 _handles = itertools.count(1)
-_held: dict[int, tuple[Request, int]] = {}
+_pending: dict[int, tuple[Request, int]] = {}
 _raised: collections.deque[errors.RunError] = collections.deque(maxlen=8)
 
 
-class Cloakroom:
-    """Keeps the requests of one op under handles, which a graph can pass along. None is 0."""
+class Pending:
+    """Keeps the requests of one op under positive handles, which a graph can pass along."""
 
     def __init__(self, outputs: int) -> None:
         self._outputs = outputs
@@ -32,17 +32,17 @@ class Cloakroom:
 
     def keep(self, request: Request) -> int:
         handle = next(_handles)
-        _held[handle] = request, self._outputs
+        _pending[handle] = request, self._outputs
         self._recent.append(handle)
         if len(self._recent) > 16:  # A run that failed elsewhere never came for its result.
             oldest = self._recent.popleft()
-            if oldest in _held and _held[oldest][0].run != request.run:
-                del _held[oldest]
+            if oldest in _pending and _pending[oldest][0].step_id != request.step_id:
+                del _pending[oldest]
         return handle
 
 
 def take(handle: int) -> Request:
-    return _held.pop(int(handle))[0]
+    return _pending.pop(int(handle))[0]
 
 
 def results_of(request: Request, outputs: int) -> Sequence[Any]:
@@ -66,12 +66,14 @@ def original_error(error: tf.errors.OpError) -> errors.RunError | None:
 
 def _block(handle: int) -> int:
     if handle:
-        _held[int(handle)][0].wait()
+        _pending[int(handle)][0].wait()
     return handle
 
 
 def _hand_over(handle: int) -> Sequence[Any]:
-    return [handle, *(results_of(*_held.pop(int(handle))) if handle else ())]
+    if handle <= 0:
+        return [-handle]
+    return [handle, *results_of(*_pending.pop(int(handle)))]
 
 
 def wait_if(
@@ -79,15 +81,15 @@ def wait_if(
     handle: Tensor,
     results: Sequence[Tensor],
     block: Callable[[int], int] = _block,
-    hand_over: Callable[[int], Sequence[Any]] = _hand_over,
 ) -> list[Tensor]:
     """The handle and its request's results, once there; or without `condition`, what was given.
 
-    `block` may take any time, and returns the handle. `hand_over` follows it, and may raise.
+    `block` may take any time. It returns the handle of a pending request; or, if there is nothing
+    to hand over, its argument negated.
     """
     dtypes = tuple(result.dtype for result in results)
     with _defining:
-        functions = _functions(dtypes, block, hand_over, tf_compat.is_eager_outside())
+        functions = _functions(dtypes, block, tf_compat.is_eager_outside())
         return tf_compat.lowered_if(condition, [handle, *results], *functions)
 
 
@@ -97,9 +99,7 @@ def _token(callback: Any) -> str:
 
 
 @functools.lru_cache(maxsize=None)
-def _functions(
-    dtypes: tuple[tf.DType, ...], block: Any, hand_over: Any, is_eager: bool
-) -> tuple[Any, Any]:
+def _functions(dtypes: tuple[tf.DType, ...], block: Any, is_eager: bool) -> tuple[Any, Any]:
     """Eager mode needs functions of its own, as it hears only of those that are defined in it."""
     element = {"output_types": [tf.int64], "output_shapes": [[]]}
     with tf.Graph().as_default():  # A function keeps the device scope that it is defined under.
@@ -118,7 +118,7 @@ def _functions(
                 **element,
             )
             done = tf.raw_ops.DatasetToSingleElement(dataset=dataset, **element)
-            return tf.raw_ops.PyFunc(input=done, token=_token(hand_over), Tout=[tf.int64, *dtypes])
+            return tf.raw_ops.PyFunc(input=done, token=_token(_hand_over), Tout=[tf.int64, *dtypes])
 
         @tf_compat.defun(tf.int64, *dtypes)
         def graphsync_ready(handle: Tensor, *results: Tensor) -> list[Tensor]:

@@ -13,7 +13,6 @@ import contextlib
 import ctypes
 import functools
 import itertools
-import os
 from ctypes import POINTER, byref, c_char_p, c_int, c_int64, c_size_t, c_void_p
 from types import SimpleNamespace
 from typing import Any, Callable, Iterator, Sequence
@@ -24,6 +23,7 @@ from graphsync.engine.gpu import Buffers
 from graphsync.native import kernels
 from graphsync.transport import cuda
 from graphsync.util import arrays, tf_compat
+from graphsync.util.checks import is_switched_off
 from graphsync.util.tf_compat import Tensor, tf
 
 EVENTS_SWITCH = "GRAPHSYNC_STREAM_EVENTS"
@@ -87,8 +87,7 @@ def obstacle() -> str | None:
 
 @functools.lru_cache(maxsize=None)
 def _stream_finder() -> Callable[[int], int] | None:
-    is_off = os.environ.get(EVENTS_SWITCH, "").strip().lower() in ("0", "off", "no", "false")
-    return None if is_off else tf_compat.compute_stream_finder()
+    return None if is_switched_off(EVENTS_SWITCH) else tf_compat.compute_stream_finder()
 
 
 _uses_events: dict[cuda.Gpu, bool] = {}

@@ -1,0 +1,66 @@
+"""Makes the results of a collective differentiable."""
+
+from __future__ import annotations
+
+import itertools
+import weakref
+from typing import Any, Callable, List, Sequence
+
+from graphsync.ops.lowering.graph_state import state_of
+from graphsync.util.tf_compat import Tensor, tf
+
+# From the floating-point inputs, and the gradients of their results, to their own gradients.
+Backward = Callable[[Sequence[Tensor], Sequence[Tensor]], List[Tensor]]
+
+_numbers = itertools.count()
+
+
+def with_gradient(
+    inputs: Sequence[Tensor], results: Sequence[Tensor], backward: Backward, apart: bool = False
+) -> list[Tensor]:
+    """With `apart`, each result has a node of its own, and so does not wait for the others.
+
+    The nodes take the inputs too, as `tf.gradients` follows only edges that carry floats. Grappler
+    prunes those edges, so the inputs' memory can still be reused.
+    """
+    which = [
+        i for i, value in enumerate(inputs) if value.dtype.is_floating or value.dtype.is_complex
+    ]
+    wrapped = list(results)
+    if tf.executing_eagerly():
+        outputs, sources = [results[i] for i in which], [inputs[i] for i in which]
+        attach = tf.custom_gradient(
+            lambda *_: (outputs, lambda *g: _run(backward, sources, outputs, g))
+        )
+        for index, output in zip(which, attach(*sources) if which else ()):
+            wrapped[index] = output
+        return wrapped
+    # In a graph, tf.custom_gradient would search all of it for variables at every call.
+    name = f"GraphsyncGradient{next(_numbers)}"
+    tf.RegisterGradient(name)(_Gradient(backward))
+    with tf.get_default_graph().gradient_override_map({"IdentityN": name}):
+        for part in filter(None, [[index] for index in which] if apart else [which]):
+            joined = tf.identity_n([*(results[i] for i in part), *(inputs[i] for i in part)])
+            for index, output in zip(part, joined):
+                wrapped[index] = output
+    return wrapped
+
+
+def _run(backward: Backward, sources: Any, outputs: Any, given: Sequence[Any]) -> list[Tensor]:
+    dense = [
+        tf.zeros_like(output) if value is None else tf.convert_to_tensor(value)
+        for value, output in zip(given, outputs)
+    ]
+    return backward(sources, dense)
+
+
+class _Gradient:
+    """TensorFlow never forgets a gradient function, so the graph must own the real one."""
+
+    def __init__(self, backward: Backward) -> None:
+        state_of().built[self] = owned = lambda *given: backward(*given)
+        self._backward: Any = weakref.ref(owned)
+
+    def __call__(self, op: Any, *given: Any) -> list[Tensor | None]:
+        inputs, count = list(op.inputs), len(given) // 2
+        return [None] * count + _run(self._backward(), inputs[count:], inputs[:count], given)

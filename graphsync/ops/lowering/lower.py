@@ -1,0 +1,100 @@
+"""The one road from the call of a collective to the engine.
+
+call ─► now: a request, at once
+     └► lower: graph nodes, for the GPU, the native path or a PyFunc
+"""
+
+from __future__ import annotations
+
+import functools
+import threading
+from typing import Any, Sequence
+
+import numpy as np
+
+from graphsync.engine.request import IMMEDIATE
+from graphsync.ops.lowering import gpu, identity, native, provenance, py_func, runs
+from graphsync.ops.lowering.collective import Collective
+from graphsync.ops.lowering.gradient import with_gradient
+from graphsync.ops.lowering.operands import Operands, as_array
+from graphsync.util import frames
+from graphsync.util.tf_compat import Tensor, tf
+
+
+def call(collective: Collective, operands: Operands) -> Any:
+    """What a public collective returns: results in the form of its argument."""
+    values = operands.values
+    if not operands.are_tensors:
+        return operands.like_given(now(collective, values))
+    collective.reduction = provenance.Reduction(by_hand=() if tf.executing_eagerly() else values)
+    results = differentiable(collective, values)
+    provenance.mark(results, collective.reduction)
+    return operands.like_given(results)
+
+
+def now(
+    collective: Collective,
+    values: Sequence[np.ndarray] = (),
+    timeout_secs: float | None = None,
+    key: str = IMMEDIATE,
+) -> Any:
+    request = collective.request(values)
+    request.key, request.timeout_secs = key, timeout_secs
+    request.label = frames.label_call(collective.kind, collective.name)
+    if collective.name is not None:
+        request.context = request.context.plus("name", collective.name)
+    else:
+        request.examine = functools.partial(identity.examine_threads, request)
+        if threading.current_thread() is not threading.main_thread():
+            request.hint = threading.current_thread().name
+    collective.group.engine.complete(request)
+    if request.error is not None:
+        raise request.error.again()
+    return request.result
+
+
+def differentiable(collective: Collective, tensors: Sequence[Tensor]) -> list[Tensor]:
+    results = lower(collective, tensors)
+    if not collective.is_differentiable:
+        return results
+    return with_gradient(tensors, results, collective.gradient)
+
+
+def lower(
+    collective: Collective, tensors: Sequence[Tensor], on_built: py_func.OnBuilt | None = None
+) -> list[Tensor]:
+    """Builds the nodes, and returns a result for each tensor."""
+    if collective.group.size == 1 and not collective.rows_may_differ:
+        return [tf.stop_gradient(tensor) for tensor in tensors]
+    results: dict[int, Tensor] = {}
+    on_gpu = [collective.has_nccl and gpu.takes(collective.group, tensor) for tensor in tensors]
+    for is_gpu in sorted(set(on_gpu)):
+        places = [index for index, place in enumerate(on_gpu) if place == is_gpu]
+        given = [tensors[index] for index in places]
+        if is_gpu:
+            built = gpu.build(collective, given)
+        elif native.takes(collective, given):
+            built = native.build(collective, given, on_built)
+        else:
+            built = through_python(collective, given, [t.dtype.base_dtype for t in given], on_built)
+        results.update(zip(places, built))
+    for index, tensor in enumerate(tensors):
+        results[index].set_shape(collective.result_shape(tensor.shape))
+    if not tf.executing_eagerly():
+        runs.watch(collective.group)
+    return [results[index] for index in range(len(tensors))]
+
+
+def through_python(
+    collective: Collective,
+    tensors: Sequence[Tensor],
+    dtypes: Sequence[tf.DType],
+    on_built: py_func.OnBuilt | None = None,
+) -> list[Tensor]:
+    """For results that are not one for each tensor. With no `dtypes`, it gives a tensor to run."""
+    if tf.executing_eagerly():
+        results = now(collective, [as_array(tensor.numpy()) for tensor in tensors])
+        return [tf.convert_to_tensor(*pair) for pair in zip(results, dtypes)]
+    runs.watch(collective.group)
+    op = identity.Op(collective, tensors)
+    return py_func.build(op, tensors, dtypes, collective.request, on_built)

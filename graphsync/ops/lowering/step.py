@@ -1,0 +1,90 @@
+"""Two nodes that all collectives of a graph share."""
+
+from __future__ import annotations
+
+import time
+
+from graphsync.native import kernels, loader
+from graphsync.ops.lowering import waiting
+from graphsync.ops.lowering.graph_state import state_of
+from graphsync.ops.lowering.identity import Op
+from graphsync.runtime.group import Group
+from graphsync.util import tf_compat
+from graphsync.util.tf_compat import Graph, Operation, Tensor, tf
+
+_IMPORTED = (
+    "graphsync op (it runs only in the process that built it, and not in an imported graph: "
+    "build the train op anew, and restore the variables)"
+)
+
+
+def step_id(group: Group) -> Tensor:
+    """The time at which this run first asked for it.
+
+    No stock op gives the step's own id, and `tf.timestamp` refuses to run under op determinism.
+    """
+    if not tf_compat.can_capture_outer_tensors():
+        return _now_in_python()
+    graph = tf_compat.outermost_graph()
+    state = state_of(graph)
+    if state.step_id is None:
+        with graph.as_default(), graph.control_dependencies(None), graph.name_scope(None):
+            with tf_compat.placed_on(group.cpu_device), graph.name_scope("graphsync_step"):
+                state.step_id = _build_step_id(graph)
+    return state.step_id
+
+
+def _now_in_python() -> Tensor:
+    (now,) = tf_compat.python_op(time.time, [], [tf.float64]).outputs
+    now.set_shape([])
+    return now
+
+
+def _build_step_id(graph: Graph) -> Tensor:
+    library = loader.find()[0]
+    if library is None or graph.building_function or kernels.obstacle(library):
+        now = _now_in_python()
+    else:
+        (now,) = kernels.call("step_id", [tf.constant(0.0)], [tf.float64])
+        now.set_shape([])
+    with tf.control_dependencies([now]):
+        now = tf.identity(now)
+
+    def disable(node: tf.NodeDef) -> None:
+        """Or a copy of the graph would use the original's collectives, on one worker alone."""
+        node.op = "PyFunc"
+        del node.input[:]
+        node.ClearField("attr")
+        node.attr["token"].s = _IMPORTED.encode()
+        node.attr["Tin"].list.SetInParent()
+        node.attr["Tout"].list.type.append(tf.float64.as_datatype_enum)
+        node.attr["_output_shapes"].list.shape.add()
+
+    if not graph.building_function:
+        tf_compat.edit_on_export(now.op, disable)
+    return now
+
+
+def is_one_of_many(op: Op) -> bool:
+    """Whether a new collective should be posted at once, and waited for only after `idle`."""
+    if op.collective.kind != "allreduce" or not tf_compat.is_at_top_level():
+        return False
+    return op.state.built.setdefault("first allreduce", op) is not op
+
+
+def idle(group: Group) -> Operation:
+    """An op that tends to run once everything else that is ready has.
+
+    TensorFlow starts independent ops in an order that differs from process to process, so among
+    hundreds of allreduces half would take the slow way of waiting. Posted first and waited for
+    afterwards, they find their partners at once. What follows an op that ran on a thread of its
+    own goes to the back of the inter-op queue. Only speed depends on that.
+    """
+    built = state_of().built
+    if "idle" not in built:
+        first, graph = step_id(group), tf.get_default_graph()
+        with graph.control_dependencies(None), graph.name_scope(None):
+            with tf_compat.placed_on(group.cpu_device), graph.name_scope("graphsync_idle"):
+                (done,) = waiting.wait_if(first > 0, tf.constant(0, tf.int64), [])
+                built["idle"] = tf.identity(done).op
+    return built["idle"]

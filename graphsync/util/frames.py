@@ -1,0 +1,54 @@
+"""Finds the user's code on a stack."""
+
+from __future__ import annotations
+
+import os
+import sys
+import threading
+import traceback
+from types import FrameType
+from typing import Any, Iterable, Iterator
+
+_OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_STANDARD = os.path.dirname(os.__file__) + os.sep
+_TENSORFLOW = tuple(
+    f"{os.sep}{name}{os.sep}python{os.sep}" for name in ("tensorflow", "tensorflow_core")
+)
+
+
+def is_users(path: str) -> bool:
+    is_standard = path.startswith(_STANDARD) and "-packages" not in path[len(_STANDARD) :]
+    return not (is_standard or path.startswith(_OURS) or any(part in path for part in _TENSORFLOW))
+
+
+def user_lines(frame: FrameType | None = None) -> Iterator[str]:
+    """As "train.py:41", from the innermost call outwards."""
+    for entry, line in traceback.walk_stack(frame or sys._getframe(1)):
+        if is_users(entry.f_code.co_filename):
+            yield f"{os.path.basename(entry.f_code.co_filename)}:{line}"
+
+
+def label_call(kind: str, name: str | None = None) -> str:
+    """Names a collective by the user's line that asks for it: `allreduce "loss" (train.py:41)`."""
+    quoted = "" if name is None else f' "{name}"'
+    return f"{kind}{quoted} ({next(user_lines(), 'no line of the script')})"
+
+
+def callers(functions: Iterable[str]) -> Iterator[dict[str, Any]]:
+    """The local variables of each running call of a function with one of these names."""
+    names = set(functions)
+    for frame, _ in traceback.walk_stack(sys._getframe(1)):
+        if frame.f_code.co_name in names:
+            yield frame.f_locals
+
+
+def some_thread_is_in(file: str, functions: Iterable[str]) -> bool:
+    innermost = [frame.f_code for frame in sys._current_frames().values()]
+    return any(code.co_filename.endswith(file) and code.co_name in functions for code in innermost)
+
+
+def busy_threads() -> list[str]:
+    """The names of the threads that are running the user's code."""
+    stacks = sys._current_frames()
+    running = [thread for thread in threading.enumerate() if thread.ident in stacks]
+    return [thread.name for thread in running if any(user_lines(stacks[thread.ident or 0]))]

@@ -1,0 +1,317 @@
+"""Ordinary mistakes and endings: each gets its message, and correct scripts get none."""
+
+import os
+import sys
+import time
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+import support
+import tensorflow.compat.v1 as tf
+from absl.testing import parameterized
+
+import graphsync as gs
+import graphsync.horovod as hvd
+from graphsync import testing
+from graphsync.cluster import host, launcher, mailbox, server
+from graphsync.cluster.description import from_arguments
+from graphsync.ps import limits
+from graphsync.runtime import api
+from graphsync.testing import multiprocess
+
+SGD = tf.train.GradientDescentOptimizer
+
+
+def train(train_op, start, steps=6):
+    with tf.Session() as sess:
+        start(sess)
+        for _ in range(steps):
+            sess.run(train_op)
+
+
+def plain_initializer(sess):
+    sess.run(tf.global_variables_initializer())
+
+
+WAYS = {
+    "optimizer": lambda loss, w: gs.DistributedOptimizer(SGD(0.1)).minimize(loss),
+    "stand-in": lambda loss, w: hvd.DistributedOptimizer(
+        SGD(0.1), backward_passes_per_step=2
+    ).minimize(loss),
+    "reducer": lambda loss, w: SGD(0.1).apply_gradients(
+        gs.reduce_gradients(SGD(1).compute_gradients(loss))
+    ),
+    "by hand": lambda loss, w: w.assign_sub(hvd.allreduce(tf.gradients(loss, w)[0])),
+}
+
+
+class ForgottenStepsTest(support.TestCase):
+    def setUp(self):
+        super().setUp()
+        self.w = tf.Variable([1.0, gs.rank()], name="kernel")
+        self.loss = tf.reduce_sum(self.w * (gs.rank() + 1))
+
+    @parameterized.parameters(*WAYS)
+    @multiprocess()
+    def test_no_init_barrier(self, way):
+        with support.warnings(self, "kernel differs after step 1.*graphsync.initialize"):
+            train(WAYS[way](self.loss, self.w), plain_initializer)
+
+    @parameterized.parameters(*WAYS)
+    @multiprocess()
+    def test_a_correct_script_gets_no_warning_and_soon_no_check(self, way):
+        with support.warnings(self):
+            train(WAYS[way](self.loss, self.w), gs.initialize, 30)
+        self.assertEmpty(tf.get_default_graph()._graphsync.after_run)
+
+    @multiprocess()
+    def test_gradients_that_the_stand_in_never_averages(self):
+        with support.warnings(self, "gradient of kernel is applied, but never averaged"):
+            pairs = zip(tf.gradients(self.loss, [self.w]), [self.w])
+            train(hvd.DistributedOptimizer(SGD(1.0)).apply_gradients(pairs), gs.initialize, 1)
+
+    @multiprocess()
+    def test_an_optimizer_that_is_not_wrapped(self):
+        with support.warnings(self, "never averaged.*Wrap the optimizer"):
+            train(tf.train.AdamOptimizer().minimize(self.loss), gs.initialize)
+
+
+def estimator(folder):
+    def model_fn(features, mode):
+        loss = tf.get_variable("kernel", initializer=float(gs.rank())) * features
+        update = gs.DistributedOptimizer(SGD(1.0)).minimize(loss, tf.train.get_global_step())
+        return tf.estimator.EstimatorSpec(mode, loss=loss, train_op=update)
+
+    return tf.estimator.Estimator(model_fn, folder.full_path)
+
+
+class EstimatorTest(support.TestCase):
+    def setUp(self):
+        super().setUp()
+        if not hasattr(tf, "estimator"):
+            self.skipTest("this TensorFlow has no Estimator")
+
+    @multiprocess()
+    def test_without_the_hook(self):
+        with support.warnings(self, "kernel differs.*InitBarrierHook"):
+            estimator(self.create_tempdir()).train(lambda: tf.constant(1.0), steps=5)
+
+    @parameterized.product(then=["exit", "barrier"], hook=["graphsync", "stand-in"])
+    @multiprocess()
+    def test_run_again_with_the_chief_at_max_steps(self, then, hook):
+        for attempt in ("first", "second"):
+            hooks = [
+                gs.InitBarrierHook() if hook == "graphsync" else hvd.BroadcastGlobalVariablesHook(0)
+            ]
+            if attempt == "first" or not gs.is_chief():
+                model = estimator(self.create_tempdir(attempt))
+            model.train(lambda: tf.constant(1.0), hooks, max_steps=3)
+        self.assertEqual(model.get_variable_value("global_step"), 3 if gs.is_chief() else 0)
+        if then == "barrier":
+            gs.barrier()
+
+
+class SavedStateTest(support.TestCase):
+    def build(self):
+        from tensorflow.python.ops import lookup_ops
+
+        tables = [
+            lookup_ops.MutableHashTable(tf.string, tf.int64, -1),
+            tf.lookup.experimental.DenseHashTable(tf.int64, tf.float32, -1, -2, -3),
+        ]
+        iterator = tf.data.make_initializable_iterator(tf.data.Dataset.range(100))
+        position = tf.data.experimental.make_saveable_from_iterator(iterator)
+        tf.add_to_collection(tf.GraphKeys.SAVEABLE_OBJECTS, position)
+        local = tf.Variable(0, collections=[tf.GraphKeys.LOCAL_VARIABLES], name="local")
+        saver = tf.train.Saver([local, *tf.get_collection(tf.GraphKeys.SAVEABLE_OBJECTS)])
+        keys = [tf.constant("a"), tf.constant([7], tf.int64)]
+        fill = [
+            tables[0].insert(keys[0], tf.constant(5, tf.int64)),
+            tables[1].insert(keys[1], [2.0]),
+        ]
+        reads = [
+            tables[0].lookup(keys[0]),
+            tables[1].lookup(keys[1])[0],
+            local,
+            iterator.get_next(),
+        ]
+        return iterator, saver, [*fill, local.assign(9), reads[-1]], reads
+
+    @multiprocess()
+    def test_all_that_the_saver_restores_reaches_every_worker(self):
+        for restoring in (False, True):
+            with tf.Graph().as_default(), gs.Session() as sess:
+                iterator, saver, fill, reads = self.build()
+                sess.run(iterator.initializer)
+                if restoring:
+                    with support.warnings(self, "resumes from the chief's state"):
+                        gs.initialize(sess, checkpoint_dir=self.shared_dir, saver=saver)
+                    self.assertEqual(sess.run(reads), [5, 2, 9, 1])
+                elif gs.is_chief():
+                    sess.run(fill)
+                    saver.save(sess, self.shared_dir + "/model")
+
+
+class EndingsTest(support.TestCase):
+    @parameterized.parameters(0, 1)
+    @multiprocess()
+    def test_a_worker_with_no_data_is_named(self, empty):
+        batch = tf.data.make_one_shot_iterator(
+            tf.data.Dataset.range(9 * (gs.rank() != empty))
+        ).get_next()
+        loss, step = (
+            tf.Variable(1.0) * tf.cast(batch, tf.float32),
+            tf.train.get_or_create_global_step(),
+        )
+        train_op = gs.DistributedOptimizer(SGD(1.0)).minimize(loss, step)
+        with support.warnings(self, f"worker {empty} finished at step 0", rank=1 - empty):
+            with gs.MonitoredTrainingSession() as sess:
+                while not sess.should_stop():
+                    sess.run(train_op)
+
+    @parameterized.parameters("has left", "waits at its session's end")
+    @multiprocess()
+    def test_a_loop_that_rewinds_cannot_spin(self, peer):
+        total = gs.allreduce(tf.constant(1.0))
+        with gs.MonitoredTrainingSession() if "waits" in peer else tf.Session() as sess:
+            if gs.is_chief():
+                with self.assertRaisesRegex(
+                    tf.errors.UnknownError, "keeps catching.*worker 1 finished"
+                ):
+                    for _ in range(1000):
+                        try:
+                            sess.run(total)
+                        except tf.errors.OutOfRangeError:
+                            pass
+
+    @multiprocess(mpi=False, backend="grpc")
+    def test_a_handler_that_raises_ends_the_job(self):
+        messages = api.current().mailbox
+        messages.on("test", lambda *_: {}["the cause"])
+        gs.barrier()
+        with self.assertRaisesRegex(gs.PeerFailedError, 'worker 1, .*"test" messages.*the cause'):
+            if gs.is_chief():
+                messages.send(api.current().layout.workers[1], "test")
+            gs.barrier() if gs.is_chief() else time.sleep(1) or gs.barrier()
+
+    @multiprocess(1)
+    def test_a_ps_that_is_a_bare_server(self):
+        self.enter_context(mock.patch.object(mailbox, "_UNREAD_SECS", 0.5))
+        with support.free_addresses(2) as (worker, ps):
+            cluster = {"worker": [worker], "ps": [ps]}
+            server.start_server(from_arguments(cluster, "ps", 0), tf.ConfigProto(), [], 10)
+            with self.assertRaisesRegex(gs.Error, "ps 0 .*has not called graphsync.init"):
+                support.rejoin(cluster=cluster, job_name="worker")
+
+
+class LimitsTest(support.TestCase):
+    @multiprocess(1, 1)
+    def test_a_variable_over_2_gib_is_refused_before_it_is_allocated(self):
+        with tf.device(gs.replica_device_setter()):
+            tf.reduce_sum(
+                tf.get_variable("huge", [540_000_000], initializer=tf.zeros_initializer())
+            )
+        with gs.Session() as sess:
+            self.assertRaisesRegex(
+                gs.SetupError, "huge has 2.01 GiB.*partitioner", gs.initialize, sess
+            )
+
+    @parameterized.parameters(False, True)
+    @multiprocess(2, 1)
+    def test_it_works_while_only_its_rows_are_sent(self, resource):
+        self.enter_context(mock.patch.object(limits, "MESSAGE_BYTES", 1000))
+        with tf.device(gs.replica_device_setter()):
+            table = tf.get_variable("table", [100, 4], use_resource=resource)
+            loss = tf.reduce_sum(tf.nn.embedding_lookup(table, [1, 2]))
+            train_op = gs.DistributedOptimizer(tf.train.AdagradOptimizer(1.0)).minimize(loss)
+            saver = tf.train.Saver()
+        with gs.Session() as sess:
+            gs.initialize(sess)
+            sess.run(train_op)
+            self.assertRaisesRegex(gs.SetupError, "partitioner", sess.run, table)
+            self.assertRaisesRegex(
+                gs.SetupError, "sharded", saver.save, sess, self.shared_dir + "/a"
+            )
+
+    @multiprocess()
+    def test_a_long_list_costs_calls_in_proportion(self):
+        def calls(length):
+            events = []
+            gs.barrier()
+            sys.setprofile(lambda frame, *_: events.append(frame.f_code.co_filename))
+            result = gs.allreduce([float(number + gs.rank()) for number in range(length)])
+            sys.setprofile(None)
+            self.assertSame(result, np.arange(length) + 0.5)
+            return sum("transport" not in name and "engine.py" not in name for name in events)
+
+        self.assertLess(calls(8000), 11 * calls(800))
+
+
+class AloneTest(support.TestCase):
+    @parameterized.parameters(
+        ({"TF_CONFIG": '{"sparseCluster": {"worker": {"1": "a:1"}}, "task": {}}'}, "sparseCluster"),
+        ({"TF_CONFIG": '{"cluster_spec": {"worker": ["a:1"]}}'}, 'under the key "cluster"'),
+        ({"TF_CONFIG": '{"task": {"type": "worker", "index": 2}}'}, "lists the others"),
+        ({"HOROVOD_SIZE": "4", "HOROVOD_RANK": "0"}, "Gloo.*HOROVOD_SIZE=4"),
+        ({"WORLD_SIZE": "2", "RANK": "1"}, "torchrun"),
+        ({"SM_HOSTS": '["algo-1","algo-2"]'}, "SageMaker"),
+    )
+    def test_a_cluster_that_cannot_be_joined_is_named(self, environment, message):
+        self.addCleanup(api.forget)
+        with mock.patch.dict(os.environ, environment):
+            self.assertRaisesRegex(gs.SetupError, message, gs.init)
+            if "TF_CONFIG" not in environment:
+                gs.init(backend="local")
+
+    @parameterized.parameters("PMI_ID", "PALS_RANKID", "ALPS_APP_PE")
+    @multiprocess()
+    def test_a_launcher_that_gives_only_a_rank_is_joined(self, variable):
+        others = {k: v for k, v in os.environ.items() if not k.endswith(("_RANK", "_SIZE"))}
+        with mock.patch.dict(os.environ, {**others, variable: str(gs.rank())}, clear=True):
+            support.rejoin()
+            self.assertEqual(gs.allreduce(1, "sum"), 2)
+            with mock.patch.dict(os.environ, {variable: "2"}):
+                self.assertRaisesRegex(gs.SetupError, f"train alone .{variable}=2", support.rejoin)
+
+    def test_a_launcher_of_one_task_yields_to_tf_config(self):
+        with mock.patch.dict(os.environ, PMI_RANK="0", PMI_SIZE="1"):
+            self.assertTrue(launcher.find_launcher().yields_to_tf_config)
+
+
+class QuotaTest(support.TestCase):
+    @parameterized.parameters(
+        ("0::/pod/box", {"pod/cpu.max": "400000 100000", "pod/box/cpu.max": "max 100000"}),
+        ("0::/elsewhere", {"cpu.max": "200000 50000"}),
+        ("3:cpu,cpuacct:/", {"cpu/cpu.cfs_quota_us": "400000", "cpu/cpu.cfs_period_us": "100000"}),
+    )
+    def test_four_cores_of_a_large_host(self, membership, files):
+        root = self.create_tempdir()
+        for name, text in files.items():
+            root.create_file(name, text + "\n")
+        self.enter_context(mock.patch.object(host, "CGROUPS", root.full_path))
+        self.enter_context(
+            mock.patch.object(host, "MEMBERSHIP", root.create_file("own", membership).full_path)
+        )
+        info = host.my_host_info()._replace(cpus=frozenset(range(96)))
+        self.assertEqual([host.cores_for(info, [info] * count) for count in (1, 2)], [4, 2])
+        self.assertEqual([host.is_crowded(info.host, [info] * n) for n in (4, 5)], [False, True])
+
+
+class StandInTest(support.TestCase):
+    @multiprocess()
+    def test_functions_as_objects_and_a_range_of_ranks(self):
+        gs.shutdown()
+        api.forget()
+        hvd.init(range(2))
+        factor = 2 + hvd.rank()
+        self.assertEqual(hvd.broadcast_object(lambda step: factor * step)(5), 10)
+        self.assertEqual([f() for f in hvd.allgather_object(lambda: factor)], [2, 3])
+
+    def test_the_manifest_has_room_for_shared_memory(self):
+        text = Path(support.ROOT, "launchers", "mpijob.yaml").read_text()
+        self.assertRegex(text, r"(?s)sshd.*mountPath: /dev/shm.*medium: Memory")
+
+
+if __name__ == "__main__":
+    testing.main()
