@@ -14,11 +14,8 @@ VERSION = re.search(r'__version__ = "(.+)"', (HERE / "graphsync/__init__.py").re
 
 KERNEL = Extension(
     "graphsync.native.libgraphsync",
-    [
-        f"graphsync/native/c/{name}.c"
-        for name in ("sum", "rendezvous", "tensors", "path", "kernels")
-    ],
-    depends=["graphsync/native/c/graphsync.h"],
+    sorted(map(str, Path("graphsync/native/c").glob("*.c"))),
+    depends=sorted(map(str, Path("graphsync/native/c").glob("*.h"))),
     libraries=["m", "pthread"],
     # Fusing a multiply with an add would change the bits from one kind of processor to another.
     extra_compile_args=["-std=c11", "-O3", "-ffp-contract=off"],

@@ -68,7 +68,9 @@ def nothing(**fields: Any) -> Iterator[Contender]:
 def graphsync(backend: str = "auto", separately: bool = False, **env: str) -> Iterator[Contender]:
     with mock.patch.dict(os.environ, env):
         gs.init(backend=backend)
-    one_by_one = _reducing(lambda gradients: [gs.allreduce(g) for g in gradients])
+    one_by_one = _reducing(
+        lambda gradients: [gs.allreduce(tf.convert_to_tensor(g)) for g in gradients]
+    )
     yield Contender(one_by_one if separately else gs.DistributedOptimizer)
     gs.shutdown()
 

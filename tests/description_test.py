@@ -79,7 +79,7 @@ class DescriptionTest(support.TestCase):
                 outcomes.add(type(description.from_tf_config(text)).__name__)
             except gs.SetupError:
                 outcomes.add("refused")
-        self.assertEqual(outcomes, {"Layout", "NoneType", "refused"})
+        self.assertEqual(outcomes, {"Layout", "refused"})
 
     def test_arguments(self):
         for cluster in [

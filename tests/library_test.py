@@ -55,14 +55,14 @@ class KernelTest(support.TestCase):
         self.assertEqual(support.run(command, 300, env=env).succeeded().count("all is right"), 2)
 
     def test_a_library_that_is_missing_broken_or_wrong_is_not_used(self):
-        wrong = self.create_tempfile(
-            "wrong.c", (SOURCES / "sum.c").read_text().replace("]) + widen", "]) - widen")
-        )
+        text = (SOURCES / "arithmetic.c").read_text().replace("]) + widen", "]) - widen")
+        wrong = [self.create_tempfile("wrong.c", text).full_path]
+        wrong += [path for path in SOURCES.glob("*.c") if path.name != "arithmetic.c"]
         for path, reason in [
             ("/nonexistent.so", "not built"),
             (self.create_tempfile("text.so", "text").full_path, "does not load"),
             (
-                self.compile(wrong.full_path, "-I", SOURCES, "-shared", "-fPIC"),
+                self.compile(*wrong, "-I", SOURCES, "-shared", "-fPIC"),
                 "fails its self-test",
             ),
         ]:
@@ -109,7 +109,7 @@ class KernelTest(support.TestCase):
     @multiprocess()
     def test_a_failure_in_the_middle_of_a_sum_reaches_the_other(self):
         if gs.is_chief():
-            self.enter_context(mock.patch.object(loader.Kernel, "sum", side_effect=MemoryError))
+            self.enter_context(mock.patch.object(loader.Kernel, "reduce", side_effect=MemoryError))
         self.assertRaisesRegex(
             gs.PeerFailedError, "worker 0 .*MemoryError", gs.allreduce, np.ones(100000)
         )

@@ -31,7 +31,7 @@ def train(train_op, start, steps=6):
 
 
 def plain_initializer(sess):
-    sess.run(tf.global_variables_initializer())
+    sess.run([tf.global_variables_initializer(), tf.local_variables_initializer()])
 
 
 WAYS = {

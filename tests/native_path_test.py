@@ -32,10 +32,8 @@ class NativePathTest(support.TestCase):
     def test_workers_in_step_sum_many_ops_without_python(self, threads):
         fed = tf.placeholder(tf.float32, [])
         totals = [gs.allreduce(tf.fill([100], fed + i), "sum") for i in range(30)]
-        fallbacks, metadata = count_fallbacks(self), tf.RunMetadata()
+        fallbacks = count_fallbacks(self)
         with tf.Session(config=support.threads(threads)) as sess:
-            options = tf.RunOptions(output_partition_graphs=True)
-            sess.run(totals, {fed: 0}, options, metadata)
             for step in range(100):
                 fallbacks.reset_mock()
                 results = sess.run(totals, {fed: step + gs.rank()})
@@ -44,8 +42,6 @@ class NativePathTest(support.TestCase):
                     break
             else:
                 self.fail("every step took a fallback")
-        calls = [n.op for g in metadata.partition_graphs for n in g.node if "graphsync" in n.op]
-        self.assertEmpty(calls, "the functions round the ops were not inlined")
 
     @multiprocess()
     def test_without_grappler(self):
@@ -83,20 +79,20 @@ class NativePathTest(support.TestCase):
         fed, given = tf.placeholder(tf.float32, []), tf.placeholder(tf.int64, [])
         step_id = tf.constant(time.time(), tf.float64)
         (handle,) = kernels.call("post", [given, step_id, fed], [tf.int64])
-        late = kernels.call("wait", [given], [tf.bool])
+        late = kernels.call("wait", [given], [tf.int64, tf.bool])
         total = kernels.call("collect", [given], [tf.float32])
         graph, zero = ctypes.pointer(path.GraphRecord()), ctypes.pointer(ctypes.c_int64())
         with tf.Session() as sess:
             handles = {}
             for i in np.random.RandomState(gs.rank()).permutation(2500).tolist():
                 record = path.OpRecord(graph, place=i, updates=zero)
-                opened = api.current().group.native_path.open_record(sess, record, "", 1)
+                opened = api.current().group.native_path.open_record(sess, record, "", "allreduce")
                 handles[i] = sess.run(handle, {given: opened, fed: i})
             gs.barrier()
-            summed = [i for i in range(2500) if sess.run(late, {given: handles[i]}) == [False]]
+            summed = [i for i in range(2500) if sess.run(late, {given: handles[i]})[0] < 0]
             self.assertGreater(len(summed), 2046)
             for i in summed:
-                self.assertEqual(sess.run(total, {given: handles[i]}), [2 * i])
+                self.assertEqual(sess.run(total, {given: -handles[i]}), [2 * i])
 
     @multiprocess()
     def test_runs_that_never_collect_do_not_pile_up(self):
@@ -112,7 +108,7 @@ class NativePathTest(support.TestCase):
     @multiprocess(job_timeout_secs=1)
     def test_a_worker_that_freezes_in_the_middle_of_a_sum(self):
         total = gs.allreduce(tf.ones([10]))
-        api.current().group.native_path._native_path.group.progress_offset += (
+        api.current().group.native_path._path.group.progress_offset += (
             64 * gs.rank()
         )  # Its steps go unseen.
         with gs.Session() as sess, self.assertRaisesRegex(gs.Error, "may be frozen"):

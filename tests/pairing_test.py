@@ -94,7 +94,7 @@ class RandomProgramsTest(support.TestCase):
                         self.assertIn("name", str(error))
                         results = None
                 if results is not None:
-                    self.assertEqual(results, {i: factor * 10.0**i for i in fetches}, seed)
+                    self.assertEqual(results, {i: factor * 10.0**i for i in fetches}, str(seed))
                 outcomes.add(results is None)
                 if any(gs.allgather_object(results is None)):
                     break
@@ -151,12 +151,8 @@ class OpsTest(support.TestCase):
         train = gs.DistributedOptimizer(SGD(1.0)).minimize(w * 1.0)
         with gs.Session(support.threads(4)) as sess:
             gs.initialize(sess)
-            if gs.rank() == 1:
-                time.sleep(0.5)
-                outcomes = in_threads(lambda: sess.run(train))
-            else:
-                outcomes = in_threads(*[lambda: sess.run(train)] * 3)
-                gs.shutdown()
+            time.sleep(0.5 * gs.rank())
+            outcomes = in_threads(*[lambda: sess.run(train)] * 3)
         self.assertRegex(str(outcomes), "twice at once.*one thread")
 
     def test_immediate_calls_from_two_threads(self):
@@ -207,7 +203,9 @@ class RetriesTest(support.TestCase):
     @multiprocess()
     def test_a_run_that_times_out_on_one_worker(self, cause):
         step, delay = tf.placeholder(tf.float32, []), tf.placeholder_with_default(0.0, [])
-        slow = tf.py_func(lambda value, secs: time.sleep(secs) or value, [step, delay], tf.float32)
+        slow = tf.py_func(
+            lambda value, secs: time.sleep(float(secs)) or value, [step, delay], tf.float32
+        )
         total, limit = gs.allreduce(slow, "sum"), tf.RunOptions(timeout_in_ms=100)
         with tf.Session() as sess:
             sess.run(total, {step: 0})

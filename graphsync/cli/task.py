@@ -99,7 +99,7 @@ def main() -> int:
         with contextlib.suppress(ValueError):
             how = f"was killed by {signal.Signals(-status).name}"
         where = f"; see {output.name}" if log_dir else ""
-        os.write(2, os.fsencode(f"graphsync run: {name} {how}{where}\n"))
+        os.write(2, os.fsencode(f"graphsync run: {name} {how} on {os.uname().nodename}{where}\n"))
     return shell_status(status)
 
 

@@ -59,7 +59,7 @@ def my_host_info() -> HostInfo:
     # Cloned machines can have the same name, but not the same boot.
     return HostInfo(
         f"{socket.gethostname()} {_read('/proc/sys/kernel/random/boot_id')}",
-        _cpus_of(0),
+        _cpus_of(os.getpid()),
         gpus.usable(),
         _cpu_quotas(),
     )

@@ -55,6 +55,7 @@ class Mailbox:
         ).hexdigest()[:16]
         self._handlers: dict[str, Handler] = {}
         self._outboxes: dict[Task, queue.Queue[Any]] = {}
+        self._senders: set[Task] = set()
         self._lock = threading.Lock()
         self._graph = tf.Graph()
         with self._graph.as_default(), tf.container("graphsync"), tf.device("/device:CPU:0"):
@@ -79,6 +80,11 @@ class Mailbox:
                 threads.start("outbox", lambda: self._write(task), self._on_failure)
         header = f"{self._stamp} {kind} {sender or self._layout.me}"
         self._outboxes[task].put((header, body))
+
+    @property
+    def contacts(self) -> set[Task]:
+        """The tasks that this one has written to, or heard from."""
+        return {*list(self._outboxes), *list(self._senders)}
 
     def unsent(self) -> list[Task]:
         return [task for task, outbox in list(self._outboxes.items()) if outbox.unfinished_tasks]
@@ -130,5 +136,6 @@ class Mailbox:
             elif kind == _CLOSE:
                 return
             elif kind in self._handlers:
+                self._senders.add(Task(job, int(number)))
                 handle = functools.partial(self._handlers[kind], Task(job, int(number)), body)
                 threads.guarded(f'handler of "{kind}" messages', handle, self._on_failure)

@@ -6,7 +6,7 @@ import contextlib
 import os
 import sys
 import time
-from typing import Any, Callable
+from typing import Any, Callable, Sequence
 
 from graphsync.cluster.launcher import Launcher
 from graphsync.util.deadline import Deadline
@@ -88,15 +88,19 @@ class World:
         self.rank: int = self._comm.Get_rank()
         self.size: int = self._comm.Get_size()
         self.allows_threads: bool = mpi.Query_thread() >= mpi.THREAD_SERIALIZED
+        self.allows_calls_at_once: bool = mpi.Query_thread() == mpi.THREAD_MULTIPLE
         self._closed = False
 
     def allgather(self, value: Any) -> list[Any]:
         _wait(self._comm.Ibarrier(), Deadline(self._timeout_secs))
         return self._comm.allgather(value)
 
-    def subgroup(self, member: bool) -> Any:
-        """A new communicator of the ranks that pass True. All ranks must call it."""
-        return self._comm.Split(0 if member else self._mpi.UNDEFINED, self.rank)
+    def new_comm(self, ranks: Sequence[int]) -> Any:
+        """A communicator of these ranks. They must all be about to call it, and no other."""
+        members = self._comm.Get_group().Incl(list(ranks))
+        comm = self._comm.Create_group(members)
+        members.Free()
+        return comm
 
     def before_finalize(self, callback: Any) -> None:
         """Runs `callback` if the script calls `MPI.Finalize()` itself."""

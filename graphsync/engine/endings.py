@@ -16,9 +16,9 @@ _MOST_REFUSALS = 20
 
 
 class Endings:
-    def __init__(self, transport: Transport) -> None:
+    def __init__(self, transport: Transport, members: reports.Members) -> None:
         self.rounds = 0  # How many this worker has completed.
-        self._transport = transport
+        self._transport, self._members = transport, members
         self._has_announced = False
         self._finished: Sequence[int] = ()
         self._refused: set[Any] = set()  # The runs and calls since a collective last completed.
@@ -30,9 +30,8 @@ class Endings:
         self._has_announced, has_failed = True, not isinstance(error, errors.PeerFinishedError)
         if has_failed or not self._finished_peers():  # The first to finish is the one to name.
             reason = str(error).encode(errors="replace")[: EXIT_STATUS_BYTES - 64]
-            self._transport.announce(
-                marshal.dumps((self.rounds, reason if has_failed else None), 2)
-            )
+            status = marshal.dumps((self.rounds, reason if has_failed else None), 2)
+            self._transport.announce(status, has_failed)
         return has_failed
 
     def check_for_failure(self, or_any_end: bool = False) -> None:
@@ -40,7 +39,9 @@ class Endings:
             if reason is not None:
                 raise errors.PeerFailedError(reason.decode(errors="ignore"))
             if or_any_end:
-                raise errors.PeerFailedError(f"worker {rank} left in the middle of an allreduce")
+                raise errors.PeerFailedError(
+                    f"{self._members.name([rank])} left in the middle of a collective"
+                )
 
     def check_for_finish(self) -> None:
         ranks = self._finished_peers()
@@ -49,7 +50,7 @@ class Endings:
 
     def finished(self, ranks: Sequence[int]) -> errors.PeerFinishedError:
         self._finished = ranks
-        return errors.PeerFinishedError(reports.finished(ranks))
+        return errors.PeerFinishedError(reports.finished(self._members.name(ranks)))
 
     def tell(self, request: Request, error: errors.RunError) -> errors.RunError:
         """The error for a request that a finished worker has left without a partner.
@@ -62,7 +63,8 @@ class Endings:
         rank, finished = self._transport.rank, self._finished
         is_first = all(earlier in finished for earlier in range(rank))
         if finished and is_first and not self._refused and request.steps is not None:
-            logger.warning("graphsync: %s", reports.cut_short(finished, rank, request.steps))
+            names = map(self._members.name, [finished, [rank]])
+            logger.warning("graphsync: %s", reports.cut_short(*names, steps=request.steps))
         if len(self._refused) < _MOST_REFUSALS:
             self._refused.add(request.step_id or request.asked)
             if len(self._refused) < _MOST_REFUSALS:

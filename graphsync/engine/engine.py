@@ -1,9 +1,9 @@
 """Pairs the workers' requests by key, and runs each pair once all workers have made it.
 
-In each round every worker announces its new requests. All therefore hold the same table of who
-has asked for what, and draw the same conclusions from it in the same order: run this, refuse
-that. A round begins when somebody has news, and a worker takes part only while it waits for
-something, as nothing can complete without it anyway.
+In each round every worker announces its requests. Those that all have made before, and all make
+again, are run at once. The others enter a table of who has asked for what. Every worker holds the
+same table, and draws the same conclusions from it in the same order: run this, refuse that. A
+worker takes part only while it waits for something, as nothing can complete without it anyway.
 
 The thread that submits a request drives the rounds itself for a moment, which is all it takes
 when the workers are in step. After that a background thread takes over.
@@ -13,7 +13,6 @@ from __future__ import annotations
 
 import collections
 import functools
-import marshal
 import threading
 import time
 from typing import Any, Callable, Iterable, Sequence
@@ -21,7 +20,9 @@ from typing import Any, Callable, Iterable, Sequence
 from graphsync.engine import exchange, reports
 from graphsync.engine.agreement import Entry, Row, Table
 from graphsync.engine.endings import Endings
+from graphsync.engine.numbers import Numbers
 from graphsync.engine.request import END_OF_TRAINING, IMMEDIATE, START_OF_TRAINING, Request
+from graphsync.engine.rounds import Heard, Round
 from graphsync.engine.timeline import Recorder
 from graphsync.transport.base import LONGEST_PAUSE_SECS, Transport
 from graphsync.util import arrays, errors, threads
@@ -31,14 +32,19 @@ _INLINE_SECS = 0.02
 _HANDOVER_SECS = 0.0003
 _QUIET_SECS = 0.001  # A wait shorter than this does not look for trouble.
 _DEADLOCKED, _CLOSING = 1, 2  # Why a worker calls a round when it has no news.
-_MARSHAL_VERSION = 2  # Readable by every Python.
+_DESCRIBE_AFTER_SECS = 0.01  # For so long all workers may wait for different numbers.
 
 
 class Engine:
     def __init__(
-        self, transport: Transport, timeout_secs: float | None, deadlock_secs: float | None
+        self,
+        transport: Transport,
+        members: reports.Members,
+        timeout_secs: float | None,
+        deadlock_secs: float | None,
     ) -> None:
-        self.transport = transport
+        self.transport, self.members = transport, members
+        self.me = members.name([transport.rank])
         self.rank, self.size = transport.rank, transport.size
         self.failure: errors.RunError | None = None
         self.on_failure: Callable[[errors.RunError], None] = lambda error: None
@@ -47,7 +53,7 @@ class Engine:
         self._timeout_secs = timeout_secs
         self._deadlock_secs = deadlock_secs
         self._share = functools.partial(exchange.share_object, transport)
-        self._endings = Endings(transport)
+        self._endings = Endings(transport, members)
         transport.watch = self._watch
         self._native_path = transport.native_path
         self._native_deadline = Deadline(timeout_secs)
@@ -61,9 +67,10 @@ class Engine:
         self._driving = threading.Lock()
         # The rest belongs to the thread that holds _driving.
         self._sent: dict[Request, Deadline | None] = {}
-        self._table = Table()
-        self._offered: list[Request] | None = None
-        self._completed = 0
+        self._unlisted: dict[Request, None] = {}  # Those of them that are not in the table.
+        self._table, self._numbers = Table(), Numbers()
+        self._round: Round | None = None
+        self._fruitless, self._fruitless_since = 0, 0.0  # Rounds in a row that have run nothing.
         self._last_news = time.monotonic()
         self._stuck = 0
         self._refused_steps: dict[float | None, errors.RunError] = {}
@@ -73,6 +80,9 @@ class Engine:
 
     def post(self, request: Request, asked: float | None = None) -> None:
         """Enters a request. Those that are posted together share their rounds."""
+        breakage = self._native_path and self._native_path.breakage
+        if breakage:
+            self.fail(self._as_failure(breakage))
         request.asked = time.monotonic() if asked is None else asked
         self._unsent.append(request)
 
@@ -99,12 +109,9 @@ class Engine:
         if (self._unsent or self._sent) and not self._work.is_set():
             self._work.set()
 
-    def complete(self, request: Request, asked: float | None = None) -> None:
+    def complete(self, request: Request) -> None:
         """Posts a request and waits for its end, in a thread that is free to wait."""
-        breakage = self._native_path and self._native_path.breakage
-        if breakage:
-            self.fail(self._as_failure(breakage))
-        self.post(request, asked)
+        self.post(request)
         self.attend(request)
         try:
             request.wait()
@@ -175,11 +182,10 @@ class Engine:
             while self.failure is None and (self._unsent or self._sent):
                 if (self._last_submit > first) if mine is None else mine.done:
                     break
-                completed = self._completed
                 if self._advance():
-                    if mine in self._sent and not self._unsent and self._completed == completed:
+                    if mine in self._sent and not self._unsent and self._fruitless > 1:
                         break  # The peers wait for something else, and are not catching up.
-                    began = time.monotonic()
+                    began = max(began, self._last_news)
                     continue
                 waited = time.monotonic() - began
                 if waited > _QUIET_SECS:
@@ -187,6 +193,8 @@ class Engine:
                 at_most = LONGEST_PAUSE_SECS if mine is None else _INLINE_SECS - waited
                 if at_most <= 0:
                     break
+                if self._unlisted and self._fruitless:
+                    at_most = min(at_most, _DESCRIBE_AFTER_SECS)
                 if mine is not None and self._native_path is not None:
                     if self._native_path.has_waiting_peers():
                         break  # They may be waiting for an op that needs this thread.
@@ -202,69 +210,88 @@ class Engine:
 
     def _advance(self) -> bool:
         """Takes the current round as far as it can go now, and says whether it ended."""
-        transport = self.transport
-        if self._offered is None:
-            if not (self._unsent or self._stuck or len(transport.absent()) < self.size - 1):
+        if self._round is None:
+            now = time.monotonic()
+            is_stale = self._fruitless > 0 and now - self._fruitless_since > _DESCRIBE_AFTER_SECS
+            describe = bool(self._table) or is_stale
+            has_news = self._unsent or self._stuck or (describe and self._unlisted)
+            if not (has_news or self.transport.is_awaited(now - self._last_news)):
                 return False
-            self._offer()
-            if self._offered is None:
+            self._round = self._enter(describe)
+            if self._round is None:
                 return True
-        messages = transport.collect()
-        if messages is None:
+        heard = self._round.hear()
+        if heard is None:
             return False
-        self._settle([marshal.loads(message) for message in messages])
-        self._offered = None
+        self._settle(self._round, heard)
+        self._round = None
         self._endings.rounds += 1
         return True
 
-    def _offer(self) -> None:
-        room = self.transport.message_bytes - 64
-        requests, records = [], []
+    def _enter(self, describe: bool) -> Round | None:
         while self._unsent:
             request = self._unsent[0]
+            self._sent[request] = self._unlisted[request] = None
+            self._unsent.popleft()
+        for request in list(self._unlisted) if self._refused_steps else ():
             if request.step_id is not None and request.step_id in self._refused_steps:
-                self._refuse_one(self._unsent.popleft(), self._refused_steps[request.step_id])
-                continue
-            payload = request.payload(self.transport.message_bytes // 2)
-            flags = request.is_ambiguous, request.is_prefetched
-            fields: Any = (request.key, request.signature(), request.hint, payload, *flags)
-            record = marshal.dumps(fields, _MARSHAL_VERSION)
-            room -= len(record) + 5
-            if room < 0:
-                break
-            self._sent[self._unsent.popleft()] = None
-            requests.append(request)
-            records.append(record)
-        if self._sent:
-            self._offered = requests
-            self.transport.offer(marshal.dumps((self._stuck, records), _MARSHAL_VERSION))
-            self._stuck = 0
+                self._refuse_one(request, self._refused_steps[request.step_id])
+        if not self._sent:
+            return None
+        stuck, self._stuck = self._stuck, 0
+        return Round(self.transport, self._numbers, list(self._unlisted), describe, stuck)
 
     # Acting on a round, as every other worker does.
 
-    def _settle(self, messages: Sequence[tuple[int, list[bytes]]]) -> None:
+    def _settle(self, round: Round, heard: Heard) -> None:
+        complete, ambiguous = self._enter_rows(round, heard)
+        if heard.agreed or any(message.descriptions for _, message in heard.messages):
+            self._last_news = time.monotonic()
+        if heard.agreed or complete:
+            self._fruitless = 0
+        else:
+            self._fruitless_since = self._fruitless_since if self._fruitless else time.monotonic()
+            self._fruitless += 1
+        self._tell_native_path(heard.left)
+        for request, payloads in heard.agreed:
+            self._run(request, payloads)
+        error = self._refuse_twins(*ambiguous[0]) if ambiguous else None
+        for row in complete:
+            error = error or self._execute(row)
+        if error is not None:
+            self._refuse(error)
+        elif self._table:
+            self._settle_leftovers(heard)
+        for request in round.requests:
+            request.nudge()
+
+    def _enter_rows(self, round: Round, heard: Heard) -> tuple[list[Row], list[tuple[int, Row]]]:
+        """The rows that are now complete; and those that are ambiguous, with the worker at fault."""
         complete, ambiguous = [], []
-        for rank, (_, records) in enumerate(messages):
-            for number, record in enumerate(records):
-                key, *fields = marshal.loads(record)
+        for rank, message in heard.messages:
+            for index, (key, *fields) in enumerate(message.descriptions):
                 entry = Entry(*fields)
                 row, is_twin = self._table.enter(key, rank, entry)
                 if rank == self.rank:
-                    row.request = self._offered[number]  # type: ignore[index]
+                    row.request = round.described[index]
+                    del self._unlisted[row.request]
                 if is_twin or entry.is_ambiguous:
                     ambiguous.append((rank, row))
                 if len(row.entries) == self.size:
                     complete.append(row)
-        if ambiguous:
-            rank, row = ambiguous[0]
-            label = self._share(row.request and row.request.label)[rank]
-            return self._refuse(errors.MismatchError(reports.twice_at_once(rank, label)))
-        for row in complete:
-            error = self._execute(row)
-            if error is not None:
-                return self._refuse(error)
-        if self._table:
-            self._settle_leftovers(messages)
+        return complete, ambiguous
+
+    def _tell_native_path(self, left: int) -> None:
+        """Before any request is finished, as its thread may come straight back with the next."""
+        if self._native_path is not None:
+            keys: list[Any] = [row.key for row in self._table if len(row.entries) < self.size]
+            keys += self._numbers.keys(left)
+            places = [key[1] for key in keys if isinstance(key, tuple)]
+            self._native_path.follow_engine(self._endings.rounds + 1, places)
+
+    def _refuse_twins(self, rank: int, row: Row) -> errors.RunError:
+        label = self._share(row.request and row.request.label)[rank]
+        return errors.MismatchError(reports.twice_at_once(self.members.name([rank]), label))
 
     def _execute(self, row: Row) -> errors.RunError | None:
         """Returns why the row's requests are no partners, if they are not."""
@@ -273,27 +300,34 @@ class Engine:
         signatures, hints, payloads, *_ = zip(*entries)
         if signatures.count(signatures[0]) < self.size:
             labels, terms = zip(*self._share((request.label, request.terms())))
-            return errors.MismatchError(reports.mismatch(labels, terms))
-        error = request.examine(self._share) if hints.count(hints[0]) < self.size else None
-        if error is not None:
-            return error
-        if self.failed_runs and row.key == IMMEDIATE:
+            return errors.MismatchError(reports.mismatch(self.members, labels, terms))
+        if hints.count(hints[0]) < self.size:
+            error = request.examine(self._share)
+            if error is not None:
+                return error
+        elif not any(entry.is_prefetched for entry in entries):
+            self._numbers.give(request, payloads)
+        self._table.remove(row)
+        self._run(request, payloads)
+        return None
+
+    def _run(self, request: Request, payloads: Sequence[Any]) -> None:
+        if self.failed_runs and request.key == IMMEDIATE:
             self.count_failed_runs(0)  # The workers have met at one place in the script.
+        self._numbers.note_updates(request)
         began = time.monotonic()
         with self._exact:
             request.execute(self.transport, payloads)
-        if self.recorder is not None:
-            self.recorder.record(request, began)
-        self._table.remove(row)
+        recorder = self.recorder
+        if recorder is not None:
+            recorder.record(request, began)
         del self._sent[request]
-        self._completed += 1
+        self._unlisted.pop(request, None)
+        self._last_news = time.monotonic()
         self._endings.forget_refusals()
-        return None
 
-    def _settle_leftovers(self, messages: Sequence[tuple[int, list[bytes]]]) -> None:
-        table = self._table
-        for request in self._offered or ():
-            request.nudge()
+    def _settle_leftovers(self, heard: Heard) -> None:
+        table, reasons = self._table, {message.stuck for _, message in heard.messages}
         ended = table.ranks(END_OF_TRAINING)
         training = [row for row in table if row.key != END_OF_TRAINING] if ended else []
         if training:
@@ -301,14 +335,12 @@ class Engine:
         if table.ranks(START_OF_TRAINING) and 0 in table.ranks(IMMEDIATE):
             starting = [row for row in table if row.key == START_OF_TRAINING]
             self._refuse(errors.PeerFinishedError("the chief does not train"), starting)
-        if any(records for _, records in messages):
-            self._last_news = time.monotonic()
-        elif any(stuck for stuck, _ in messages):
+        has_news = heard.agreed or any(message.descriptions for _, message in heard.messages)
+        if any(reasons) and not has_news:
             waits = self._share([request.label for request in self._sent])
-            error = errors.DeadlockError(reports.deadlock(waits, self._deadlock_secs))
+            error = errors.DeadlockError(reports.deadlock(self.members, waits, self._deadlock_secs))
             # What a dataset has asked for may be all that holds the others up.
-            is_deadlock = any(stuck == _DEADLOCKED for stuck, _ in messages)
-            self._refuse(error, self._prefetched() or (table if is_deadlock else []))
+            self._refuse(error, self._prefetched() or (table if _DEADLOCKED in reasons else []))
             self._last_news = time.monotonic()
 
     def _prefetched(self) -> list[Row]:
@@ -323,16 +355,20 @@ class Engine:
         if self._native_path is not None:
             self._native_path.begin_epoch()
         self.count_failed_runs(0)
+        refused = list(self._unlisted) if rows is None else []
         for row in self._table if rows is None else rows:
             self._table.remove(row)
-            if row.request is not None:
-                del self._sent[row.request]
-                self._refused_steps[row.request.step_id] = error
-                self._refuse_one(row.request, error)
+            refused += [row.request] if row.request is not None else []
+        self._tell_native_path(0)
+        for request in refused:
+            self._refused_steps[request.step_id] = error
+            self._refuse_one(request, error)
         while len(self._refused_steps) > 64:
             del self._refused_steps[next(iter(self._refused_steps))]
 
     def _refuse_one(self, request: Request, error: errors.RunError) -> None:
+        self._sent.pop(request, None)
+        self._unlisted.pop(request, None)
         if isinstance(error, errors.PeerFinishedError):
             error = self._endings.tell(request, error)
         request.finish(error=error)
@@ -356,7 +392,7 @@ class Engine:
             if limit is not None or request is next(iter(self._sent)):
                 deadline.check(lambda: self._describe_wait(request, transferring))  # noqa: B023
 
-        if self._offered is not None:
+        if self._round is not None:
             return
         quiet_secs = time.monotonic() - self._last_news
         if quiet_secs > LONGEST_PAUSE_SECS and any(r.is_abandoned() for r in self._sent):
@@ -369,23 +405,31 @@ class Engine:
         """As `_watch`, for a thread in the middle of one of the native path's sums."""
         if self.failure is not None:
             raise self.failure.again()
-        self._endings.check_for_failure(or_any_end=True)
+        # Over MPI, a worker may be done and gone while another still waits for a third.
+        self._endings.check_for_failure(or_any_end=self.transport.name == "shm")
         if is_new:
             self._native_deadline = Deadline(self._timeout_secs)
-        self._native_deadline.check(lambda: "the other workers' data: one of them may be frozen")
+        self._native_deadline.check(self._describe_transfer)
+
+    def _describe_transfer(self, label: str = "a collective") -> str:
+        silent = self.transport.unresponsive()
+        self._endings.check_for_failure()  # One that has just given up does not answer either.
+        who = self.members.locate(silent) if silent else "the other workers"
+        return f"data from {who} in {label}: one of them may be frozen, or a host or link down"
 
     def _describe_wait(self, request: Request, transferring: bool) -> str:
         if transferring:
-            return f"the other workers' data in {request.label}: a host or link may be down"
-        awaited = self.transport.absent() if self._offered is not None else self.transport.peers
+            return self._describe_transfer(request.label)
+        awaited = (self._round is not None and self.transport.absent()) or self.transport.peers
+        self._endings.check_for_failure()
         present = self._table.ranks(request.key)
         awaited = [rank for rank in awaited if rank not in present] or awaited
-        return f"{reports.name_workers(awaited)} to join worker {self.rank} in {request.label}"
+        return f"{self.members.locate(awaited)} to join {self.me} in {request.label}"
 
     def _as_failure(self, error: BaseException) -> errors.RunError:
         if isinstance(error, errors.RunError):
             return error
-        return errors.PeerFailedError(f"worker {self.rank} failed in a collective: {error!r}")
+        return errors.PeerFailedError(f"{self.me} failed in a collective: {error!r}")
 
     def _give_up(self) -> None:
         """Hands the failure to every pending request, and to the peers."""
@@ -395,6 +439,5 @@ class Engine:
             self.on_failure(error)
         while self._unsent:
             self._refuse_one(self._unsent.popleft(), error)
-        for request in self._sent:
+        for request in list(self._sent):
             self._refuse_one(request, error)
-        self._sent.clear()

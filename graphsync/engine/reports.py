@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Any, Iterable, Sequence, Tuple
+from typing import Any, Iterable, NamedTuple, Sequence, Tuple
 
 # What the workers must agree on, as (subject, value) pairs that a person can read.
 Terms = Sequence[Tuple[str, str]]
 
-_MOST_SUBJECTS = 5
+_MOST_SUBJECTS, _MOST_NAMES = 5, 16
 _ADVICE = {
     "operation": "Every worker must call the same collectives, with the same arguments.",
     "device": "Every worker must place the tensor alike: all on the CPU, or none.",
@@ -36,7 +36,28 @@ _VARIABLE_ADVICE = "Every worker must build the same variables, and list them in
 
 def name_workers(ranks: Iterable[int]) -> str:
     numbers = [str(rank) for rank in ranks]
-    return ("worker " if len(numbers) == 1 else "workers ") + ", ".join(numbers)
+    rest = f" and {len(numbers) - _MOST_NAMES} more" * (len(numbers) > _MOST_NAMES)
+    return (
+        ("worker " if len(numbers) == 1 else "workers ") + ", ".join(numbers[:_MOST_NAMES]) + rest
+    )
+
+
+class Members(NamedTuple):
+    """The workers of a group. Messages call them by their ranks in the job."""
+
+    ranks: Sequence[int]
+    hosts: Sequence[str]
+
+    def name(self, places: Iterable[int]) -> str:
+        return name_workers(self.ranks[place] for place in places)
+
+    def locate(self, places: Sequence[int]) -> str:
+        """With their hosts, if the group has several."""
+        hosts = list(dict.fromkeys(self.hosts[place] for place in places))[:_MOST_NAMES]
+        return self.name(places) + f" (on {', '.join(hosts)})" * (len(set(self.hosts)) > 1)
+
+    def sides(self, values: Sequence[str], indent: str = "  ") -> str:
+        return sides(values, indent, self.ranks)
 
 
 def describe(dtype_name: str, shape: Iterable[object]) -> str:
@@ -54,17 +75,17 @@ def describe_arrays(layout: Sequence[tuple[Any, Any]], any_rows: bool) -> Terms:
     ]
 
 
-def sides(values: Sequence[str], indent: str = "  ") -> str:
+def sides(values: Sequence[str], indent: str = "  ", ranks: Sequence[int] = ()) -> str:
     """One line for each distinct value, with the workers that hold it."""
     holders: dict[str, list[int]] = {}
-    for rank, value in enumerate(values):
+    for rank, value in zip(ranks or range(len(values)), values):
         holders.setdefault(value, []).append(rank)
     names = {value: name_workers(ranks) + ":" for value, ranks in holders.items()}
     width = max(map(len, names.values()))
     return "\n".join(f"{indent}{name:<{width}} {value}" for value, name in names.items())
 
 
-def mismatch(labels: Sequence[str], terms: Sequence[Terms]) -> str:
+def mismatch(members: Members, labels: Sequence[str], terms: Sequence[Terms]) -> str:
     tables = [dict(pairs) for pairs in terms]
     subjects = dict.fromkeys(subject for table in tables for subject in table)
     rows = {subject: [table.get(subject, "none") for table in tables] for subject in subjects}
@@ -75,39 +96,39 @@ def mismatch(labels: Sequence[str], terms: Sequence[Terms]) -> str:
     lines = [f"workers disagree on {labels[0]}"]
     for subject in shown[:_MOST_SUBJECTS]:
         if subject == "value":
-            lines.append(sides(rows[subject]))
+            lines.append(members.sides(rows[subject]))
         else:
-            lines += [f"  {subject}", sides(rows[subject], "    ")]
+            lines += [f"  {subject}", members.sides(rows[subject], "    ")]
     if len(shown) > _MOST_SUBJECTS:
         lines.append(f"  and {len(shown) - _MOST_SUBJECTS} more")
     if len(set(labels)) > 1:
-        lines += ["  called as", sides(labels, "    ")]
+        lines += ["  called as", members.sides(labels, "    ")]
     return "\n".join([*lines, _ADVICE.get(kind, _VARIABLE_ADVICE)])
 
 
-def deadlock(waits: Sequence[Sequence[str]], seconds: float | None) -> str:
+def deadlock(members: Members, waits: Sequence[Sequence[str]], seconds: float | None) -> str:
     shown = [
         ", ".join(labels[:3]) + (f" and {len(labels) - 3} more" if len(labels) > 3 else "")
         for labels in waits
     ]
     return (
         f"deadlock: every worker waits, and nothing has completed for {seconds or 0:g} s\n"
-        f"{sides(shown)}\n"
+        f"{members.sides(shown)}\n"
         "Every worker must run the same collectives. Look for one that only some of them reach, "
         "such as under `if is_chief()`. Ops that the workers build in different orders need a name."
     )
 
 
-def finished(ranks: Iterable[int]) -> str:
+def finished(who: str) -> str:
     return (
-        f"{name_workers(ranks)} finished, so no further collective can complete. If the workers "
+        f"{who} finished, so no further collective can complete. If the workers "
         'have uneven numbers of batches, agree on one: steps = graphsync.allreduce(batches, "min").'
     )
 
 
-def cut_short(ranks: Iterable[int], rank: int, steps: int) -> str:
+def cut_short(who: str, this_worker: str, steps: int) -> str:
     return (
-        f"{name_workers(ranks)} finished at step {steps}, so worker {rank} stops there too, with "
+        f"{who} finished at step {steps}, so {this_worker} stops there too, with "
         "work left. If that is too early, the data is uneven or a worker has none: shard it by "
         "record and not by file."
     )
@@ -117,18 +138,18 @@ def keeps_trying(error: Exception) -> str:
     return f"the script keeps catching OutOfRangeError and trying again, but {error}"
 
 
-def twice_at_once(rank: int, label: str) -> str:
+def twice_at_once(who: str, label: str) -> str:
     return (
-        f"worker {rank} runs {label} twice at once, and nothing tells which run is the partner of "
+        f"{who} runs {label} twice at once, and nothing tells which run is the partner of "
         "which. Run it from one thread. For several threads, Sessions or calls of one "
         "tf.function, build an op for each, with a name= of its own."
     )
 
 
-def crossed(labels: Sequence[str]) -> str:
+def crossed(members: Members, labels: Sequence[str]) -> str:
     return (
         f"workers disagree on {labels[0]}: they have the same collectives in different orders\n"
-        f"{sides(labels)}\n"
+        f"{members.sides(labels)}\n"
         "Without a name, or with one that repeats, an op pairs by its order. Give each a name= of "
         'its own, as in allreduce(loss, name="loss").'
     )

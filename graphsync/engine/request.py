@@ -80,6 +80,9 @@ class Request:
 
     waits_inline = True  # The thread that submits it may stay with it for a moment.
     is_one_of_many = False  # Many others are likely to share its round.
+    # The thread that finishes it calls these two.
+    before_done: Callable[[Request], None] = staticmethod(lambda request: None)
+    after_done: Callable[[], None] = staticmethod(lambda: None)
     asked = 0.0  # When it was submitted.
     result: Any = None
     error: RunError | None = None
@@ -103,6 +106,10 @@ class Request:
         arrays = _digest_of_layout((self.transfer.operation, self._layout))
         return arrays, self.context.signature, self.failed_runs, self.updates
 
+    def describe(self, payload: Any) -> tuple[Any, ...]:
+        """Its key, and the fields of an `Entry`."""
+        return self.key, self.signature(), self.hint, payload, self.is_ambiguous, self.is_prefetched
+
     def terms(self) -> Terms:
         """Spells out the signature, from the general to the particular."""
         return [
@@ -112,6 +119,11 @@ class Request:
             *describe_arrays(self._layout, self.transfer.rows_may_differ),
             ("updates applied", str(self.updates)),
         ]
+
+    @property
+    def may_be_numbered(self) -> bool:
+        is_special = self.key in (START_OF_TRAINING, END_OF_TRAINING)
+        return not (is_special or self.is_ambiguous or self.is_prefetched)
 
     def is_abandoned(self) -> bool:
         """A Session cannot close while one of its datasets waits for an element."""
@@ -125,8 +137,11 @@ class Request:
         self.finish(self.transfer.execute(transport, prepared, payloads))
 
     def finish(self, result: Any = None, error: RunError | None = None) -> None:
-        self.result, self.error, self.done = result, error, True
+        self.result, self.error = result, error
+        self.before_done(self)
+        self.done = True
         self.nudge()
+        self.after_done()
 
     def nudge(self) -> None:
         """Ends `linger`."""

@@ -1,8 +1,7 @@
 """Registers the kernels of c/kernels.c with the TensorFlow that is running, and tests them.
 
 They are further kernels of the stock PyFunc op, which a node chooses by a label. Placing such a
-node fails where graphsync is missing, so each stands in a function of its own: a Session inlines
-the functions that a run needs, and never looks into the others. So saved graphs open anywhere.
+node fails where graphsync is missing, so the labels are taken off when a graph is saved.
 """
 
 from __future__ import annotations
@@ -19,47 +18,40 @@ from graphsync.util import arrays, tf_compat
 from graphsync.util.tf_compat import Tensor, tf
 
 # In the order of the table in c/graphsync.h.
-_API = """AllocateTensor DeleteStatus DeleteTensor Dim GetInput NewStatus NumDims NumInputs
-    OpKernelContext_Failure SetOutput SetStatus TensorByteSize TensorData TensorMaybeMove
-    TensorType""".split()
-_OPS = ("step_id", "post", "wait", "collect", "count")
+_API = """AllocateTensor DataTypeSize DeleteStatus DeleteTensor Dim GetInput NewStatus NumDims
+    NumInputs OpKernelContext_Failure SetOutput SetStatus TensorByteSize TensorData
+    TensorMaybeMove TensorType""".split()
+_OPS = ("step_id", "post", "settle", "wait", "collect", "count", "sum_rows")
+_PREFIX = "graphsync_"
 _TRIAL_SECS = 120
-DTYPES = {code: tf.as_dtype(name).as_numpy_dtype for name, code in loader.TYPE_CODES.items()}
 
 
-def call(
-    name: str, inputs: Sequence[Tensor], dtypes: Sequence[tf.DType], outputs: int | None = None
-) -> list[Tensor]:
-    """The kernel's first `outputs` results, or all.
-
-    Grappler inlines the call only if some op has a control dependency on it, and no other.
-    """
-    given = tuple(tensor.dtype.base_dtype for tensor in inputs)
-    results = _function(name, given, tuple(dtypes), outputs)(*inputs, name=name)
-    return list(results) if len(dtypes[:outputs]) > 1 else [results]
+def call(name: str, inputs: Sequence[Tensor], dtypes: Sequence[tf.DType]) -> list[Tensor]:
+    graph, given = tf.get_default_graph(), [tensor.dtype.base_dtype for tensor in inputs]
+    attributes = _attributes(_PREFIX + name, tuple(given), tuple(dtypes))
+    tf_compat.edit_on_export(graph, _take_label_off)
+    options = {"dtypes": list(dtypes), "input_types": given, "name": name, "attrs": attributes}
+    return graph.create_op("PyFunc", list(inputs), **options).outputs
 
 
-@functools.lru_cache(maxsize=None)
-def _function(
-    name: str, given: tuple[tf.DType, ...], returned: tuple[tf.DType, ...], outputs: int | None
-) -> Any:
-    label = "graphsync_" + name
+@functools.lru_cache(maxsize=256)
+def _attributes(label: str, *dtypes: Sequence[tf.DType]) -> dict[str, tf.AttrValue]:
+    given, returned = (tf.AttrValue(list={"type": [d.as_datatype_enum for d in t]}) for t in dtypes)
+    text = tf.AttrValue(s=label.encode())
+    return {"token": text, "_kernel": text, "Tin": given, "Tout": returned}
 
-    def body(*inputs: Tensor) -> list[Tensor]:
-        with tf_compat.kernel_label("PyFunc", label):
-            results = tf.raw_ops.PyFunc(input=inputs, token=label, Tout=returned)
-        tf_compat.keep_int32_on_host(results[0].op)
-        return results[:outputs]
 
-    body.__name__ = label
-    with tf.Graph().as_default():  # A function keeps the device scope that it is defined under.
-        function = tf_compat.defun(*given)(body)
-        function.add_to_graph(tf.get_default_graph())  # Defines it now.
-    return function
+def _take_label_off(node: tf.NodeDef) -> None:
+    if "_kernel" in node.attr and node.attr["_kernel"].s.startswith(_PREFIX.encode()):
+        del node.attr["_kernel"]
+
+
+def numpy_dtype(code: int) -> Any:
+    return tf.as_dtype(code).as_numpy_dtype
 
 
 def register(name: str, device_type: str, compute: Any) -> None:
-    api, label = tf_compat.c_api(), "graphsync_" + name
+    api, label = tf_compat.c_api(), _PREFIX + name
 
     def function(name: str, result: Any, *arguments: Any) -> Any:
         return ctypes.CFUNCTYPE(result, *arguments)(("TF_" + name, api))
@@ -109,22 +101,20 @@ def trial() -> None:
     _register(library)
     memory = arrays.aligned_bytes(path.memory_bytes(library, 2))
     memory[:] = 0
-    alone, updates = path.NativePath(library, memory, 0, 2, 0, False), ctypes.c_int64()
+    alone, updates = path.on_one_host(library, memory, 0, 2, 0, False), ctypes.c_int64()
 
-    def negate(handle: Any, is_late: Any) -> Any:
-        fallback = path.Fallback(int(handle), DTYPES)
-        for value in fallback.values:
-            value *= -1
-        fallback.end(bool(is_late))
-        return handle
+    def negate(handle: Any) -> Any:
+        fallback = path.Fallback(int(handle), numpy_dtype)
+        fallback.succeed([-value for value in fallback.values])
+        return -handle
 
     with tf.Graph().as_default() as graph, tf.device("/device:CPU:0"):
         record = path.OpRecord(ctypes.pointer(path.GraphRecord()), updates=ctypes.pointer(updates))
-        op = tf.constant(alone.open_record(graph, record, "", 1), tf.int64)
+        op = tf.constant(alone.open_record(graph, record, "", "allreduce"), tf.int64)
         (step_id,) = call("step_id", [op], [tf.float64])
         kept = tf.placeholder(tf.float32) + 1
         (handle,) = call("post", [op, step_id, kept, kept * 2], [tf.int64])
-        handle = tf.py_func(negate, [handle, *call("wait", [handle], [tf.bool])], tf.int64)
+        handle = tf.py_func(negate, call("wait", [handle], [tf.int64, tf.bool])[:1], tf.int64)
         fetches = [kept, *call("collect", [handle], [tf.float32] * 2)]
         with tf.Session(config=tf.ConfigProto(device_count={"GPU": 0})) as sess:
             results = [value.tolist() for value in sess.run(fetches, {kept.op.inputs[0]: [[0, 1]]})]

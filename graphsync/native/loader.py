@@ -1,4 +1,4 @@
-"""Loads and tests the C library, the optional fast path of the shared-memory transport."""
+"""Loads and tests the C library, which moves data for the shared-memory and MPI transports."""
 
 from __future__ import annotations
 
@@ -18,9 +18,11 @@ from graphsync.util.checks import is_switched_off
 SWITCH = "GRAPHSYNC_KERNEL"
 LIBRARY = os.path.join(os.path.dirname(__file__), "libgraphsync.so")
 
-_INTERFACE_VERSION = 3
+_INTERFACE_VERSION = 4
 TYPE_CODES = {"float32": 1, "float64": 2, "bfloat16": 14, "float16": 19}  # As TensorFlow's.
+OP_CODES = {"sum": 0, "product": 1, "min": 2, "max": 3}
 _GiveUp = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_int)
+_lost: list[Any] = []  # What MPI may still write to, after a transfer has been given up.
 _SIZES = "area_bytes slot_bytes progress_offset share_bytes rank size spin_nanoseconds side"
 
 
@@ -29,13 +31,14 @@ class Group(ctypes.Structure):
         ("memory", ctypes.c_void_p),
         *((name, ctypes.c_int64) for name in _SIZES.split()),
         ("give_up", _GiveUp),
+        ("network", ctypes.c_void_p),
     ]
 
 
 class Array(ctypes.Structure):
     _fields_ = [
         *((name, ctypes.c_void_p) for name in ("source", "out")),
-        *((name, ctypes.c_int64) for name in ("bytes", "type", "divisor")),
+        *((name, ctypes.c_int64) for name in ("bytes", "type", "divisor", "op")),
     ]
 
 
@@ -64,11 +67,17 @@ def group(
     rank: int,
     size: int,
     spin_secs: float,
-    watcher: Watcher,
 ) -> Group:
+    """The workers of one host. `memory` begins with an area for each."""
     share_bytes = slot_bytes // size // arrays.ALIGNMENT * arrays.ALIGNMENT
     sizes = (area_bytes, slot_bytes, progress_offset, share_bytes, rank, size)
-    return Group(memory.ctypes.data, *sizes, int(spin_secs * 1e9), 0, watcher.callback)
+    result = Group(memory.ctypes.data, *sizes, int(spin_secs * 1e9))
+    result.owned = [memory]
+    return result
+
+
+def keep_for_ever(*things: Any) -> None:
+    _lost.append(things)
 
 
 @functools.lru_cache(maxsize=None)
@@ -84,27 +93,23 @@ def _address(array: Any) -> int:
 
 
 class Kernel:
-    """Sums NumPy arrays. `watch` is called during long waits, and may raise."""
+    """Reduces NumPy arrays. `watch` is called during long waits, and may raise."""
 
-    def __init__(
-        self, library: Any, memory: np.ndarray, watch: Callable[[], None], **layout: Any
-    ) -> None:
-        self._sum, self._memory = library.graphsync_sum, memory
+    def __init__(self, library: Any, group: Group, watch: Callable[[], None]) -> None:
+        self._reduce, self.group = library.graphsync_reduce, group
         self._watcher = Watcher(lambda _: watch())
-        self._group = group(memory, watcher=self._watcher, **layout)
+        group.give_up = self._watcher.callback
 
-    def sum(self, pairs: Sequence[tuple[np.ndarray, np.ndarray]], divisor: int, side: int) -> int:
-        """Sums each (source, out). Returns the side for the next step."""
+    def reduce(self, pairs: Sequence[tuple[np.ndarray, np.ndarray]], op: str, divisor: int) -> None:
+        """Each pair is a source, and an array for the result, which may be the same."""
         fields: list[Any] = []
         for source, out in pairs:
             start = _address(source)
             fields += [start, start if out is source else _address(out)]
-            fields += [source.nbytes, type_code(source.dtype), divisor]
-        self._group.side = side
-        gave_up = self._sum(self._group, struct.pack("PPqqq" * len(pairs), *fields), len(pairs))
-        if gave_up or self._watcher.error:
-            raise self._watcher.error or KeyboardInterrupt()
-        return self._group.side
+            fields += [source.nbytes, type_code(source.dtype), divisor, OP_CODES[op]]
+        if self._reduce(self.group, struct.pack("PPqqqq" * len(pairs), *fields), len(pairs)):
+            keep_for_ever(self.group, pairs)
+            raise self._watcher.error or RuntimeError("MPI has reported an error")
 
 
 def find() -> tuple[Any, str]:
@@ -122,7 +127,7 @@ def load(path: str) -> tuple[Any, str]:
         library = ctypes.CDLL(path)
         if library.graphsync_interface_version() != _INTERFACE_VERSION:
             return None, "it is from another version of graphsync; reinstall"
-        library.graphsync_sum.argtypes = [ctypes.POINTER(Group), ctypes.c_char_p, ctypes.c_int64]
+        library.graphsync_reduce.argtypes = [ctypes.POINTER(Group), ctypes.c_char_p, ctypes.c_int64]
     except (OSError, AttributeError) as error:
         return None, f"it does not load ({error}); reinstall graphsync"
     if not _passes_test(library):
@@ -141,11 +146,10 @@ def _passes_test(library: Any) -> bool:
     naps_left = iter(range(100))  # Naps of 50 ms. Running out raises.
 
     def work(rank: int) -> None:
-        sizes = {"area_bytes": 4096, "slot_bytes": 1024, "progress_offset": 2048}
         watch: Any = naps_left.__next__
-        kernel = Kernel(library, memory, watch, rank=rank, size=2, spin_secs=0, **sizes)
+        kernel = Kernel(library, group(memory, 4096, 1024, 2048, rank, 2, 0), watch)
         with contextlib.suppress(StopIteration):
-            kernel.sum([(array, array) for array in given[rank]], 2, 0)
+            kernel.reduce([(array, array) for array in given[rank]], "sum", 2)
 
     helper = threading.Thread(target=work, args=(1,))
     helper.start()

@@ -1,4 +1,4 @@
-"""Python's end of the native path (c/path.c), which serves workers that share one host."""
+"""Python's end of the native path (c/path.c)."""
 
 from __future__ import annotations
 
@@ -8,13 +8,15 @@ import os
 import time
 import weakref
 from ctypes import POINTER, c_bool, c_double, c_int64, c_uint64, c_void_p
-from typing import Any, Callable, Mapping
+from typing import Any, Callable, Iterable, Sequence
 
 import numpy as np
 
 from graphsync.native import loader
 from graphsync.util import arrays
 
+_KINDS = ("allreduce", "allgather", "reducescatter", "alltoall")  # As in c/graphsync.h.
+_FLAGS, _RESOURCE_EXHAUSTED = 1024, 8
 _NONCE = int.from_bytes(os.urandom(4), "little") >> 1 << 32
 
 
@@ -29,11 +31,17 @@ class _Path(ctypes.Structure):
         ("failed_runs", c_uint64),
         ("epoch_began", c_double),
         ("broken", c_bool),
+        ("engine_rounds", c_uint64),
+        ("awaited", c_bool * _FLAGS),
     ]
 
 
 class GraphRecord(ctypes.Structure):
-    _fields_ = [("number", c_int64), ("posts", c_int64)]
+    _fields_ = [
+        *((name, c_int64) for name in ("number", "posts")),
+        ("step_id", c_double),
+        *((name, c_int64) for name in ("run_posts", "expected")),
+    ]
 
 
 class OpRecord(ctypes.Structure):
@@ -47,7 +55,7 @@ class OpRecord(ctypes.Structure):
         ("updates", POINTER(c_int64)),
         ("posts", c_int64),
         ("path", POINTER(_Path)),
-        *((name, c_int64) for name in ("handle", "divisor", "calls", "waiters")),
+        *((name, c_int64) for name in ("handle", "kind", "op", "divisor", "calls", "waiters")),
     ]
 
 
@@ -64,14 +72,16 @@ class _Call(ctypes.Structure):
 @functools.lru_cache(maxsize=None)
 def _declare(library: Any) -> Any:
     for name, result, *arguments in [
+        ("allocate_result", c_bool, POINTER(_Call), c_int64, c_int64),
         ("anyone_at", c_bool, c_void_p),
         ("begin_fallback", POINTER(_Call), c_int64),
         ("begin_epoch", None, POINTER(_Path), c_double),
         ("close_path", None, POINTER(_Path)),
         ("close_record", None, POINTER(OpRecord)),
         ("rendezvous_bytes", c_int64, c_int64),
-        ("end_fallback", None, POINTER(_Call), c_bool),
+        ("end_fallback", None, POINTER(_Call), ctypes.c_int, ctypes.c_char_p, c_bool),
         ("open_record", c_bool, POINTER(OpRecord)),
+        ("record_events", None, POINTER(_Path), c_void_p, c_int64),
         ("set_failed_runs", None, POINTER(_Path), c_uint64),
     ]:
         function = getattr(library, f"graphsync_{name}")
@@ -92,41 +102,62 @@ def memory_bytes(library: Any, size: int) -> int:
     return size * _area_bytes(size) + _declare(library).graphsync_rendezvous_bytes(size)
 
 
-class NativePath:
+def on_one_host(
+    library: Any, memory: np.ndarray, rank: int, size: int, spin_secs: float, crowded: bool
+) -> NativePath:
     """`memory` is shared by all workers, and begins as zeros."""
+    slot, area = _slot_bytes(size), _area_bytes(size)
+    group = loader.group(memory, area, slot, 2 * slot, rank, size, spin_secs)
+    # A small bucket stays in cache until it is applied. Where workers share cores there is less
+    # cache for each, and one that waits wastes no core.
+    return NativePath(library, group, memory[size * area :], 1 << 20 if crowded else 4 << 20)
 
+
+def over_mpi(library: Any, group: loader.Group) -> NativePath:
+    flags = arrays.aligned_bytes(_declare(library).graphsync_rendezvous_bytes(0))
+    flags[:] = 0
+    return NativePath(library, group, flags, 4 << 20)
+
+
+class NativePath:
     def __init__(
-        self,
-        library: Any,
-        memory: np.ndarray,
-        rank: int,
-        size: int,
-        spin_secs: float,
-        crowded: bool,
+        self, library: Any, group: loader.Group, rendezvous: np.ndarray, bucket_bytes: int
     ) -> None:
-        self.crowded = crowded  # The same on all workers.
-        self._library, self._memory = _declare(library), memory
-        # Called now and then while a sum waits, with whether the wait is new. It raises to end it.
+        self.bucket_bytes = bucket_bytes  # The same on all workers.
+        self._library, self._owned = _declare(library), (group, rendezvous)
+        # Called now and then while data is awaited, with whether the wait is new. It raises to end it.
         self.watch: Callable[[bool], None] = lambda is_new: None
         self._watcher = loader.Watcher(lambda is_new: self.watch(is_new))
-        slot, area = _slot_bytes(size), _area_bytes(size)
-        group = loader.group(memory, area, slot, 2 * slot, rank, size, spin_secs, self._watcher)
-        self._path = _Path(group, memory.ctypes.data + size * area)
-        self._events: np.ndarray | None = None
+        group.give_up = self._watcher.callback
+        self._path = _Path(group, rendezvous.ctypes.data)
+        self._events = np.zeros([0, 4], np.int64)
+        self._flags: set[int] = set()
         self._labels: dict[int, str] = {}
 
-    def open_record(self, owner: Any, record: OpRecord, label: str, divisor: int) -> int:
+    def open_record(
+        self, owner: Any, record: OpRecord, label: str, kind: str, op: str = "sum", divisor: int = 1
+    ) -> int:
         """Returns a handle for the kernels, good for as long as `owner` lives."""
-        record.path, record.handle, record.divisor = ctypes.pointer(self._path), _NONCE, divisor
+        record.path, record.handle = ctypes.pointer(self._path), _NONCE
+        record.kind, record.op, record.divisor = _KINDS.index(kind), loader.OP_CODES[op], divisor
         if not self._library.graphsync_open_record(record):
             raise MemoryError()
         weakref.finalize(owner, self._close_record, record).atexit = False
-        if self._events is not None:
-            self._labels[record.handle] = label
+        self._labels[record.handle] = label
         return record.handle
 
     def _close_record(self, record: OpRecord) -> None:
         self._library.graphsync_close_record(record)
+        if not self._events.size:
+            del self._labels[record.handle]
+
+    def follow_engine(self, rounds: int, places: Iterable[int] | None) -> None:
+        """Ops with these places, or with None all, fall back at once: a worker awaits them there."""
+        flags = set(range(_FLAGS)) if places is None else {place % _FLAGS for place in places}
+        self._path.engine_rounds = rounds
+        for flag in flags ^ self._flags:
+            self._path.awaited[flag] = flag in flags
+        self._flags = flags
 
     def set_failed_runs(self, count: int) -> None:
         self._library.graphsync_set_failed_runs(self._path, count)
@@ -145,29 +176,31 @@ class NativePath:
 
     @property
     def breakage(self) -> BaseException | None:
-        """Why a sum was given up half done."""
-        return (self._watcher.error or MemoryError()) if self._path.broken else None
+        """Why a transfer was given up half done."""
+        if not self._path.broken:
+            return None
+        loader.keep_for_ever(self._owned)
+        return self._watcher.error or RuntimeError("memory has run out, or MPI has failed")
 
     def record(self, most_events: int) -> None:
-        self._events = np.zeros([most_events, 4], np.int64)
-        self._path.events, self._path.most_events = (
-            self._events.ctypes.data,
-            most_events,
-        )
+        """Starts a new timeline; or with 0, stops."""
+        events = np.zeros([most_events, 4], np.int64)
+        address = events.ctypes.data if most_events else None
+        self._library.graphsync_record_events(self._path, address, most_events)
+        self._events = events
 
     def events(self) -> list[tuple[str, float, float, float]]:
         """As the timeline's, on the clock of `time.monotonic`."""
-        assert self._events is not None
         count = self._path.event_count
         rows = np.roll(self._events[:count], -count, 0).tolist()
         return [(self._labels[op], a / 1e9, b / 1e9, c / 1e9) for op, a, b, c in rows]
 
 
 class Fallback:
-    """A call that Python has to finish. `values` are to be overwritten with their results."""
+    """A call that Python has to finish. An allreduce may overwrite its `values`."""
 
-    def __init__(self, handle: int, dtypes: Mapping[int, Any]) -> None:
-        """`dtypes` has NumPy's type for each of TensorFlow's numbers."""
+    def __init__(self, handle: int, dtype_of: Callable[[int], Any]) -> None:
+        """`dtype_of` gives NumPy's type for each of TensorFlow's numbers."""
         self._library = loader.load(loader.LIBRARY)[0]
         self._call = self._library.graphsync_begin_fallback(handle)
         if not self._call:
@@ -175,13 +208,30 @@ class Fallback:
         call = self._call.contents
         self.record, self.step_id = call.record.contents.handle, call.step_id
         self.posted = call.posted / 1e9
+        self._is_in_place = _KINDS[call.record.contents.kind] == "allreduce"
         self.values = []
         shapes = iter(call.shapes[: call.shapes_length])
         for array in call.arrays[: call.count]:
             shape = [next(shapes) for _ in range(next(shapes))]
-            memory = (ctypes.c_char * array.bytes).from_address(array.out) if array.bytes else b""
-            self.values.append(np.ndarray(shape, dtypes[array.type], memory))
+            address = array.out if self._is_in_place else array.source
+            self.values.append(_view(address, array.bytes, dtype_of(array.type), shape))
 
-    def end(self, summed: bool) -> None:
-        self.values = []
-        self._library.graphsync_end_fallback(self._call, summed)
+    def succeed(self, results: Sequence[np.ndarray]) -> None:
+        for index, result in enumerate(results):
+            if not self._is_in_place:
+                if not self._library.graphsync_allocate_result(self._call, index, len(result)):
+                    return self.fail(_RESOURCE_EXHAUSTED, "graphsync has run out of memory", False)
+            out = self._call.contents.arrays[index].out
+            if result.size and out != result.ctypes.data:
+                _view(out, result.nbytes, result.dtype, result.shape)[...] = result
+        self._library.graphsync_end_fallback(self._call, 0, b"", False)
+
+    def fail(self, code: int, message: str, may_be_in_use: bool) -> None:
+        """`collect` then gives that status."""
+        text = message.encode(errors="replace")
+        self._library.graphsync_end_fallback(self._call, code, text, may_be_in_use)
+
+
+def _view(address: int, nbytes: int, dtype: Any, shape: Sequence[int]) -> np.ndarray:
+    memory = (ctypes.c_char * nbytes).from_address(address) if nbytes else bytearray()
+    return np.ndarray(shape, dtype, memory)

@@ -12,7 +12,7 @@ import numpy as np
 from graphsync.engine import exchange
 from graphsync.ops.allreduce import Allreduce
 from graphsync.ops.lowering import lower
-from graphsync.ops.lowering.collective import Collective
+from graphsync.ops.lowering.collective import Collective, Native
 from graphsync.ops.lowering.operands import Operands
 from graphsync.runtime import api
 from graphsync.runtime.group import Group
@@ -48,6 +48,7 @@ def allgather_object(obj: Any) -> list[Any]:
 
 class Allgather(exchange.Exchange, Collective):
     kind, operation, rows_may_differ, has_nccl = "allgather", "allgather", True, True
+    native = Native("allgather")
 
     # Through the host. Small arrays travel together, and the others go straight to their places.
 

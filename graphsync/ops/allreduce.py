@@ -8,7 +8,7 @@ from typing import Any, Sequence
 import numpy as np
 
 from graphsync.ops.lowering import gpu, lower, provenance
-from graphsync.ops.lowering.collective import Collective
+from graphsync.ops.lowering.collective import Collective, Native
 from graphsync.ops.lowering.operands import Operands
 from graphsync.runtime import api
 from graphsync.runtime.group import Group
@@ -73,7 +73,7 @@ class Allreduce(Collective):
     ) -> None:
         super().__init__(group, name, kind)
         self.op, self.operation = op, f"allreduce {op}"
-        self.native_divisor = {"sum": 1, "mean": group.size}.get(op)
+        self.native = Native("allreduce", *(("sum", group.size) if op == "mean" else (op, 1)))
         self._plan: _Plan | None = None
 
     # Through the host.
@@ -92,7 +92,7 @@ class Allreduce(Collective):
     def execute(self, transport: Transport, prepared: Any, payloads: Sequence[Any]) -> Any:
         plan, values = prepared
         op, divisor = ("sum", transport.size) if self.op == "mean" else (self.op, 1)
-        # The native path lends its own buffers, and shared memory can sum them where they are.
+        # The native path lends its own buffers, and the C library can reduce them where they are.
         memory = None if self.on_native_path else plan.memory()
         results, is_inline = list(values), None not in payloads
         pairs: list[Pair] = []
@@ -102,7 +102,7 @@ class Allreduce(Collective):
             if not is_inline:
                 pairs.append((out if memory is None else _flat(values, members), out))
             elif out.size:
-                arrays.combine(
+                transport.combine(
                     [np.frombuffer(p[number], out.dtype) for p in payloads], op, divisor, out
                 )
             start = 0
@@ -135,7 +135,7 @@ class Allreduce(Collective):
 
     @property
     def is_differentiable(self) -> bool:
-        return self.native_divisor is not None
+        return self.op in ("sum", "mean")
 
     def gradient(self, inputs: Sequence[Tensor], given: Sequence[Tensor]) -> list[Tensor]:
         return lower.differentiable(Allreduce(self.group, self.op, self.gradient_name), given)

@@ -140,16 +140,18 @@ def blank(dtype: Any, shape: Sequence[int]) -> np.ndarray:
 class _BroadcastObject(exchange.Exchange, Collective):
     kind = "broadcast_object"
 
-    def __init__(self, group: Group, obj: Any, root: int) -> None:
-        super().__init__(group)
-        self.operation = f"broadcast_object from root {root}"
+    def __init__(self, group: Group, obj: Any, root: int, kind: str | None) -> None:
+        super().__init__(group, None, kind)
+        self.operation = f"{self.kind} from root {root}"
         self._data = exchange.pickled(obj) if group.rank == root else NOTHING
 
     def outgoing(self, values: Sequence[np.ndarray]) -> np.ndarray:
         return self._data
 
 
-def send_object(group: Group, obj: Any, root: int = 0) -> Any:
+def send_object(
+    group: Group, obj: Any, root: int = 0, kind: str | None = None, **options: Any
+) -> Any:
     root = check_whole("root", root, 0, group.size - 1)
-    data = lower.now(_BroadcastObject(group, obj, root))[root]
+    data = lower.now(_BroadcastObject(group, obj, root, kind), **options)[root]
     return obj if group.rank == root else pickle.loads(data.data)

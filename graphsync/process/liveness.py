@@ -1,4 +1,8 @@
-"""Who has arrived, who has left and who has died, in a job that has TensorFlow servers."""
+"""Who has arrived, who has left and who has died, in a job that has TensorFlow servers.
+
+The task that holds the shared state stays until the end, and is the coordinator. It alone talks to
+every task; another talks to it, and to those that it exchanges data with anyway.
+"""
 
 from __future__ import annotations
 
@@ -6,7 +10,7 @@ import collections
 import pickle
 import threading
 import time
-from typing import Any, Callable
+from typing import Any, Callable, Iterable
 
 from graphsync.cluster.layout import Layout, Task
 from graphsync.cluster.mailbox import HANDSHAKE, UNREACHABLE, Mailbox, probe
@@ -25,20 +29,24 @@ class LivenessMonitor:
         on_failure: Callable[[PeerFailedError], None],
     ) -> None:
         self.on_workers_done: list[Callable[[], None]] = []
-        self._layout = layout
-        self._mailbox = mailbox
-        self._timeout_secs = timeout_secs
-        self._on_failure = on_failure
+        self._layout, self._mailbox = layout, mailbox
+        self._timeout_secs, self._on_failure = timeout_secs, on_failure
         self._others = [task for task in layout.tasks if task != layout.me]
+        self._coordinator = layout.state_server
+        self._is_coordinator = layout.me == self._coordinator
+        self._watched = self._others if self._is_coordinator else [self._coordinator]
         self._changed = threading.Condition()
         self._gathered: dict[int, dict[Task, Any]] = collections.defaultdict(dict)
         self._gathers = 0
+        self._started: set[Task] = set()
+        self._absent = [self._coordinator]  # As the coordinator has last told it.
         self._left: set[Task] = set()
         self._lost: set[Task] = set()
         self._failure: PeerFailedError | None = None
         self._has_left = False
-        mailbox.on(HANDSHAKE, self._on_gather)
+        mailbox.on(HANDSHAKE, self._on_handshake)
         mailbox.on("gather", self._on_gather)
+        mailbox.on("absent", lambda _, body: setattr(self, "_absent", pickle.loads(body)))
         mailbox.on("left", self._on_left)
         mailbox.on("failed", self._on_failed)
         mailbox.on(UNREACHABLE, self._on_unreachable)
@@ -46,21 +54,31 @@ class LivenessMonitor:
     def allgather(self, value: Any) -> list[Any]:
         """Every task's value, workers first. For setting up: it is not quick."""
         self._gathers += 1
-        arrived = self._gathered[self._gathers]
-        arrived[self._layout.me] = value
-        self.tell_others(
-            HANDSHAKE if self._gathers == 1 else "gather", pickle.dumps((self._gathers, value), 4)
-        )
+        me, arrived = self._layout.me, self._gathered[self._gathers]
+        arrived[me] = value
+        if self._gathers == 1:
+            self._tell(self._watched, HANDSHAKE)
+        if not self._is_coordinator:
+            self._tell([self._coordinator], "gather", (self._gathers, {me: value}))
 
         def absent() -> str:
-            names = [self._layout.describe(task) for task in self._others if task not in arrived]
             return (
-                f"{', '.join(names)} to start. Every task must be running, and able to reach "
-                "the others; one that connects from another address needs init(allow_hosts=...)"
+                f"{', '.join(map(self._layout.describe, self._absent))} to start. Every task must "
+                "be running, and able to reach the others; one that connects from another address "
+                "needs init(allow_hosts=...)"
             )
 
+        def tick() -> None:
+            missing = [task for task in self._others if task not in arrived]
+            if self._is_coordinator and deadline.waited > 0.2 and missing != self._absent:
+                self._absent = missing
+                self._tell(set(arrived) - {me}, "absent", missing)
+            deadline.check(absent)
+
         deadline = Deadline(self._timeout_secs)
-        self._wait(lambda: len(arrived) > len(self._others), lambda: deadline.check(absent))
+        self._wait(lambda: len(arrived) > len(self._others), tick)
+        if self._is_coordinator:
+            self._tell(self._others, "gather", (self._gathers, arrived))
         return [arrived[task] for task in self._layout.tasks]
 
     def tell_others(self, kind: str, body: bytes = b"") -> None:
@@ -77,17 +95,24 @@ class LivenessMonitor:
     def leave(self, failure: Exception | None = None) -> None:
         if self._has_left:
             return
-        self._has_left = True
-        if failure is None:
-            self._mailbox.send(self._layout.me, "left")
-        # Those who have left may still be waiting for us, or may be gone.
-        listening = [task for task in self._others if self._may_listen(task)]
-        for task in listening:
-            self._mailbox.send(task, "failed" if failure else "left", str(failure or "").encode())
+        self._has_left, me = True, self._layout.me
+        if failure is not None:
+            for task in filter(self._may_listen, self._others):
+                self._mailbox.send(task, "failed", str(failure).encode())
+            return self.flush(is_urgent=True)
+        self.flush()  # Word of our leaving must not overtake what we have sent to others.
+        tasks: Iterable[Task] = self._others
+        if not self._is_coordinator and self._may_listen(self._coordinator):
+            tasks = {self._coordinator, *self._mailbox.contacts} - {me}
+        self._tell([me, *filter(self._may_listen, tasks)], "left", {me})
+        self.flush()
+
+    def flush(self, is_urgent: bool = False) -> None:
+        """Waits for our messages to arrive. Those who have left may still listen, or be gone."""
         deadline = Deadline(self._timeout_secs)
         while True:
-            owed = [t for t in self._mailbox.unsent() if t in listening and self._may_listen(t)]
-            needed = [t for t in owed if t not in self._left and not (failure or self._failure)]
+            owed = list(filter(self._may_listen, self._mailbox.unsent()))
+            needed = [t for t in owed if t not in self._left and not (is_urgent or self._failure)]
             if not owed or (not needed and deadline.waited > _LAST_MESSAGE_SECS):
                 return
             deadline.check(f"{', '.join(map(str, needed))} to take our last messages".__str__)
@@ -104,25 +129,15 @@ class LivenessMonitor:
 
     def wait_for_everyone(self) -> None:
         self._wait(self.others_have_left, lambda: None)
-
-    def _may_listen(self, task: Task) -> bool:
-        return task not in self._lost and probe(self._layout.addresses[task]) is not False
-
-    def _wait(self, ready: Callable[[], bool], tick: Callable[[], None]) -> None:
-        with self._changed:
-            while not ready():
-                if self._failure is not None:
-                    raise self._failure.again()
-                tick()
-                self._changed.wait(0.25)
+        self.flush()
 
     def watch_for_deaths(self) -> None:
         """For a thread, in jobs with no launcher to do it. A dead task's port refuses connections."""
-        last_seen = dict.fromkeys(self._others, time.monotonic())
+        last_seen = dict.fromkeys(self._watched, time.monotonic())
         while self._failure is None and not self.others_have_left():
-            time.sleep(max(0.5, len(self._others) / 32))
-            for task in self._others:
-                if task in self._left or task not in self._gathered[1]:
+            time.sleep(max(0.5, len(self._watched) / 32))
+            for task in self._watched:
+                if task in self._left or task not in self._started:
                     last_seen[task] = time.monotonic()
                     continue
                 answer = probe(self._layout.addresses[task])
@@ -135,26 +150,55 @@ class LivenessMonitor:
                     reason = f"its host has not answered for {silence:.0f} s"
                     self._mailbox.send(self._layout.me, UNREACHABLE, reason.encode(), task)
 
-    def _on_gather(self, task: Task, body: bytes) -> None:
-        number, value = pickle.loads(body)
-        if number == 1 and task in self._gathered[2]:
-            self._on_unreachable(task, b"it has been restarted, and has lost its state")
+    def _tell(self, tasks: Iterable[Task], kind: str, value: Any = None) -> None:
+        body = pickle.dumps(value, 4)
+        for task in tasks:
+            self._mailbox.send(task, kind, body)
+
+    def _may_listen(self, task: Task) -> bool:
+        return task not in self._lost and probe(self._layout.addresses[task]) is not False
+
+    def _wait(self, ready: Callable[[], bool], tick: Callable[[], None]) -> None:
         with self._changed:
-            self._gathered[number].setdefault(task, value)
+            while not ready():
+                if self._failure is not None:
+                    raise self._failure.again()
+                tick()
+                self._changed.wait(0.25)
+
+    def _on_handshake(self, task: Task, _: bytes) -> None:
+        if task in self._gathered[2]:
+            self._on_unreachable(task, b"it has been restarted, and has lost its state")
+        self._started.add(task)
+
+    def _on_gather(self, _: Task, body: bytes) -> None:
+        number, values = pickle.loads(body)
+        with self._changed:
+            for task, value in values.items():
+                self._gathered[number].setdefault(task, value)
             self._changed.notify_all()
 
-    def _on_left(self, task: Task, _: bytes) -> None:
+    def _on_left(self, _: Task, body: bytes) -> None:
         with self._changed:
-            self._left.add(task)
-            if task in self._layout.workers and self.workers_done():
+            were_done = self.workers_done()
+            self._left |= pickle.loads(body)
+            staying = [task for task in self._others if task not in self._left]
+            if self.workers_done() and not were_done:
                 for callback in self.on_workers_done:
                     callback()
+                self._tell(self._others * self._is_coordinator, "left", self._left)
+            elif self._is_coordinator and len(staying) == 1:
+                self._tell(staying, "left", self._left)
             self._changed.notify_all()
 
     def _on_unreachable(self, task: Task, reason: bytes) -> None:
-        if task not in self._left:
+        if task not in self._left and task not in self._lost:
             self._lost.add(task)
-            self._on_failed(task, f"lost {self._layout.describe(task)}: ".encode() + reason)
+            message = f"lost {self._layout.describe(task)}: ".encode() + reason
+            if self._is_coordinator:
+                self.tell_others("failed", message)
+                self.flush(is_urgent=True)
+            self._on_failed(task, message)
 
     def _on_failed(self, _: Task, message: bytes) -> None:
         self.fail(PeerFailedError(message.decode(errors="replace")))

@@ -67,4 +67,9 @@ class _Check:
 
 
 def _job_of(op: Operation) -> str | None:
-    return tf.DeviceSpec.from_string(op.device).job
+    """An initializer has the worker's device, but is colocated with its variable."""
+    partners = [
+        op.graph.get_operation_by_name(name[5:].decode()) for name in op.colocation_groups()
+    ]
+    jobs = [tf.DeviceSpec.from_string(each.device).job for each in [op, *partners]]
+    return "ps" if "ps" in jobs else jobs[0]

@@ -65,11 +65,17 @@ held: dict[int, _Held] = {}  # Each for as long as TensorFlow keeps the tensor w
 def hold(tensors: Sequence[Tensor], rows: Tensor) -> Tensor:
     """The results get the shapes of the tensors; or, unless `rows` is empty, that many rows."""
     dtypes = [tf.int32, *(tensor.dtype.base_dtype for tensor in tensors)]
-    return kernels.call("hold", [rows, *tensors], dtypes, outputs=1)[0]
+    return _call("hold", [rows, *tensors], dtypes)[0]
 
 
 def release(handle: Tensor, ended: Tensor, dtypes: Sequence[tf.DType]) -> list[Tensor]:
-    return kernels.call("release", [handle, ended], dtypes)
+    return _call("release", [handle, ended], dtypes)
+
+
+def _call(name: str, inputs: Sequence[Tensor], dtypes: Sequence[tf.DType]) -> list[Tensor]:
+    results = kernels.call(name, inputs, dtypes)
+    tf_compat.keep_int32_on_host(results[0].op)
+    return results
 
 
 @functools.lru_cache(maxsize=None)

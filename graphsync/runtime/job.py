@@ -15,6 +15,7 @@ from graphsync.cluster.queues import QueueCloser
 from graphsync.cluster.task_server import TaskServer
 from graphsync.cluster.world import World, abort_launch
 from graphsync.engine.engine import Engine
+from graphsync.engine.reports import Members
 from graphsync.process import watchdog
 from graphsync.process.exits import exit_now
 from graphsync.process.liveness import LivenessMonitor
@@ -56,8 +57,8 @@ class Job:
         self.layout, self.task_server = layout, TaskServer(layout, self.options, infos)
         self.group = Group(layout, self.task_server)
 
-    def start_engine(self, transport: Transport) -> None:
-        engine = Engine(transport, self.options.timeout_secs, self.options.deadlock_secs)
+    def start_engine(self, transport: Transport, members: Members) -> None:
+        engine = Engine(transport, members, self.options.timeout_secs, self.options.deadlock_secs)
         self.group.engine, engine.on_failure = engine, self._on_engine_failure
 
     @property

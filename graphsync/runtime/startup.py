@@ -167,11 +167,15 @@ def _connect(
         _refuse_backend(job, "local", f"the job has {size} workers")
     wanted = "auto" if options.backend in ("host", "nccl") else options.backend
     crowded = host.is_crowded(infos[layout.tasks.index(layout.me)].host, infos)
-    transport = transports.connect(
-        wanted, layout.rank, infos[:size], crowded, allgather, functools.partial(_network, job)
+    new_comm = job.world.new_comm if _uses_mpi(job) and job.world.allows_calls_at_once else None
+    connector = transports.Connector(
+        *(layout.rank, infos[:size], lambda value: allgather(value)[:size]),
+        *(functools.partial(_network, job), new_comm),
     )
+    transport = connector.connect(wanted, crowded)
     if transport is not None:
-        job.start_engine(transport)
+        hosts = [info.host.split()[0] for info in infos[:size]]
+        job.start_engine(transport, reports.Members(range(size), hosts))
     path = timeline.wanted_path() if layout.rank == 0 and size > 1 else None
     carrier, path = allgather((transport and transport.name, path))[0]  # Also: all are ready.
     if path is not None:
@@ -219,19 +223,20 @@ def _nccl_version() -> tuple[int, ...] | str:
         return str(error)
 
 
-def _network(job: Job, ranks: Sequence[int]) -> Transport | None:
+def _uses_mpi(job: Job) -> bool:
+    return job.world is not None and job.options.backend != "grpc"
+
+
+def _network(job: Job, ranks: Sequence[int]) -> Transport:
     layout = job.layout
-    member = layout.rank in ranks
-    if job.world is not None and job.options.backend != "grpc":
+    if job.world is not None and _uses_mpi(job):
         if not job.world.allows_threads:
             raise errors.SetupError(
                 "the MPI transport calls MPI from several threads, but MPI was started "
                 "without support for that. Call graphsync.init() before importing mpi4py.MPI, "
                 'or set mpi4py.rc.thread_level = "multiple".'
             )
-        comm = job.world.subgroup(member)
-        return MpiTransport(comm) if member else None
+        return MpiTransport(job.world.new_comm(ranks))
     assert job.mailbox is not None
     tasks = [layout.workers[rank] for rank in ranks]
-    channel = f"among-{len(ranks)}"
-    return GrpcTransport(job.mailbox, tasks, layout.me, channel) if member else None
+    return GrpcTransport(job.mailbox, tasks, layout.me, f"among-{len(ranks)}")

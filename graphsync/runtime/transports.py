@@ -1,4 +1,4 @@
-"""Chooses the transport for a job, and connects it."""
+"""Chooses the transport for a group of workers, and connects it."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import Any, Callable, Sequence
 import numpy as np
 
 from graphsync.cluster.host import HostInfo
-from graphsync.native import kernels, loader, path
+from graphsync.native import kernels, loader, network, path
 from graphsync.transport import segment, shm
 from graphsync.transport.base import Transport
 from graphsync.transport.local import LocalTransport
@@ -17,109 +17,135 @@ from graphsync.util.errors import SetupError
 from graphsync.util.log import logger
 
 
-def connect(
-    wanted: str,
-    rank: int | None,
-    infos: Sequence[HostInfo],
-    crowded: bool,
-    allgather: Callable[[Any], list[Any]],
-    network: Callable[[Sequence[int]], Transport | None],
-) -> Transport | None:
-    """All tasks call it together. A ps has no rank, and gets None.
+class Connector:
+    """All tasks use it together. One that is not in the group, such as a ps, has no rank."""
 
-    Args:
-        wanted: "auto", "shm", or the name of the network's transport.
-        rank: This worker's.
-        infos: Every worker's.
-        crowded: Whether this host has more tasks than cores.
-        allgather: Returns every task's value, workers first.
-        network: Connects the given ranks, and returns None in other tasks.
-    """
-    by_host: dict[str, list[int]] = {}
-    for worker, info in enumerate(infos):
-        by_host.setdefault(info.host, []).append(worker)
-    hosts = list(by_host.values())
-    if wanted == "shm" and len(hosts) > 1:
-        names = ", ".join(host.split()[0] for host in by_host)
-        raise SetupError(f'backend="shm" needs all workers on one host, not {names}: use "auto"')
-    if len(infos) == 1:
-        return None if rank is None else LocalTransport()
-    if wanted not in ("auto", "shm") or len(hosts) == len(infos):
-        return network(range(len(infos)))
+    def __init__(
+        self,
+        rank: int | None,
+        infos: Sequence[HostInfo],
+        allgather: Callable[[Any], list[Any]],
+        new_transport: Callable[[Sequence[int]], Transport],
+        new_comm: Callable[[Sequence[int]], Any] | None,
+    ) -> None:
+        """`infos` and the results of `allgather` have an item for each member.
 
-    neighbours = [] if rank is None else by_host[infos[rank].host]
-    length = shm.segment_bytes(len(neighbours) or 1)
-    memory, problem = _share_memory(rank, neighbours, length, allgather)
-    if problem is not None:
-        if wanted == "shm":
-            raise SetupError(f'{problem}. Mount a larger one, or use backend="auto".')
-        _warn_of(problem, rank)
-        return network(range(len(infos)))
-    host = None
-    if memory is not None and rank is not None:
-        host = shm.ShmTransport(memory, neighbours.index(rank), len(neighbours), crowded)
-    if len(hosts) == 1:
-        _speed_up(host, len(infos), allgather)
-        return host
-    everyone, leaders = network(range(len(infos))), network([ranks[0] for ranks in hosts])
-    return None if everyone is None else TieredTransport(everyone, hosts, host, leaders)
+        The last two connect some members over the network, and only those call them. `new_comm`
+        gives an MPI communicator that any thread may use, and is None if there can be none.
+        """
+        self._rank, self._size, self._allgather = rank, len(infos), allgather
+        self._new_transport, self._new_comm = new_transport, new_comm
+        self._by_host: dict[str, list[int]] = {}
+        for worker, info in enumerate(infos):
+            self._by_host.setdefault(info.host, []).append(worker)
+        self._hosts = list(self._by_host.values())
 
+    @property
+    def _neighbours(self) -> list[int]:
+        return next((ranks for ranks in self._hosts if self._rank in ranks), [])
 
-def _speed_up(
-    host: shm.ShmTransport | None, size: int, allgather: Callable[[Any], list[Any]]
-) -> None:
-    """Brings in as much of the C library as every worker can use."""
-    rank = None if host is None else host.rank
+    def connect(self, wanted: str, crowded: bool) -> Transport | None:
+        """`wanted` is "auto", "shm" or the network's name. A `crowded` host has too few cores."""
+        rank, memory = self._rank, None
+        if wanted == "shm" and len(self._hosts) > 1:
+            names = ", ".join(host.split()[0] for host in self._by_host)
+            raise SetupError(
+                f'backend="shm" needs all workers on one host, not {names}: use "auto"'
+            )
+        if self._size == 1:
+            return None if rank is None else LocalTransport()
+        shares = wanted in ("auto", "shm") and len(self._hosts) < self._size
+        if shares:
+            memory, problem = self._share_memory(shm.segment_bytes(len(self._neighbours) or 1))
+            if problem is not None and wanted == "shm":
+                raise SetupError(f'{problem}. Mount a larger one, or use backend="auto".')
+            shares = self._is_fine(problem)
+        if not shares:
+            self._hosts, memory = [[worker] for worker in range(self._size)], None
+        host = None
+        if memory is not None and rank is not None:
+            host = shm.ShmTransport(
+                memory, self._neighbours.index(rank), len(self._neighbours), crowded
+            )
+        if len(self._hosts) == 1:
+            self._use_library_on_one_host(host)
+            return host
+        transport = None if rank is None else self._new_transport(range(self._size))
+        if transport is not None and shares:
+            leaders = [ranks[0] for ranks in self._hosts]
+            among_leaders = self._new_transport(leaders) if rank in leaders else None
+            transport = TieredTransport(transport, self._hosts, host, among_leaders)
+        self._use_library_over_mpi(transport)
+        return transport
 
-    def all_can(what: str, obstacle: str | None) -> bool:
-        obstacles = allgather(obstacle)[:size]
-        if rank == 0 and any(obstacles) and not all(obstacles):
+    def _use_library_on_one_host(self, host: shm.ShmTransport | None) -> None:
+        library, why = (None, "") if host is None else loader.find()
+        if not self._all_can("the C library", None if library else why):
+            return
+        if host is not None:
+            host.use_kernel(library)
+        if self._all_can("the C library's ops", library and kernels.obstacle(library)):
+            memory, problem = self._share_memory(library and path.memory_bytes(library, self._size))
+            if self._is_fine(problem) and host is not None and memory is not None:
+                host.open_native_path(library, memory)
+
+    def _use_library_over_mpi(self, transport: Transport | None) -> None:
+        library, why = (None, "") if transport is None else loader.find()
+        if self._new_comm is None:
+            library, why = None, "its MPI does not take calls from several threads"
+        if not self._all_can("the C library", None if library else why):
+            return
+        group = self._new_mpi_group()
+        if transport is not None and group is not None:
+            transport.kernel = loader.Kernel(library, group, lambda: transport.watch())
+        if self._all_can("the C library's ops", library and kernels.obstacle(library)):
+            group = self._new_mpi_group()
+            if transport is not None and transport.kernel is not None and group is not None:
+                transport.native_path = path.over_mpi(library, group)
+
+    def _new_mpi_group(self) -> loader.Group | None:
+        plan, memory, problem = network.Plan(self._hosts), None, None
+        if len(self._hosts) < self._size:
+            memory, problem = self._share_memory(plan.memory_bytes(len(self._neighbours)))
+        if not self._is_fine(problem) or self._rank is None or self._new_comm is None:
+            return None
+        everyone, opposites = self._new_comm(range(self._size)), plan.opposites(self._rank)
+        return plan.group(everyone, self._new_comm(opposites) if opposites else None, memory)
+
+    def _all_can(self, what: str, obstacle: str | None) -> bool:
+        obstacles = self._allgather(obstacle)
+        if self._rank == 0 and any(obstacles) and not all(obstacles):
             lacking = next(rank for rank, why in enumerate(obstacles) if why)
             message = "graphsync: no worker uses %s, as worker %d cannot: %s"
             logger.warning(message, what, lacking, obstacles[lacking])
         return not any(obstacles)
 
-    library, why = (None, "") if host is None else loader.find()
-    if not all_can("the C kernel", None if library else why):
-        return
-    if host is not None:
-        host.use_kernel(library)
-    if all_can("the C kernel's ops", library and kernels.obstacle(library)):
-        length = path.memory_bytes(library, size) if library else 0
-        memory, problem = _share_memory(rank, range(size if host else 0), length, allgather)
-        if host is not None and memory is not None and problem is None:
-            host.open_native_path(library, memory)
-        _warn_of(problem, rank)
+    def _is_fine(self, problem: str | None) -> bool:
+        if problem is not None and self._rank == 0:
+            logger.warning("graphsync: %s, so gradients take a slower way", problem)
+        return problem is None
 
-
-def _warn_of(problem: str | None, rank: int | None) -> None:
-    if problem is not None and rank == 0:
-        logger.warning("graphsync: %s, so gradients take a slower way", problem)
-
-
-def _share_memory(
-    rank: int | None, neighbours: Sequence[int], length: int, allgather: Callable[[Any], list[Any]]
-) -> tuple[np.ndarray | None, str | None]:
-    """A block for this host's workers, and what went wrong on any host."""
-    made = memory = problem = None
-    shares = len(neighbours) > 1
-    try:
-        if shares and rank == neighbours[0]:
-            made = segment.create(length)
-    except (OSError, AttributeError) as error:  # macOS lacks posix_fallocate, and much else.
-        problem = str(error)
-    try:
-        paths = allgather(made)
-        if shares and paths[neighbours[0]] is not None:
-            try:
-                memory = segment.attach(paths[neighbours[0]])
-            except OSError as error:
-                problem = str(error)
-        problems = allgather(problem)
-    finally:
-        if made is not None:
-            os.unlink(made)  # The memory now lasts exactly as long as the workers do.
-    first = next((text for text in problems if text is not None), None)
-    if first is None:
-        return memory, None
-    return memory, f"shared memory in {segment.DIRECTORY} is not usable ({first})"
+    def _share_memory(self, length: int) -> tuple[np.ndarray | None, str | None]:
+        """A block for this host's workers, and what went wrong on any host."""
+        made = memory = problem = None
+        neighbours = self._neighbours
+        try:
+            if len(neighbours) > 1 and self._rank == neighbours[0]:
+                made = segment.create(length)
+        except (OSError, AttributeError) as error:  # macOS lacks posix_fallocate, and much else.
+            problem = str(error)
+        try:
+            paths = self._allgather(made)
+            if len(neighbours) > 1 and paths[neighbours[0]] is not None:
+                try:
+                    memory = segment.attach(paths[neighbours[0]])
+                except OSError as error:
+                    problem = str(error)
+            problems = self._allgather(problem)
+        finally:
+            if made is not None:
+                os.unlink(made)  # The memory now lasts exactly as long as the workers do.
+        first = next((text for text in problems if text is not None), None)
+        if first is None:
+            return memory, None
+        return memory, f"shared memory in {segment.DIRECTORY} is not usable ({first})"

@@ -7,8 +7,11 @@ import itertools
 import os
 from typing import Any, Callable, Iterable
 
+import numpy as np
+
 from graphsync.ops import variables
 from graphsync.ops.allgather import gather_objects
+from graphsync.ops.allreduce import Allreduce
 from graphsync.ops.barrier import Barrier
 from graphsync.ops.broadcast import Broadcast, blank, send_object
 from graphsync.ops.lowering import lower, runs
@@ -116,40 +119,44 @@ def copy_from_chief(
     if group.device:
         limits.watch(group, graph)
 
-    def gather(*value: Any) -> list[Any]:
-        return gather_objects(group, value, "initialize", timeout_secs=timeout_secs)
+    def announce(path: str | None, problem: str | None) -> tuple[str | None, str | None]:
+        return send_object(group, (path, problem), 0, "initialize", timeout_secs=timeout_secs)
 
     try:
         if group.is_chief:
             path = chief_part()
     except Exception as error:
-        problem = (
-            str(error) if isinstance(error, errors.Error) else f"{type(error).__name__}: {error}"
-        )
+        is_ours = isinstance(error, errors.Error)
         with contextlib.suppress(errors.Error):
-            gather(None, problem, 0)
+            announce(None, str(error) if is_ours else f"{type(error).__name__}: {error}")
         raise
-    paths, problems, graph_numbers = zip(*gather(path, None, next(group.graph_numbers)))
-    if problems[0] is not None:
-        raise errors.SetupError(f"the chief could not initialize: {problems[0]}")
+    path, problem = announce(path, None)
+    if problem is not None:
+        raise errors.SetupError(f"the chief could not initialize: {problem}")
     # The workers now know that they hold the same graph, whatever others each has built.
-    state.record.number = max(graph_numbers)
-    group.graph_numbers = itertools.count(max(graph_numbers) + 1)
+    state.record.number = int(_largest(group, np.int64(next(group.graph_numbers))))
+    group.graph_numbers = itertools.count(state.record.number + 1)
     if group.size > 1:
-        _copy_variables(group, sess, var_list, saver if paths[0] else None)
+        _copy_variables(group, sess, var_list, saver if path else None)
         if var_list is None:
-            _copy_saveables(group, sess, saver, was_restored=paths[0] is not None)
-    return paths[0]
+            _copy_saveables(group, sess, saver, was_restored=path is not None)
+    return path
+
+
+def _largest(group: Group, values: Any) -> np.ndarray:
+    return lower.now(Allreduce(group, "max", None, "initialize"), [np.asarray(values)])[0]
 
 
 def _match(group: Group, table: matching.Table) -> tuple[matching.Table, dict[str, str]]:
     """What the chief has and another worker needs; and this worker's name for each."""
-    tables = gather_objects(group, table, "initialize")
-    names = matching.match(tables)
-    wanted = {name for mine in names[1:] for name in mine}
-    return {n: item for n, item in tables[0].items() if n in wanted and not item.place}, names[
-        group.rank
-    ]
+    chiefs, names = send_object(group, table, 0, "initialize"), None
+    with contextlib.suppress(errors.MismatchError):
+        names = matching.match([chiefs, table])[1]
+    needs = [not group.is_chief and name in (names or ()) for name in chiefs]
+    is_wrong, *wanted = _largest(group, np.uint8([names is None, *needs]))
+    if is_wrong or names is None:  # Only now does each worker look at all the others' tables.
+        names = matching.match(gather_objects(group, table, "initialize"))[group.rank]
+    return {n: item for (n, item), w in zip(chiefs.items(), wanted) if w and not item.place}, names
 
 
 def _place(device: str) -> str:

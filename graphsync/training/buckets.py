@@ -14,9 +14,6 @@ from graphsync.util.tf_compat import Tensor, tf
 
 # A bucket starts as soon as its gradients exist. Small ones save memory, but wait more often.
 BUCKET_BYTES = 8 << 20
-# On the native path a bucket costs little, and a small one stays in cache until it is applied.
-# Where workers share cores there is less cache for each, and one that waits wastes no core.
-_NATIVE_BUCKET_BYTES, _CROWDED_BUCKET_BYTES = 4 << 20, 1 << 20
 # NCCL needs larger ones to fill its links.
 GPU_BUCKET_BYTES = 16 << 20
 # Below this, joining tensors in the graph costs less than handing each to Python or to a ps.
@@ -35,8 +32,7 @@ def reduce_dense(
 
     bucket_bytes, fuse_bytes, native_path = BUCKET_BYTES, _FUSE_BYTES, group.native_path
     if native_path is not None and native.takes(new_allreduce(), list(on_host.values())):
-        in_cache = _CROWDED_BUCKET_BYTES if native_path.crowded else _NATIVE_BUCKET_BYTES
-        bucket_bytes, fuse_bytes = min(bucket_bytes, in_cache), 0
+        bucket_bytes, fuse_bytes = min(bucket_bytes, native_path.bucket_bytes), 0
     backpressure, planned = Backpressure(group), _buckets(on_host, bucket_bytes)
     for bucket in planned:
         with tf_compat.placed_on(group.cpu_device):

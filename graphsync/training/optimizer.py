@@ -116,8 +116,13 @@ class DistributedOptimizer(tf.train.Optimizer):
 
     def minimize(self, *args: Any, **kwargs: Any) -> Operation:
         """The wrapped optimizer's own `minimize`, on reduced gradients."""
-        if type(self._wrapped).minimize is tf.train.Optimizer.minimize:
+        core = self._wrapped
+        while isinstance(core, DistributedOptimizer):
+            core = core._wrapped
+        if type(core).minimize is tf.train.Optimizer.minimize:
             return super().minimize(*args, **kwargs)
+        if core is not self._wrapped:
+            return self._wrapped.minimize(*args, **kwargs)
         return self._call_own("minimize", *args, **kwargs)
 
     def compute_gradients(self, *args: Any, **kwargs: Any) -> list[tuple[Any, Variable]]:

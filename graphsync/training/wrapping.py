@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import types
 from typing import Any, Callable, Iterator
 
@@ -33,7 +34,9 @@ def outermost_caller(optimizer: Any, ours: type) -> Any:
 
 def own_variables(holder: Any, depth: int = 2) -> Iterator[Variable]:
     """Those that an optimizer keeps outside its slots, such as a loss scale."""
-    for value in getattr(holder, "__dict__", {}).values():
+    fields = [value for name, value in getattr(holder, "__dict__", {}).items() if name != "_slots"]
+    held = [list(value.values()) if isinstance(value, dict) else [value] for value in fields]
+    for value in itertools.chain(*held):
         if isinstance(value, tf.Variable):
             yield value
         elif depth > 1 and not isinstance(value, (tf.train.Optimizer, tf.Tensor, tf.Graph)):

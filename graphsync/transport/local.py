@@ -6,22 +6,22 @@ from typing import Sequence
 
 import numpy as np
 
-from graphsync.transport.base import Transport
+from graphsync.transport.base import Round, Transport
 
 
 class LocalTransport(Transport):
     name = "local"
-    message_bytes = 1 << 16
+    payload_bytes = 1 << 15
     fuse_bytes = 0
 
     def __init__(self) -> None:
         super().__init__(0, 1)
 
-    def offer(self, message: bytes) -> None:
-        self._message = message
+    def offer(self, bits: int, payload: bytes) -> None:
+        self._round = bits, {0: payload} if payload else {}
 
-    def collect(self) -> list[bytes]:
-        return [self._message]
+    def collect(self) -> Round:
+        return self._round
 
     def absent(self) -> list[int]:
         return []
@@ -32,13 +32,16 @@ class LocalTransport(Transport):
     def wake(self) -> None:
         """Nothing pauses."""
 
-    def announce(self, status: bytes) -> None:
+    def announce(self, status: bytes, has_failed: bool) -> None:
         """There is nobody to tell."""
 
     def exit_statuses(self) -> dict[int, bytes]:
         return {}
 
     def allreduce(self, source: np.ndarray, out: np.ndarray, op: str, divisor: int) -> None:
+        out[:] = source
+
+    def alltoall(self, source: np.ndarray, out: np.ndarray, rows: np.ndarray) -> None:
         out[:] = source
 
     def share(self, buffers: Sequence[np.ndarray]) -> None:

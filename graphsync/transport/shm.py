@@ -7,16 +7,15 @@ slots: nobody can be two steps ahead, so nothing is overwritten while a peer sti
 
 from __future__ import annotations
 
-import itertools
 import threading
 import time
 from typing import Any, Sequence
 
 import numpy as np
 
-from graphsync.native import loader
-from graphsync.native.path import NativePath
-from graphsync.transport.base import LONGEST_PAUSE_SECS, Pair, Transport, yield_cpu
+from graphsync.native import loader, path
+from graphsync.transport import base
+from graphsync.transport.base import LONGEST_PAUSE_SECS, Transport, yield_cpu
 from graphsync.transport.segment import SEMAPHORE_BYTES, Semaphore
 from graphsync.util import arrays
 
@@ -71,7 +70,7 @@ class ShmTransport(Transport):
     """Every worker must have built its transport before any of them uses it."""
 
     name = "shm"
-    message_bytes = 60 << 10
+    payload_bytes = 30 << 10
     fuse_bytes = 1 << 16
 
     def __init__(self, memory: np.ndarray, rank: int, size: int, crowded: bool) -> None:
@@ -84,42 +83,30 @@ class ShmTransport(Transport):
         self._crowded = crowded
         self._spin_secs = _CROWDED_SPIN_SECS if crowded else _SPIN_SECS
         self._slot_bytes = _slot_bytes(size)
-        self._side = 0
-        self._memory = memory
-        self.kernel: loader.Kernel | None = None
+        layout = (_area_bytes(size), self._slot_bytes, 2 * self._slot_bytes + _PAGE)
+        self._group = loader.group(memory, *layout, rank, size, self._spin_secs)  # It has the side.
         self._absent = self.peers
         self._exit_statuses: dict[int, bytes] = {}
         self._reading_exit_statuses = threading.Lock()
 
     def use_kernel(self, library: Any) -> None:
         """All workers of the host must, or none."""
-        self.kernel = loader.Kernel(
-            library,
-            self._memory,
-            lambda: self.watch(),
-            area_bytes=_area_bytes(self.size),
-            slot_bytes=self._slot_bytes,
-            progress_offset=2 * self._slot_bytes + _PAGE,
-            rank=self.rank,
-            size=self.size,
-            spin_secs=self._spin_secs,
-        )
+        self.kernel = loader.Kernel(library, self._group, lambda: self.watch())
 
     def open_native_path(self, library: Any, memory: np.ndarray) -> None:
-        """All workers of the job must, or none."""
-        self.native_path = NativePath(
-            library, memory, self.rank, self.size, self._spin_secs, self._crowded
-        )
+        """All workers of the group must, or none."""
+        place = (self.rank, self.size)
+        self.native_path = path.on_one_host(library, memory, *place, self._spin_secs, self._crowded)
 
-    def offer(self, message: bytes) -> None:
-        _write(self._mine.messages[self._side], message)
+    def offer(self, bits: int, payload: bytes) -> None:
+        _write(self._mine.messages[self._group.side], base.frame(bits, payload))
         self._signal()
 
-    def collect(self) -> list[bytes] | None:
+    def collect(self) -> base.Round | None:
         if self.absent():
             return None
         side = self._next_step()
-        return [_read(area.messages[side]) for area in self._areas]
+        return base.merge([_read(area.messages[side]) for area in self._areas])
 
     def absent(self) -> list[int]:
         signal_from = self._mine.signal_from
@@ -138,7 +125,7 @@ class ShmTransport(Transport):
     def wake(self) -> None:
         self._mine.wake()
 
-    def announce(self, status: bytes) -> None:
+    def announce(self, status: bytes, has_failed: bool) -> None:
         _write(self._mine.exit_status, status)
         for _ in self.peers:
             self._mine.announced.post()
@@ -161,13 +148,13 @@ class ShmTransport(Transport):
         for start in range(0, source.size, length):
             chunk = source[start : start + length]
             count = chunk.size
-            slots[self._side][self.rank][:count] = chunk
+            slots[self._group.side][self.rank][:count] = chunk
             given = slots[self._step()]
             # Each worker reduces one share, so its work does not grow with the number of workers.
             shares = arrays.split_evenly(count, self.size)
             mine = shares[self.rank]
             parts = [slot[mine] for slot in given]
-            arrays.combine(parts, op, divisor, slots[self._side][self.rank][mine])
+            arrays.combine(parts, op, divisor, slots[self._group.side][self.rank][mine])
             reduced = slots[self._step()]
             if out is not None:
                 result = out[start : start + count]
@@ -178,7 +165,7 @@ class ShmTransport(Transport):
         self, source: np.ndarray, out: np.ndarray | None, op: str, divisor: int
     ) -> None:
         """Each writes to the slot that it has just read, whose cache lines its core now holds."""
-        side, length = self._side, self._slot_bytes // source.itemsize
+        side, length = self._group.side, self._slot_bytes // source.itemsize
         slots = [area.slots[side].view(source.dtype) for area in self._areas]
         mine, theirs = slots[self.rank], slots[1 - self.rank]
         for start in range(0, source.size, length):
@@ -190,22 +177,26 @@ class ShmTransport(Transport):
                 parts = [chunk, other] if self.rank == 0 else [other, chunk]
                 arrays.combine(parts, op, divisor, out[start : start + length])
             mine, theirs = theirs, mine
-            self._side = side ^ 1  # Whatever comes next must keep off the slots in use.
+            self._group.side = side ^ 1  # Whatever comes next must keep off the slots in use.
 
-    def allreduce_many(self, pairs: Sequence[Pair], op: str, divisor: int) -> None:
-        if self.kernel is None or op != "sum":
-            return super().allreduce_many(pairs, op, divisor)
-        for by_numpy, group in itertools.groupby(pairs, lambda p: not loader.type_code(p[0].dtype)):
-            if by_numpy:
-                super().allreduce_many(list(group), op, divisor)
-            else:
-                self._side = self.kernel.sum(list(group), divisor, self._side)
+    def alltoall(self, source: np.ndarray, out: np.ndarray, rows: np.ndarray) -> None:
+        sent, received = base.blocks(source, rows[self.rank]), base.blocks(out, rows[:, self.rank])
+        received[self.rank][:] = sent[self.rank]
+        length = self._slot_bytes // self.size
+        for start in range(0, int(rows.max()) * source.shape[1], length):
+            for peer in self.peers:
+                chunk = sent[peer][start : start + length]
+                self._mine.slots[self._group.side][peer * length :][: chunk.size] = chunk
+            side = self._step()
+            for peer in self.peers:
+                chunk = received[peer][start : start + length]
+                chunk[:] = self._areas[peer].slots[side][self.rank * length :][: chunk.size]
 
     def share(self, buffers: Sequence[np.ndarray]) -> None:
         length = self._slot_bytes
         for start in range(0, max(buffer.size for buffer in buffers), length):
             chunks = [buffer[start : start + length] for buffer in buffers]
-            self._mine.slots[self._side][: chunks[self.rank].size] = chunks[self.rank]
+            self._mine.slots[self._group.side][: chunks[self.rank].size] = chunks[self.rank]
             side = self._step()
             for peer in self.peers:
                 chunks[peer][:] = self._areas[peer].slots[side][: chunks[peer].size]
@@ -218,8 +209,8 @@ class ShmTransport(Transport):
 
     def _next_step(self) -> int:
         self._absent = self.peers
-        self._side ^= 1
-        return self._side ^ 1
+        self._group.side ^= 1
+        return self._group.side ^ 1
 
     def _step(self) -> int:
         """Completes a step, and returns the side that may now be read."""

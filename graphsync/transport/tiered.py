@@ -6,7 +6,7 @@ from typing import Sequence
 
 import numpy as np
 
-from graphsync.transport.base import LONGEST_PAUSE_SECS, NOTHING, Transport
+from graphsync.transport.base import LONGEST_PAUSE_SECS, NOTHING, Round, Transport
 from graphsync.transport.shm import ShmTransport
 from graphsync.util import arrays
 
@@ -14,7 +14,10 @@ _CHUNK_BYTES = 1 << 21
 
 
 class TieredTransport(Transport):
-    """Rounds, which are short, go straight between all workers. Only data takes the two tiers."""
+    """Rounds, which are short, go straight between all workers. Only data takes the two tiers.
+
+    Over MPI its kernel reduces floats, and spreads that work over each host's workers.
+    """
 
     def __init__(
         self,
@@ -30,23 +33,29 @@ class TieredTransport(Transport):
         """
         super().__init__(everyone.rank, everyone.size)
         self.name = everyone.name
-        self.message_bytes = everyone.message_bytes
+        self.payload_bytes = everyone.payload_bytes
         self.fuse_bytes = everyone.fuse_bytes
         self._everyone, self._hosts, self._host, self._leaders = everyone, hosts, host, leaders
         self._neighbours = next(ranks for ranks in hosts if self.rank in ranks)
         self._partial = arrays.aligned_bytes(_CHUNK_BYTES)
-        for tier in (host, leaders):
+        for tier in (everyone, host, leaders):
             if tier is not None:
                 tier.watch = lambda: self.watch()
 
-    def offer(self, message: bytes) -> None:
-        self._everyone.offer(message)
+    def offer(self, bits: int, payload: bytes) -> None:
+        self._everyone.offer(bits, payload)
 
-    def collect(self) -> list[bytes] | None:
+    def collect(self) -> Round | None:
         return self._everyone.collect()
 
     def absent(self) -> list[int]:
         return self._everyone.absent()
+
+    def is_awaited(self, quiet_secs: float) -> bool:
+        return self._everyone.is_awaited(quiet_secs)
+
+    def unresponsive(self) -> list[int]:
+        return self._everyone.unresponsive()
 
     def pause(self, waited: float, at_most: float = LONGEST_PAUSE_SECS) -> None:
         self._everyone.pause(waited, at_most)
@@ -54,8 +63,8 @@ class TieredTransport(Transport):
     def wake(self) -> None:
         self._everyone.wake()
 
-    def announce(self, status: bytes) -> None:
-        self._everyone.announce(status)
+    def announce(self, status: bytes, has_failed: bool) -> None:
+        self._everyone.announce(status, has_failed)
 
     def exit_statuses(self) -> dict[int, bytes]:
         return self._everyone.exit_statuses()
@@ -77,7 +86,19 @@ class TieredTransport(Transport):
                 self._leaders.allreduce(partial, result, op, divisor // early)
             self._spread(arrays.as_bytes(result))
 
+    def combine(self, parts: Sequence[np.ndarray], op: str, divisor: int, out: np.ndarray) -> None:
+        early, totals = divisor if arrays.is_half(out.dtype) else 1, []
+        for ranks in self._hosts:
+            totals.append(np.empty_like(out))
+            arrays.combine([parts[rank] for rank in ranks], op, early, totals[-1])
+        arrays.combine(totals, op, divisor // early, out)
+
+    def alltoall(self, source: np.ndarray, out: np.ndarray, rows: np.ndarray) -> None:
+        self._everyone.alltoall(source, out, rows)
+
     def share(self, buffers: Sequence[np.ndarray]) -> None:
+        if sum(buffer.size for buffer in buffers) < self.fuse_bytes:
+            return self._everyone.share(buffers)
         if self._host is not None:
             self._host.share([buffers[rank] for rank in self._neighbours])
         if self._leaders is not None:

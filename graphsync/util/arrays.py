@@ -11,7 +11,7 @@ import numpy as np
 # TensorFlow adopts a py_func output that is aligned like this, and copies any other.
 ALIGNMENT = 64
 
-_UFUNCS = {"sum": np.add, "min": np.minimum, "max": np.maximum}
+OPS = {"sum": np.add, "product": np.multiply, "min": np.minimum, "max": np.maximum}
 
 _libc: Any = ctypes.PyDLL(None)
 if not hasattr(_libc, "fegetenv"):
@@ -76,7 +76,7 @@ def combine(parts: Sequence[np.ndarray], op: str, divisor: int, out: np.ndarray)
     if len(parts) == 1:
         out[:] = parts[0]
     else:
-        ufunc = _UFUNCS[op]
+        ufunc = OPS[op]
         ufunc(parts[0], parts[1], out)
         for part in parts[2:]:
             ufunc(out, part, out)

@@ -6,11 +6,12 @@ import contextlib
 import ctypes
 import functools
 import gc
+import itertools
 import os
 import re
 import threading
 import uuid
-from typing import Any, Callable, ContextManager, Iterator, Sequence
+from typing import Any, Callable, Iterator, Sequence
 
 import tensorflow.compat.v1 as tf
 from tensorflow.python.autograph.core import config as autograph
@@ -40,7 +41,6 @@ Graph = Any
 
 EagerTensor = ops.EagerTensor
 ResourceVariable = resource_variable_ops.ResourceVariable
-defun = function.Defun
 
 # A tf.function rewrites all code that it calls, and would then run our callbacks many times slower.
 autograph.CONVERSION_RULES = (autograph.DoNotConvert("graphsync"), *autograph.CONVERSION_RULES)
@@ -201,18 +201,19 @@ def python_op(
     return result[0].op if dtypes else result
 
 
-def edit_on_export(op: Operation, edit: Callable[[Any], None]) -> None:
-    """Has `edit` change the op's node in each GraphDef that is made of its graph. Sessions use none."""
-    original = op.graph._as_graph_def
+def edit_on_export(graph: Graph, edit: Callable[[Any], None]) -> None:
+    """Has `edit` see the nodes of each GraphDef that is made of the graph. Sessions use none."""
+    if not hasattr(graph, "_graphsync_edits"):
+        graph._graphsync_edits, original = set(), graph._as_graph_def
 
-    def as_graph_def(*args: Any, **kwargs: Any) -> Any:
-        graph_def, version = original(*args, **kwargs)
-        for node in graph_def.node:
-            if node.name == op.name:
-                edit(node)
-        return graph_def, version
+        def as_graph_def(*args: Any, **kwargs: Any) -> Any:
+            graph_def, version = original(*args, **kwargs)
+            for each, node in itertools.product(graph._graphsync_edits, graph_def.node):
+                each(node)
+            return graph_def, version
 
-    op.graph._as_graph_def = as_graph_def
+        graph._as_graph_def = as_graph_def
+    graph._graphsync_edits.add(edit)
 
 
 def wrap_session_run(wrapper: Callable[..., Any]) -> None:
@@ -276,7 +277,7 @@ def has_kernel(op_type: str, device_type: str, label: str) -> bool:
 
 
 def keep_int32_on_host(op: Operation) -> None:
-    """As stock GPU kernels do, and as the call of a function expects."""
+    """As stock GPU kernels do."""
     for attribute, tensors in [("_input_hostmem", op.inputs), ("_output_hostmem", op.outputs)]:
         places = [index for index, tensor in enumerate(tensors) if tensor.dtype == tf.int32]
         if places:
@@ -362,32 +363,25 @@ def default_session_config() -> Any:
     return eager.context().config
 
 
-def kernel_label(op_type: str, label: str) -> ContextManager[None]:
-    """Ops of this type that are built inside it run the kernel of that label."""
-    return tf.get_default_graph()._kernel_label_map({op_type: label})
+def define(body: Callable[..., Tensor], *dtypes: Any) -> Any:
+    """A function, defined now and apart: it would keep the device scope that it is first used under."""
+    with tf.Graph().as_default() as graph:
+        defined = function.Defun(*dtypes)(body)
+        defined.add_to_graph(graph)
+    return defined
 
 
-def lowered_if(
-    condition: Tensor, values: list[Tensor], if_true: Any, if_false: Any
-) -> list[Tensor]:
-    """An If op on two `defun`s, which the Session inlines.
+def functional_while(value: Tensor, condition: Any, body: Any) -> Tensor:
+    """One While op on two functions from `define`.
 
-    Unlike `tf.cond` it is the same under both kinds of control flow, and all uses share the two
-    functions. Inlining matters: it gives each use kernels, and so waiting threads, of its own.
+    Unlike `tf.while_loop` it is the same under both kinds of control flow, and the Session does not
+    inline it, so all uses share the kernels of the two functions.
     """
     if VERSION < (2, 0) and is_eager_outside():
         with tf.init_scope():  # A tf.function does not pass them on to the eager runtime.
-            if_true.add_to_graph(None)
-            if_false.add_to_graph(None)
-    results = tf.raw_ops.If(
-        cond=condition,
-        input=values,
-        Tout=[v.dtype for v in values],
-        then_branch=if_true,
-        else_branch=if_false,
-    )
-    results[0].op._set_attr("_lower_using_switch_merge", tf.AttrValue(b=True))
-    return list(results)
+            condition.add_to_graph(None)
+            body.add_to_graph(None)
+    return tf.raw_ops.While(input=[value], cond=condition, body=body, output_shapes=[[]])[0]
 
 
 def order_loop_iterations() -> list[Tensor]:
@@ -416,6 +410,14 @@ def is_at_top_level() -> bool:
     """Whether ops are being built outside any cond, loop or function."""
     graph = tf.get_default_graph()
     return not graph.building_function and graph._get_control_flow_context() is None
+
+
+def is_in_loop() -> bool:
+    for graph in _nested_graphs():
+        context = graph._get_control_flow_context()
+        if "While" in type(graph).__name__ or (context is not None and context.GetWhileContext()):
+            return True
+    return False
 
 
 def can_capture_outer_tensors() -> bool:

@@ -1,8 +1,6 @@
 /* Holds the tensors of a call. kernels.py finds TensorFlow's C API, and hands it over. */
 #include "graphsync.h"
 
-#include <stdlib.h>
-
 #define tf graphsync_tf
 TensorFlowApi tf;
 
@@ -18,10 +16,12 @@ Tensor *graphsync_input(Context *context, int index) {
 }
 
 void graphsync_free_call(Call *call) {
+  if (call->is_lost) return;
   for (int64_t i = 0; i < 2 * call->count; i++) {
     if (call->tensors[i]) tf.DeleteTensor(call->tensors[i]);
   }
   free(call->shapes);
+  free(call->message);
   free(call);
 }
 
@@ -70,4 +70,21 @@ bool graphsync_find_room(Call *call) {
     if (!array->out) return false;
   }
   return true;
+}
+
+bool graphsync_allocate_result(Call *call, int64_t index, int64_t rows) {
+  const int64_t *shape = call->shapes;
+  for (int64_t i = 0; i < index; i++) shape += 1 + *shape;
+  Array *array = &call->arrays[index];
+  int rank = *shape ? (int)*shape : 1;
+  int64_t dims[rank];
+  size_t bytes = tf.DataTypeSize((int)array->type);
+  for (int axis = 0; axis < rank; axis++) {
+    dims[axis] = axis ? shape[1 + axis] : rows;
+    bytes *= (size_t)dims[axis];
+  }
+  Tensor *room = tf.AllocateTensor((int)array->type, dims, rank, bytes);
+  call->tensors[call->count + index] = room;
+  array->out = room && bytes ? tf.TensorData(room) : NULL;
+  return room && (array->out || !bytes);
 }

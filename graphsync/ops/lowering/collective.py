@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Sequence
+from typing import Any, NamedTuple, Sequence
 
 import numpy as np
 
@@ -14,6 +14,14 @@ from graphsync.util.checks import check_name
 from graphsync.util.tf_compat import Tensor, tf
 
 
+class Native(NamedTuple):
+    """What the C library is to do."""
+
+    kind: str
+    op: str | None = None  # For those that do arithmetic, and so take only floats.
+    divisor: int = 1
+
+
 class Collective(Transfer):
     """A subclass sets `kind` and `operation`, and implements `Transfer`. The rest is optional."""
 
@@ -21,7 +29,7 @@ class Collective(Transfer):
     context = Context()
     reduction: Reduction | None = None  # Set if its results may be applied as gradients.
     has_nccl = False  # Whether it implements `launch`.
-    native_divisor: int | None = None  # Set if it is a sum, which the native path can take.
+    native: Native | None = None  # Set if the C library can run it.
     on_native_path = False
 
     def __init__(self, group: Group, name: str | None = None, kind: str | None = None) -> None:

@@ -72,8 +72,5 @@ def build(collective: Collective, given: Sequence[Tensor]) -> list[Tensor]:
         (ended,) = py_func.build(op, [handle, *[rows] * (rows is not None)], [], make_request)
         with tf_compat.placed_on(group.cpu_device):
             ended = tf.cast(ended, tf.int32)
-        # The control dependencies have Grappler inline both calls.
-        with tf_compat.placed_on(device), tf.control_dependencies([handle]):
-            results = gpu_kernels.release(handle, ended, [t.dtype.base_dtype for t in tensors])
-            with tf.control_dependencies([tf.group(results)]):
-                return list(map(tf.stop_gradient, results))
+        with tf_compat.placed_on(device):
+            return gpu_kernels.release(handle, ended, [t.dtype.base_dtype for t in tensors])

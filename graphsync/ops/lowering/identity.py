@@ -18,7 +18,7 @@ from graphsync.engine import reports
 from graphsync.engine.request import Request, Share, digest
 from graphsync.native.path import OpRecord
 from graphsync.ops import variables
-from graphsync.ops.lowering import first_steps
+from graphsync.ops.lowering import first_steps, waiting
 from graphsync.ops.lowering.collective import Collective
 from graphsync.ops.lowering.graph_state import state_of
 from graphsync.util import frames, tf_compat
@@ -63,7 +63,7 @@ class Op:
             hint=digest((self.traits, name and state.serial)),
             updates=ctypes.pointer(reduction.updates if reduction else ctypes.c_int64()),
         )
-        self._element = (0.0, 0)
+        self._element, self.fallbacks = (0.0, 0), waiting.Pending(0)
         state.ops.append(self)
         if reduction is not None:
             reduction.ops.append(self)
@@ -115,7 +115,11 @@ class Op:
             ):
                 op.record.hint = listings[0][key][0].hint
         if self.key() in suspects:
-            return MismatchError(reports.crossed([each[self.key()][0].label for each in listings]))
+            return MismatchError(
+                reports.crossed(
+                    self.group.engine.members, [each[self.key()][0].label for each in listings]
+                )
+            )
         return None
 
     def _listing(self) -> Listing:
@@ -210,12 +214,12 @@ def _on_cycles(edges: dict[Key, tuple[Any, Any]]) -> set[Key]:
     return left
 
 
-def examine_threads(request: Request, share: Share) -> RunError | None:
+def examine_threads(members: reports.Members, request: Request, share: Share) -> RunError | None:
     """For immediate calls without a name that come from different threads on different workers."""
     names, labels, busy = zip(*share((request.hint, request.label, frames.busy_threads())))
     if None in names or not all(set(names) <= set(running) for running in busy):
         return None
-    sides = reports.sides([f"{label} from {name}" for label, name in zip(labels, names)])
+    sides = members.sides([f"{label} from {name}" for label, name in zip(labels, names)])
     return MismatchError(
         f"workers disagree on {labels[0]}: the calls come from different threads\n{sides}\n"
         "Immediate calls pair in the order of calling. Make them from one thread, or build an op "

@@ -44,7 +44,9 @@ def now(
     if collective.name is not None:
         request.context = request.context.plus("name", collective.name)
     else:
-        request.examine = functools.partial(identity.examine_threads, request)
+        request.examine = functools.partial(
+            identity.examine_threads, collective.group.engine.members, request
+        )
         if threading.current_thread() is not threading.main_thread():
             request.hint = threading.current_thread().name
     collective.group.engine.complete(request)

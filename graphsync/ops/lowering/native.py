@@ -1,6 +1,6 @@
-"""The fast path: an allreduce from the C library's kernels, with a fallback to Python.
+"""The fast path: a collective from the C library's kernels, with a fallback to Python.
 
-post ─► wait ─► If: wait for the engine, if the peers were late ─► collect
+post ─► wait ─► wait for the engine, if the peers were late ─► collect
 
 Only a handle passes between them. The tensors stay with the C library.
 """
@@ -8,10 +8,9 @@ Only a handle passes between them. The tensors stay with the C library.
 from __future__ import annotations
 
 import weakref
-from typing import Any, Sequence
+from typing import Sequence
 
-import numpy as np
-
+from graphsync.engine.request import Request
 from graphsync.native import kernels, loader
 from graphsync.native.path import Fallback
 from graphsync.ops.lowering import step, waiting
@@ -26,43 +25,51 @@ _ops: weakref.WeakValueDictionary[int, Op] = weakref.WeakValueDictionary()  # By
 
 
 def is_open(group: Group) -> bool:
-    """For ops that are built here and now."""
-    is_graph = not tf.executing_eagerly()
-    return group.native_path is not None and is_graph and tf_compat.is_at_top_level()
+    """For ops that are built here and now. It cannot tell the iterations of a loop apart."""
+    if group.native_path is None or tf.executing_eagerly():
+        return False
+    return not tf_compat.is_in_loop() and tf_compat.dataset_function() is None
 
 
 def takes(collective: Collective, tensors: Sequence[Tensor]) -> bool:
-    are_floats = all(tensor.dtype.base_dtype.name in loader.TYPE_CODES for tensor in tensors)
-    return collective.native_divisor is not None and are_floats and is_open(collective.group)
+    if collective.native is None or not is_open(collective.group):
+        return False
+    dtypes = {tensor.dtype.base_dtype for tensor in tensors}
+    if collective.native.op is None:
+        return all(dtype.is_numpy_compatible and dtype != tf.string for dtype in dtypes)
+    return all(dtype.name in loader.TYPE_CODES for dtype in dtypes)
 
 
 def build(
     collective: Collective, tensors: Sequence[Tensor], on_built: OnBuilt | None
 ) -> list[Tensor]:
-    group, op = collective.group, Op(collective, tensors)
-    assert group.native_path is not None and collective.native_divisor is not None
-    record = group.native_path.open_record(op.state, op.record, op.label, collective.native_divisor)
+    group, op, native = collective.group, Op(collective, tensors), collective.native
+    assert group.native_path is not None and native is not None
+    record = group.native_path.open_record(
+        op.state, op.record, op.label, native.kind, native.op or "sum", native.divisor
+    )
     _ops[record], collective.on_native_path = op, True
     after = [step.idle(group)] if step.is_one_of_many(op) else []
     step_id, dtypes = step.step_id(group), [tensor.dtype.base_dtype for tensor in tensors]
     with tf_compat.placed_on(group.cpu_device), tf.name_scope("graphsync_" + collective.kind):
-        (posted,) = kernels.call(
-            "post", [tf.constant(record, tf.int64), step_id, *tensors], [tf.int64]
-        )
+        given = [tf.constant(record, tf.int64), step_id, *tensors]
+        (posted,) = kernels.call("post", given, [tf.int64])
+        if on_built is None and (after or tf.get_default_graph().building_function):
+            with tf.control_dependencies(after):  # Fewer nodes start sooner.
+                ended = waiting.loop(posted, _is_pending)
+            return kernels.call("collect", [ended], dtypes)
         # A cheap op in between makes `wait` ready after all else that follows `post`.
-        delayed = posted if on_built is None else tf.expand_dims(posted, 0)
-        with tf.control_dependencies(after):
-            (late,) = kernels.call("wait", [delayed], [tf.bool])
-        late.set_shape([])
-        (handle,) = waiting.wait_if(late, posted, [], _fall_back)
+        delayed = posted if on_built is None else tf.reshape(posted, [1])
+        waited, is_pending = kernels.call("wait", [delayed], [tf.int64, tf.bool])
+        ended = waiting.wait(waited, is_pending)
         if on_built is not None:
-            ended = tf.identity(handle)
-            on_built(Stages(posted.op, late.op, ended.op))
-            handle = tf.expand_dims(ended, 0)  # Likewise for `collect`.
-        with tf.control_dependencies([posted, late]):
-            results = kernels.call("collect", [handle], dtypes)
-        with tf.control_dependencies([tf.group(results)]):
-            return list(map(tf.stop_gradient, results))
+            on_built(Stages(posted.op, waited.op, ended.op))
+            ended = tf.reshape(ended, [1])  # Likewise for `collect`.
+        return kernels.call("collect", [ended], dtypes)
+
+
+def _is_pending(handle: Tensor) -> Tensor:
+    return kernels.call("wait", [handle], [tf.int64, tf.bool])[1]
 
 
 def count_update(op: Op) -> Operation:
@@ -70,19 +77,21 @@ def count_update(op: Op) -> Operation:
     return kernels.call("count", [tf.constant(op.record.handle, tf.int64)], [tf.int64])[0].op
 
 
-def _fall_back(handle: Any) -> Any:
-    """Runs on a dataset's thread. A request that fails is left for the next node to raise."""
-    call, summed = Fallback(int(handle), kernels.DTYPES), False
-    try:
-        op = _ops[call.record]
-        request = op.fill_in(op.collective.request(call.values), call.step_id)
-        op.group.engine.complete(request, call.posted)
-        if request.error is not None:
-            return np.int64(waiting.Pending(0).keep(request))
-        for value, result in zip(call.values, request.result):
-            if value.size and not np.may_share_memory(value, result):
-                value[...] = result
-        summed = True
-    finally:
-        call.end(summed)
-    return -handle
+def _fall_back(handle: int) -> None:
+    call = Fallback(handle, kernels.numpy_dtype)
+    op = _ops[call.record]
+
+    def end(request: Request) -> None:
+        if request.error is None:
+            call.succeed(request.result)
+        else:
+            call.fail(*waiting.status_of(request.error), op.group.engine.failure is not None)
+
+    request = op.fill_in(op.collective.request(call.values), call.step_id)
+    request.before_done, request.waits_inline = end, False
+    op.fallbacks.keep(request, handle)
+    op.group.engine.post(request, call.posted)
+    op.group.engine.attend(request)
+
+
+waiting.fall_back = _fall_back

@@ -1,6 +1,6 @@
-"""The portable path: a PyFunc submits the request, waits briefly, and returns the results.
+"""The portable path, which runs a collective through PyFuncs and the engine.
 
-If that was not enough it returns a handle and blanks, and the nodes of waiting.py take over.
+submit, and wait briefly ─► wait, if that was not enough ─► hand over the results
 """
 
 from __future__ import annotations
@@ -28,8 +28,6 @@ class Stages(NamedTuple):
 
 
 OnBuilt = Callable[[Stages], None]
-
-_NO_HANDLE = np.array(0, np.int64)
 
 
 class _ThreadState(threading.local):
@@ -59,9 +57,8 @@ def build(
     group, counters = op.group, tf_compat.order_loop_iterations()
     loops, is_one_of_many = len(counters), step.is_one_of_many(op)
     pending = waiting.Pending(len(dtypes))
-    blanks = [np.empty(0, dtype.as_numpy_dtype) for dtype in dtypes]
 
-    def post(step_id: float, *values: Any) -> Request:
+    def post(step_id: float, *values: Any) -> np.int64:
         _thread_state.kept  # noqa: B018
         op.count_post()
         request = make_request(
@@ -69,27 +66,22 @@ def build(
         )
         request.is_one_of_many = is_one_of_many
         group.engine.post(op.fill_in(request, float(step_id), [int(i) for i in values[:loops]]))
-        return request
+        return np.int64(pending.keep(request))
 
-    def wait(request: Request) -> list[Any]:
-        group.engine.attend(request)
-        if request.done:
-            return [_NO_HANDLE, *waiting.results_of(request, len(dtypes))]
-        return [pending.keep(request), *blanks]
+    def attend(handle: Any) -> tuple[np.int64, np.bool_]:
+        group.engine.attend(waiting.request_of(handle))
+        handle = waiting.look(handle)
+        return handle, handle > 0
 
-    given, answer = [step.step_id(group), *counters, *inputs], [tf.int64, *dtypes]
+    given, answer = [step.step_id(group), *counters, *inputs], [tf.int64, tf.bool]
     with tf_compat.placed_on(group.cpu_device), tf.name_scope("graphsync_" + op.collective.kind):
         if is_one_of_many:
-            posted = tf_compat.python_op(lambda *v: pending.keep(post(*v)), given, [tf.int64])
+            posted = tf_compat.python_op(post, given, [tf.int64])
             with tf.control_dependencies([step.idle(group)]):
-                node = tf_compat.python_op(lambda h: wait(waiting.take(h)), posted.outputs, answer)
+                node = tf_compat.python_op(attend, posted.outputs, answer)
         else:
-            node = tf_compat.python_op(lambda *values: wait(post(*values)), given, answer)
-        handle, *results = node.outputs
-        handle.set_shape([])
-        handle, *results = waiting.wait_if(handle > 0, handle, results)
+            node = tf_compat.python_op(lambda *values: attend(post(*values)), given, answer)
+        ended = waiting.wait(*node.outputs)
         if on_built is not None:
-            # The If itself would count as done as soon as it had chosen a branch.
-            on_built(Stages(None, node, tf.identity(handle).op))
-        # Gradients must not find a way into the If.
-        return list(map(tf.stop_gradient, results)) or [tf.identity(handle)]
+            on_built(Stages(None, node, ended.op))
+        return waiting.results(ended, dtypes)

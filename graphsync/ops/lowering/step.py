@@ -12,6 +12,7 @@ from graphsync.runtime.group import Group
 from graphsync.util import tf_compat
 from graphsync.util.tf_compat import Graph, Operation, Tensor, tf
 
+_CALLED_BY_HAND = ("allreduce", "allgather", "reducescatter", "alltoall")
 _IMPORTED = (
     "graphsync op (it runs only in the process that built it, and not in an imported graph: "
     "build the train op anew, and restore the variables)"
@@ -42,34 +43,27 @@ def _now_in_python() -> Tensor:
 
 def _build_step_id(graph: Graph) -> Tensor:
     library = loader.find()[0]
-    if library is None or graph.building_function or kernels.obstacle(library):
+    if library is None or kernels.obstacle(library):
         now = _now_in_python()
     else:
         (now,) = kernels.call("step_id", [tf.constant(0.0)], [tf.float64])
         now.set_shape([])
-    with tf.control_dependencies([now]):
-        now = tf.identity(now)
 
     def disable(node: tf.NodeDef) -> None:
         """Or a copy of the graph would use the original's collectives, on one worker alone."""
-        node.op = "PyFunc"
-        del node.input[:]
-        node.ClearField("attr")
-        node.attr["token"].s = _IMPORTED.encode()
-        node.attr["Tin"].list.SetInParent()
-        node.attr["Tout"].list.type.append(tf.float64.as_datatype_enum)
-        node.attr["_output_shapes"].list.shape.add()
+        if node.name == now.op.name:
+            node.attr["token"].s = _IMPORTED.encode()
 
     if not graph.building_function:
-        tf_compat.edit_on_export(now.op, disable)
+        tf_compat.edit_on_export(graph, disable)
     return now
 
 
 def is_one_of_many(op: Op) -> bool:
     """Whether a new collective should be posted at once, and waited for only after `idle`."""
-    if op.collective.kind != "allreduce" or not tf_compat.is_at_top_level():
+    if op.collective.kind not in _CALLED_BY_HAND or not tf_compat.is_at_top_level():
         return False
-    return op.state.built.setdefault("first allreduce", op) is not op
+    return op.state.built.setdefault("first collective", op) is not op
 
 
 def idle(group: Group) -> Operation:
@@ -80,11 +74,20 @@ def idle(group: Group) -> Operation:
     afterwards, they find their partners at once. What follows an op that ran on a thread of its
     own goes to the back of the inter-op queue. Only speed depends on that.
     """
-    built = state_of().built
-    if "idle" not in built:
+    state = state_of()
+    if "idle" not in state.built:
+        record = next((op.record.handle for op in state.ops if op.record.handle), 0)
+
+        def graphsync_settle(record_handle: Tensor, step: Tensor) -> Tensor:
+            if record:
+                return kernels.call("settle", [record_handle, step], [tf.int64])[0]
+            return tf.raw_ops.PyFunc(input=[record_handle], token=token, Tout=[tf.int64])[0]
+
+        token = tf_compat.register_callback(state.graph, lambda given: given)
+        function = tf_compat.define(graphsync_settle, tf.int64, tf.float64)
         first, graph = step_id(group), tf.get_default_graph()
         with graph.control_dependencies(None), graph.name_scope(None):
             with tf_compat.placed_on(group.cpu_device), graph.name_scope("graphsync_idle"):
-                (done,) = waiting.wait_if(first > 0, tf.constant(0, tf.int64), [])
-                built["idle"] = tf.identity(done).op
-    return built["idle"]
+                given = [tf.constant(record, tf.int64), first]
+                state.built["idle"] = waiting.on_another_thread(given, function).op
+    return state.built["idle"]

@@ -1,7 +1,10 @@
-"""Waiting for a request inside a graph, without holding an inter-op thread.
+"""Waiting for a request inside a graph, without holding an inter-op thread or one for each op.
 
-The wait is a dataset op, which TensorFlow runs on a thread of its own. A plain PyFunc after it
-hands over the results, or raises: an error from inside a dataset would lose its type.
+An op that is late goes round a loop. In it a dataset op, which TensorFlow runs on a thread of its
+own, sleeps until some waiting request has ended. A mutex lets one op at a time do that. An error
+is raised only after the loop: from inside, it would race with those of the ops that it cancels.
+
+The loop takes a handle, which is positive while its request is pending and negated afterwards.
 """
 
 from __future__ import annotations
@@ -10,53 +13,81 @@ import collections
 import functools
 import itertools
 import threading
+import time
 from typing import Any, Callable, Sequence
+
+import numpy as np
 
 from graphsync.engine.request import Request
 from graphsync.util import errors, tf_compat
 from graphsync.util.tf_compat import Tensor, tf
 
-# A Defun is defined at its first use, and two threads that do so at once can crash TensorFlow.
-_defining = threading.Lock()
-_handles = itertools.count(1)
+_SLEEP_SECS = 0.25  # A run that has been cancelled is noticed after this long.
+_MAKE_WAY_SECS = 2  # An op that has not come for its request by then is in such a run.
+_FIRST_HANDLE = 1 << 48  # The native path's are smaller.
+_EXCEPTIONS = {
+    tf.errors.OUT_OF_RANGE: StopIteration,
+    tf.errors.INVALID_ARGUMENT: ValueError,
+    tf.errors.UNKNOWN: RuntimeError,
+}
+_ELEMENT = {"output_types": [tf.int64], "output_shapes": [[]]}
+
+_handles = itertools.count(_FIRST_HANDLE)
 _pending: dict[int, tuple[Request, int]] = {}
+_ended: dict[int, float] = {}  # When, for those whose ops are still in the loop.
+_changed = threading.Condition()
 _raised: collections.deque[errors.RunError] = collections.deque(maxlen=8)
+fall_back: Callable[[int], None]  # It keeps a request for a handle of the native path.
 
 
 class Pending:
-    """Keeps the requests of one op under positive handles, which a graph can pass along."""
+    """Keeps the requests of one op under handles, which a graph can pass along."""
 
     def __init__(self, outputs: int) -> None:
         self._outputs = outputs
         self._recent: collections.deque[int] = collections.deque()
 
-    def keep(self, request: Request) -> int:
-        handle = next(_handles)
+    def keep(self, request: Request, handle: int | None = None) -> int:
+        handle = handle or next(_handles)
         _pending[handle] = request, self._outputs
         self._recent.append(handle)
         if len(self._recent) > 16:  # A run that failed elsewhere never came for its result.
             oldest = self._recent.popleft()
             if oldest in _pending and _pending[oldest][0].step_id != request.step_id:
                 del _pending[oldest]
+                _ended.pop(oldest, None)
         return handle
 
 
-def take(handle: int) -> Request:
-    return _pending.pop(int(handle))[0]
+def request_of(handle: int) -> Request:
+    return _pending[int(handle)][0]
 
 
-def results_of(request: Request, outputs: int) -> Sequence[Any]:
-    """For a PyFunc, which picks its status by an exception's class and knows only built-in ones."""
-    error = request.error
-    if error is None:
-        return request.result[:outputs] if outputs else ()
+def look(handle: int) -> np.int64:
+    """The handle, negated if its request has ended."""
+    request = request_of(handle)
+    if not request.done:
+        return np.int64(handle)
+    if request.after_done is not Request.after_done:
+        with _changed:
+            request.after_done = Request.after_done
+            _ended.pop(int(handle), None)
+    if handle < _FIRST_HANDLE:
+        del _pending[int(handle)]  # The C library has the results.
+    return np.int64(-handle)
+
+
+def status_of(error: errors.RunError) -> tuple[int, str]:
+    """TensorFlow's code and message. The codes are those that a PyFunc can give."""
     _raised.append(error)
-    message = f"graphsync.{type(error).__name__}: {error}"
-    if isinstance(error, tf.errors.OutOfRangeError):
-        raise StopIteration(message)
-    if isinstance(error, tf.errors.InvalidArgumentError):
-        raise ValueError(message)
-    raise RuntimeError(message)
+    code = error.error_code if error.error_code in _EXCEPTIONS else tf.errors.UNKNOWN
+    return code, f"graphsync.{type(error).__name__}: {error}"
+
+
+def raise_in_graph(error: errors.RunError) -> None:
+    """For a PyFunc, which picks its status by an exception's class and knows only built-in ones."""
+    code, message = status_of(error)
+    raise _EXCEPTIONS[code](message)
 
 
 def original_error(error: tf.errors.OpError) -> errors.RunError | None:
@@ -64,33 +95,72 @@ def original_error(error: tf.errors.OpError) -> errors.RunError | None:
     return next((ours for ours in reversed(list(_raised)) if str(ours) in error.message), None)
 
 
-def _block(handle: int) -> int:
-    if handle:
-        _pending[int(handle)][0].wait()
+def wait(handle: Tensor, is_pending: Tensor) -> Tensor:
+    """The negated handle, once its request has ended."""
+    if tf.get_default_graph().building_function:
+        return loop(handle, _is_positive)  # No Switch may stand in there.
+    # Even a loop that never runs takes 30 microseconds, and sends what follows to another thread.
+    ended, pending = tf.raw_ops.Switch(data=handle, pred=is_pending)
+    return tf.raw_ops.Merge(inputs=[ended, loop(pending, _is_positive)])[0]
+
+
+def loop(handle: Tensor, is_pending: Callable[[Tensor], Tensor]) -> Tensor:
+    return tf_compat.functional_while(handle, *_functions(is_pending, tf_compat.is_eager_outside()))
+
+
+def _is_positive(handle: Tensor) -> Tensor:
+    return handle > 0
+
+
+def results(handle: Tensor, dtypes: Sequence[tf.DType]) -> list[Tensor]:
+    """From what `wait` gives; or with no `dtypes`, a zero. This is where an error is raised."""
+    return tf.raw_ops.PyFunc(input=[handle], token=_token(_hand_over), Tout=[*dtypes] or [tf.int64])
+
+
+def on_another_thread(values: Sequence[Tensor], function: Any) -> Tensor:
+    """Calls a function from scalars to an int64, inside a dataset."""
+    dataset = tf.raw_ops.MapDataset(
+        input_dataset=tf.raw_ops.TensorDataset(components=values, output_shapes=[[]] * len(values)),
+        other_arguments=[],
+        f=function,
+        use_inter_op_parallelism=False,
+        **_ELEMENT,
+    )
+    return tf.raw_ops.DatasetToSingleElement(dataset=dataset, **_ELEMENT)[0]
+
+
+def _enter(handle: Any) -> Any:
+    if int(handle) not in _pending:
+        fall_back(int(handle))
+    request = request_of(handle)
+
+    def wake() -> None:
+        with _changed:
+            if request.after_done is not Request.after_done:
+                _ended.setdefault(int(handle), time.monotonic())
+                _changed.notify_all()
+
+    request.after_done = wake
+    if request.done:
+        wake()
     return handle
 
 
-def _hand_over(handle: int) -> Sequence[Any]:
-    if handle <= 0:
-        return [-handle]
-    return [handle, *results_of(*_pending.pop(int(handle)))]
+def _sleep(handle: Any) -> Any:
+    """It makes way for an op whose request has ended, as the peers may need what follows that."""
+    request = request_of(handle)
+    with _changed:
+        latest = max(_ended.values(), default=-_MAKE_WAY_SECS)
+        if not request.done and time.monotonic() - latest > _MAKE_WAY_SECS:
+            _changed.wait(_SLEEP_SECS)
+    return handle
 
 
-def wait_if(
-    condition: Tensor,
-    handle: Tensor,
-    results: Sequence[Tensor],
-    block: Callable[[int], int] = _block,
-) -> list[Tensor]:
-    """The handle and its request's results, once there; or without `condition`, what was given.
-
-    `block` may take any time. It returns the handle of a pending request; or, if there is nothing
-    to hand over, its argument negated.
-    """
-    dtypes = tuple(result.dtype for result in results)
-    with _defining:
-        functions = _functions(dtypes, block, tf_compat.is_eager_outside())
-        return tf_compat.lowered_if(condition, [handle, *results], *functions)
+def _hand_over(handle: Any) -> Sequence[Any]:
+    request, outputs = _pending.pop(-int(handle))
+    if request.error is not None:
+        raise_in_graph(request.error)
+    return request.result[:outputs] if outputs else [np.int64(0)]
 
 
 @functools.lru_cache(maxsize=None)
@@ -99,29 +169,30 @@ def _token(callback: Any) -> str:
 
 
 @functools.lru_cache(maxsize=None)
-def _functions(dtypes: tuple[tf.DType, ...], block: Any, is_eager: bool) -> tuple[Any, Any]:
+def _functions(is_pending: Any, is_eager: bool) -> tuple[Any, Any]:
     """Eager mode needs functions of its own, as it hears only of those that are defined in it."""
-    element = {"output_types": [tf.int64], "output_shapes": [[]]}
-    with tf.Graph().as_default():  # A function keeps the device scope that it is defined under.
 
-        @tf_compat.defun(tf.int64)
-        def graphsync_block(handle: Tensor) -> Tensor:
-            return tf.raw_ops.PyFunc(input=[handle], token=_token(block), Tout=[tf.int64])[0]
+    def through(callback: Any, handle: Tensor) -> Tensor:
+        return tf.raw_ops.PyFunc(input=[handle], token=_token(callback), Tout=[tf.int64])[0]
 
-        @tf_compat.defun(tf.int64, *dtypes)
-        def graphsync_wait(handle: Tensor, *_: Tensor) -> list[Tensor]:
-            dataset = tf.raw_ops.MapDataset(
-                input_dataset=tf.raw_ops.TensorDataset(components=[handle], output_shapes=[[]]),
-                other_arguments=[],
-                f=graphsync_block,
-                use_inter_op_parallelism=False,
-                **element,
-            )
-            done = tf.raw_ops.DatasetToSingleElement(dataset=dataset, **element)
-            return tf.raw_ops.PyFunc(input=done, token=_token(_hand_over), Tout=[tf.int64, *dtypes])
+    def graphsync_sleep(handle: Tensor) -> Tensor:
+        return through(_sleep, handle)
 
-        @tf_compat.defun(tf.int64, *dtypes)
-        def graphsync_ready(handle: Tensor, *results: Tensor) -> list[Tensor]:
-            return [handle, *results]
+    def graphsync_wait(handle: Tensor) -> Tensor:
+        handle = through(_enter, handle)
+        with tf.control_dependencies([handle]):
+            lock = tf.raw_ops.MutexLock(mutex=tf.raw_ops.MutexV2(shared_name="graphsync_wait"))
+        with tf.control_dependencies([lock]):
+            handle = on_another_thread([handle], sleep)
+        with tf.control_dependencies([handle]):
+            unlock = tf.raw_ops.ConsumeMutexLock(mutex_lock=lock)
+        with tf.control_dependencies([unlock]):
+            return through(look, handle)
 
-    return graphsync_wait, graphsync_ready
+    def graphsync_is_pending(handle: Tensor) -> Tensor:
+        return is_pending(handle)
+
+    sleep = tf_compat.define(graphsync_sleep, tf.int64)
+    return tf_compat.define(graphsync_is_pending, tf.int64), tf_compat.define(
+        graphsync_wait, tf.int64
+    )
