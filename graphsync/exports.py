@@ -2,8 +2,11 @@
 
 from graphsync.ops.allgather import allgather, allgather_object
 from graphsync.ops.allreduce import allreduce
+from graphsync.ops.alltoall import alltoall
 from graphsync.ops.barrier import barrier
 from graphsync.ops.broadcast import broadcast, broadcast_object, broadcast_variables
+from graphsync.ops.group import group
+from graphsync.ops.reducescatter import reducescatter
 from graphsync.ps.placement import describe_placement, replica_device_setter, worker_device
 from graphsync.ps.shared_queue import shared_queue
 from graphsync.ps.shared_variable import shared_variable
@@ -25,12 +28,15 @@ from graphsync.runtime.api import (
     target,
     workers_done,
 )
+from graphsync.runtime.group import Group
 from graphsync.session.drift import assert_in_sync
 from graphsync.session.hooks import InitBarrierHook
 from graphsync.session.initialize import initialize
+from graphsync.session.join import join
 from graphsync.session.monitored import MonitoredTrainingSession
 from graphsync.session.session import Session
 from graphsync.training.gradients import reduce_gradients
+from graphsync.training.normalization import batch_normalization, moments
 from graphsync.training.optimizer import DistributedOptimizer
 from graphsync.util.errors import (
     DeadlockError,
@@ -46,6 +52,7 @@ __all__ = [
     "DeadlockError",
     "DistributedOptimizer",
     "Error",
+    "Group",
     "InitBarrierHook",
     "MismatchError",
     "MonitoredTrainingSession",
@@ -59,23 +66,29 @@ __all__ = [
     "allgather",
     "allgather_object",
     "allreduce",
+    "alltoall",
     "assert_in_sync",
     "backend",
     "barrier",
+    "batch_normalization",
     "broadcast",
     "broadcast_object",
     "broadcast_variables",
     "cluster_spec",
     "describe_placement",
+    "group",
     "init",
     "initialize",
     "is_chief",
     "is_initialized",
     "is_ps",
+    "join",
     "local_rank",
     "local_size",
+    "moments",
     "rank",
     "reduce_gradients",
+    "reducescatter",
     "replica_device_setter",
     "session_config",
     "shared_queue",

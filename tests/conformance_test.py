@@ -18,6 +18,7 @@ INTEGERS = [tf.int8, tf.int16, tf.int32, tf.int64, tf.uint8, tf.uint16, tf.uint3
 REALS = [tf.float16, tf.bfloat16, tf.float32, tf.float64]
 COMPLEX = [tf.complex64, tf.complex128]
 REFERENCE = {"sum": np.sum, "mean": np.mean, "min": np.min, "max": np.max}
+OPS = {**REFERENCE, "product": np.prod}
 # Around the sizes at which data rides on a message, is fused, and is cut into chunks.
 LENGTHS = [0, 1, 3, 511, 2047, 7680, 7681, 16385, 65536, 65537, 300001, 1100003]
 
@@ -144,6 +145,112 @@ class Conformance:
                 whole = np.concatenate(parts)
                 self.assertEqual((result.dtype, result.shape), (whole.dtype, whole.shape))
                 self.assertTrue(result.tobytes() == whole.tobytes())
+
+    def test_products_and_reducescatter(self):
+        for op, dtype, shape in [
+            ("product", np.float32, (7, 3)),
+            ("product", np.int64, (2,)),
+            ("mean", np.float16, (1, 2)),
+            ("sum", np.float64, (200002,)),
+            ("max", np.int32, (4, 0)),
+            ("min", np.float32, (0, 2)),
+        ]:
+            parts = [np.random.RandomState(r).randint(0, 3, shape) * 3 for r in range(gs.size())]
+            given, whole = parts[gs.rank()].astype(dtype), OPS[op](parts, axis=0)
+            share, fed = np.array_split(whole, gs.size())[gs.rank()], tf.placeholder(dtype, shape)
+            ops = [gs.allreduce(fed, op), gs.reducescatter(fed, op)]
+            self.assertEqual(ops[1].shape.as_list(), list(share.shape))
+            with tf.Session() as sess:
+                for results in [sess.run(ops, {fed: given}) for _ in range(3)] + [
+                    (gs.allreduce(given, op), gs.reducescatter(given, op))
+                ]:
+                    self.assertSame(results[0], whole)
+                    self.assertSame(results[1], share)
+                    self.assertEqual(results[1].dtype, dtype)
+
+    def test_alltoall_with_random_splits(self):
+        choices, size = np.random.RandomState(3), gs.size()
+        for dtype, row in [
+            (np.float32, (3,)),
+            (np.bool_, ()),
+            (np.int32, (0,)),
+            (np.float64, (2, 2)),
+        ]:
+            fed, splits = tf.placeholder(dtype, [None, *row]), tf.placeholder(tf.int64, [size])
+            op = gs.alltoall(fed, splits)
+            with tf.Session() as sess:
+                for most in (3, 3, 1, 40000):
+                    table = choices.randint(0, most, (size, size))
+                    sent = [
+                        [choices.randint(0, 9, (n, *row)).astype(dtype) for n in r] for r in table
+                    ]
+                    given = np.concatenate(sent[gs.rank()]), table[gs.rank()]
+                    for rows, counts in [
+                        sess.run(op, dict(zip((fed, splits), given))),
+                        gs.alltoall(*given),
+                    ]:
+                        self.assertSame(rows, np.concatenate([parts[gs.rank()] for parts in sent]))
+                        self.assertSame(counts, table[:, gs.rank()])
+        self.assertSame(gs.alltoall(np.full(2 * size, gs.rank()))[0], np.repeat(range(size), 2))
+
+    def test_groups(self):
+        last = gs.size() - 1
+        groups = [gs.group({last, 0}), gs.group(range(1, gs.size()) or [0]), gs.group([last])]
+        fed = tf.placeholder(tf.float32, [None])
+        ops = [
+            [
+                gs.allreduce(fed, "sum", group=group),
+                gs.allgather(fed[:1], group=group),
+                gs.broadcast(fed[0], group.ranks[-1], group=group),
+                gs.reducescatter(fed, "sum", group=group)[0],
+                gs.alltoall(fed[: group.size()], group=group)[0],
+            ]
+            for group in groups
+        ]
+        mine = [(group, op) for group, op in zip(groups, ops) if group.included()]
+        with tf.Session(config=support.threads(1)) as sess:
+            for _ in range(3):
+                results = sess.run([op for _, op in mine], {fed: np.full(50000, gs.rank())})
+                for (group, _), (total, gathered, sent, share, rows) in zip(mine, results):
+                    self.assertSame(
+                        [total[-1], sent, share],
+                        [sum(group.ranks), group.ranks[-1], sum(group.ranks)],
+                    )
+                    self.assertSame([gathered, rows], [group.ranks] * 2)
+        for group, _ in mine:
+            self.assertEqual(gs.allgather_object(gs.rank(), group=group), group.ranks)
+            self.assertEqual(
+                gs.broadcast_object(gs.rank(), group.ranks[-1], group=group), group.ranks[-1]
+            )
+            self.assertEqual(group.ranks[group.rank()], gs.rank())
+            gs.barrier(group=group)
+        gs.barrier()
+
+    def test_join_weights_and_moments(self):
+        """Worker r takes r + 1 steps."""
+        fed = tf.placeholder(tf.float32, [None])
+        rows = tf.IndexedSlices(fed[:1], tf.constant([gs.rank()]), tf.constant([4]))
+        dense, sparse = gs.reduce_gradients([tf.fill([70000], fed[0]), rows])
+        ops = [
+            dense[0],
+            tf.convert_to_tensor(sparse),
+            gs.allreduce(fed[0], "min"),
+            gs.moments(fed, 0),
+        ]
+        ops += gs.reduce_gradients([fed[0]], weight=tf.size(fed))
+        with tf.Session() as sess:
+            for step in range(gs.rank() + 1):
+                active = np.arange(step, gs.size()) + 1.0
+                mean, table, least, moments, weighted = sess.run(
+                    ops, {fed: [gs.rank() + 1] * (gs.rank() + 1)}
+                )
+                values = np.repeat(active, active.astype(int))
+                self.assertClose([mean, least, weighted], [active.mean(), step + 1, values.mean()])
+                self.assertClose(table[: gs.size()], [0] * step + list(active / len(active)))
+                self.assertClose(moments, [values.mean(), values.var()])
+                self.assertEqual(gs.allreduce(2, "product"), 2 ** len(active))
+            self.assertEqual(gs.join(), gs.size() - 1)
+            self.assertClose(sess.run(dense, {fed: [gs.rank()]})[0], (gs.size() - 1) / 2)
 
     def test_broadcast(self):
         for root in range(gs.size()):

@@ -175,7 +175,7 @@ class DeclarationsTest(support.TestCase):
         functions = {**cuda.DECLARATIONS, **libnccl.DECLARATIONS, **gpus.DECLARATIONS}
         constants = dict(cuda.CONSTANTS)
         constants.update({f"nccl{name.title()}": n for name, (n, _) in libnccl.TYPES.items()})
-        names = {"mean": "avg"}
+        names = {"mean": "avg", "product": "prod"}
         constants.update({f"nccl{names.get(op, op).title()}": n for op, n in libnccl.OPS.items()})
         lines = [f'show("{name}", (decltype(&{name}) *)0);' for name in functions]
         lines += [f'printf("{name} %d\\n", (int){name});' for name in constants]

@@ -119,7 +119,7 @@ class CountsOnceTest(support.TestCase):
         self.loss = self.w * [10.0, -1.0][gs.rank()]
 
     def reductions(self):
-        return sum(op.type == "If" for op in tf.get_default_graph().get_operations())
+        return sum(op.type == "While" for op in tf.get_default_graph().get_operations())
 
     @parameterized.parameters(("mean", -3.5), ("sum", -8))
     @multiprocess()

@@ -212,10 +212,10 @@ class RetriesTest(support.TestCase):
             if gs.is_chief():
                 with self.assertRaises(tf.errors.DeadlineExceededError):
                     sess.run(total, {step: 1, delay: 0.5 * (cause == "it is slow itself")}, limit)
-            else:
-                time.sleep(0.5 * (cause == "the peer is late"))
-                self.assertEqual(sess.run(total, {step: 1}), 2)
             with self.assertRaisesRegex(tf.errors.InvalidArgumentError, "failed or timed out"):
+                if not gs.is_chief():
+                    time.sleep(0.5 * (cause == "the peer is late"))
+                    self.assertEqual(sess.run(total, {step: 1}), 2)
                 sess.run(total, {step: 1 + gs.rank()})
 
     @multiprocess()

@@ -255,7 +255,7 @@ class OnceTest(support.TestCase):
                 gs.initialize(sess)
                 sess.run(train)
                 self.assertEqual(sess.run(w), -8)
-                self.assertEqual([op.type for op in sess.graph.get_operations()].count("If"), 1)
+                self.assertEqual([op.type for op in sess.graph.get_operations()].count("While"), 1)
         self.assertRaisesRegex(
             ValueError, "Wrap it once", summing, gs.DistributedOptimizer(SGD(1.0))
         )

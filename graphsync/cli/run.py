@@ -13,7 +13,7 @@ import tempfile
 import time
 from typing import Any
 
-from graphsync.cli import hosts, script, task
+from graphsync.cli import horovodrun, hosts, script, task
 from graphsync.cluster import addresses
 from graphsync.cluster.mpirun import Mpirun, find_mpirun
 from graphsync.runtime.options import NUM_PS_VARIABLE
@@ -35,25 +35,44 @@ def _count(text: str) -> int:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("-n", "-np", dest="processes", type=_count, help="processes in all, the ps tasks included")
+    add(
+        "-n",
+        "-np",
+        "--num-proc",
+        dest="processes",
+        type=_count,
+        help="processes in all, the ps tasks included",
+    )
     add("--num-ps", "--num_ps", type=_count, help="the default for init's num_ps")
     where = parser.add_mutually_exclusive_group().add_argument
     where("-H", "--hosts", help="host[:slots],host[:slots],...")
-    where("--hostfile", help='a file with a line for each host: "host slots=4"')
-    add("--interface", help="the network interface, or network, that the hosts talk over")
-    add("--log-dir", help="write each task's output to a file of its own in this folder")
+    where("--hostfile", "-hostfile", help='a file with a line for each host: "host slots=4"')
+    add(
+        "--interface",
+        "--network-interface",
+        "--network-interfaces",
+        help="the network interface, or network, that the hosts talk over",
+    )
+    add(
+        "--log-dir",
+        "--output-filename",
+        help="write each task's output to a file of its own in this folder",
+    )
     add("--no-tag", action="store_true", help="do not put the task's name in front of its output")
     add("--max-restarts", type=_count, default=0, help="relaunch a failed job this many times")
     add("-x", action="append", default=[], metavar="NAME[=VALUE]", help="a variable for all tasks")
     add("--mpirun", help="the launcher, if not the one in this environment or on PATH")
     add("--mpi-arg", action="append", default=[], help="one more word for it: --mpi-arg=--verbose")
     add("--dry-run", action="store_true", help="print the command, and run nothing")
+    horovodrun.add_arguments(parser)
     script.add_arguments(parser)
 
 
 def execute(args: argparse.Namespace) -> int:
+    if args.check_build:
+        return subprocess.call([sys.executable, "-m", "graphsync", "doctor"])
     mpirun = find_mpirun(args.mpirun)
-    settings = _settings(args)
+    settings = {**horovodrun.translate(args, mpirun.vendor == "Open MPI"), **_settings(args)}
     command = _command(args, mpirun, settings)
     if args.dry_run:
         words = [f"{name}={shlex.quote(value)}" for name, value in settings.items()]

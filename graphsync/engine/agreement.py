@@ -13,6 +13,7 @@ class Entry(NamedTuple):
     signature: Any
     hint: Any
     payload: Any
+    problem: str | None
     is_ambiguous: bool
     is_prefetched: bool
 

@@ -17,11 +17,11 @@ import threading
 import time
 from typing import Any, Callable, Iterable, Sequence
 
-from graphsync.engine import exchange, reports
+from graphsync.engine import exchange, joining, reports
 from graphsync.engine.agreement import Entry, Row, Table
 from graphsync.engine.endings import Endings
 from graphsync.engine.numbers import Numbers
-from graphsync.engine.request import END_OF_TRAINING, IMMEDIATE, START_OF_TRAINING, Request
+from graphsync.engine.request import END_OF_TRAINING, IMMEDIATE, JOIN, START_OF_TRAINING, Request
 from graphsync.engine.rounds import Heard, Round
 from graphsync.engine.timeline import Recorder
 from graphsync.transport.base import LONGEST_PAUSE_SECS, Transport
@@ -90,7 +90,7 @@ class Engine:
         """Stays with a posted request only as long as it looks about to complete."""
         if request.done:
             return
-        if not request.waits_inline:
+        if not request.waits_inline and self.size > 1:
             self._work.set()
             return self.transport.wake()
         self._last_submit = time.monotonic()
@@ -113,6 +113,9 @@ class Engine:
         """Posts a request and waits for its end, in a thread that is free to wait."""
         self.post(request)
         self.attend(request)
+        self.wait(request)
+
+    def wait(self, request: Request) -> None:
         try:
             request.wait()
         except BaseException as error:
@@ -287,7 +290,9 @@ class Engine:
             keys: list[Any] = [row.key for row in self._table if len(row.entries) < self.size]
             keys += self._numbers.keys(left)
             places = [key[1] for key in keys if isinstance(key, tuple)]
-            self._native_path.follow_engine(self._endings.rounds + 1, places)
+            self._native_path.follow_engine(
+                self._endings.rounds + 1, None if JOIN in keys else places
+            )
 
     def _refuse_twins(self, rank: int, row: Row) -> errors.RunError:
         label = self._share(row.request and row.request.label)[rank]
@@ -297,7 +302,13 @@ class Engine:
         """Returns why the row's requests are no partners, if they are not."""
         request, entries = row.request, [row.entries[rank] for rank in range(self.size)]
         assert request is not None
-        signatures, hints, payloads, *_ = zip(*entries)
+        signatures, hints, payloads, problems, *_ = zip(*entries)
+        if any(problems):
+            return errors.MismatchError(
+                reports.wrong_arguments(self.members, request.label, problems)
+            )
+        if isinstance(request, joining.JoinRequest):
+            request.last = list(row.entries)[-1]
         if signatures.count(signatures[0]) < self.size:
             labels, terms = zip(*self._share((request.label, request.terms())))
             return errors.MismatchError(reports.mismatch(self.members, labels, terms))
@@ -318,6 +329,9 @@ class Engine:
         began = time.monotonic()
         with self._exact:
             request.execute(self.transport, payloads)
+        self._note_run(request, began)
+
+    def _note_run(self, request: Request, began: float) -> None:
         recorder = self.recorder
         if recorder is not None:
             recorder.record(request, began)
@@ -325,6 +339,22 @@ class Engine:
         self._unlisted.pop(request, None)
         self._last_news = time.monotonic()
         self._endings.forget_refusals()
+
+    def _serve_with_joined(self, joins: Row) -> None:
+        for row in self._table:
+            if row is joins or len({*row.entries, *joins.entries}) < self.size:
+                continue
+            began = time.monotonic()
+            with self._exact:
+                error = joining.serve(self.transport, self._share, self.members, row, joins)
+            if error is not None:
+                return self._refuse(error)
+            self._table.remove(row)
+            self._fruitless = 0
+            if row.request is not None:
+                self._note_run(row.request, began)
+            if joins.request is not None:
+                self._sent[joins.request] = None  # The others are not stuck: its wait starts anew.
 
     def _settle_leftovers(self, heard: Heard) -> None:
         table, reasons = self._table, {message.stuck for _, message in heard.messages}
@@ -335,6 +365,8 @@ class Engine:
         if table.ranks(START_OF_TRAINING) and 0 in table.ranks(IMMEDIATE):
             starting = [row for row in table if row.key == START_OF_TRAINING]
             self._refuse(errors.PeerFinishedError("the chief does not train"), starting)
+        for joins in [row for row in table if row.key == JOIN][:1]:
+            self._serve_with_joined(joins)
         has_news = heard.agreed or any(message.descriptions for _, message in heard.messages)
         if any(reasons) and not has_news:
             waits = self._share([request.label for request in self._sent])

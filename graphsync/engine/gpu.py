@@ -15,7 +15,7 @@ import numpy as np
 from graphsync.cluster import gpus
 from graphsync.engine import exchange
 from graphsync.engine.engine import Engine
-from graphsync.engine.request import Request, Transfer
+from graphsync.engine.request import Request, Share, Transfer
 from graphsync.transport import cuda, libnccl, nccl
 from graphsync.transport.base import Transport
 from graphsync.util import errors, threads
@@ -57,9 +57,12 @@ class GpuRequest(Request):
         router: GpuRouter,
         buffers: Buffers,
         launch: Callable[[nccl.Communicator, Sequence[nccl.Buffer]], None],
+        on_host: Sequence[np.ndarray],
     ) -> None:
-        super().__init__(transfer, buffers.results)
+        """`on_host` has further values, which the transfer needs if it cannot use NCCL."""
+        super().__init__(transfer, buffers.sources)
         self._router, self._buffers, self._launch = router, buffers, launch
+        self._on_host = on_host
 
     def _prepare(self, values: Sequence[np.ndarray]) -> None:
         """The host must not read them."""
@@ -72,8 +75,7 @@ class GpuRequest(Request):
         del self._buffers
         communicator = self._router.choose(buffers.gpu, tuple(payloads))
         if communicator is None:
-            self._stage(transport, buffers)
-            return self.finish([])
+            return self._stage(transport, self.transfer, buffers)
 
         def launch(_: Any) -> None:
             pairs = zip(buffers.sources, buffers.results)
@@ -84,10 +86,16 @@ class GpuRequest(Request):
 
         communicator.submit(nccl.Launch(launch, buffers.ready, self._on_done))
 
+    def execute_among(self, transport: Transport, count: int, share: Share) -> None:
+        """A worker that has joined has no buffers on its GPU."""
+        buffers = self._buffers
+        del self._buffers
+        self._stage(transport, self.transfer.among(count), buffers)
+
     def _on_done(self, error: Exception | None) -> None:
         self.finish([], None if error is None else self._router.fail(error, self.label))
 
-    def _stage(self, transport: Transport, buffers: Buffers) -> None:
+    def _stage(self, transport: Transport, transfer: Transfer, buffers: Buffers) -> None:
         gpu, values = buffers.gpu, buffers.sources
         if gpu is not None:
             values = [np.empty(source.shape, source.dtype) for source in buffers.sources]
@@ -95,19 +103,20 @@ class GpuRequest(Request):
                 gpu.wait_for(buffers.ready)
                 for value, source in zip(values, buffers.sources):
                     gpu.download(value, source.ctypes.data)
-        prepared = self.transfer.prepare(values)
-        payloads = exchange.share_object(transport, self.transfer.payload(prepared, 0))
-        results = self.transfer.execute(transport, prepared, payloads)
+        prepared = transfer.prepare([*values, *self._on_host])
+        payloads = exchange.share_object(transport, transfer.payload(prepared, 0))
+        results = transfer.execute(transport, prepared, payloads)
         for target, result in zip(buffers.results, results):
             if gpu is None:
                 target[...] = result
             else:
                 with gpu.current():
                     gpu.upload(target.ctypes.data, np.ascontiguousarray(result))
+        self.finish([])
 
 
 class GpuRouter:
-    """Owns the NCCL communicators, and watches them: a stuck launch exit_statuses nothing by itself."""
+    """Owns the NCCL communicators, and watches them: a stuck launch notices nothing by itself."""
 
     def __init__(
         self,
@@ -122,24 +131,29 @@ class GpuRouter:
         self.version, self.obstacle = version, obstacle
         self._engine, self._is_required = engine, is_required
         self._timeout_secs, self._stall_secs = timeout_secs, stall_secs
-        self._ways: dict[tuple[Any, ...], nccl.Communicator | str] = {}  # By the workers' cards.
+        self._ways: dict[tuple[Any, ...], nccl.Communicator | str] = {}  # By the workers' GPUs.
         self._communicators: list[nccl.Communicator] = []
         self._has_warned = engine.rank != 0
         self._closed = threading.Event()
 
-    def choose(self, gpu: cuda.Gpu | None, cards: tuple[Any, ...]) -> nccl.Communicator | None:
-        """All workers call it together, with the same cards."""
-        if self._communicators and not any(cards):
+    def like(self, engine: Engine) -> GpuRouter:
+        """One for another group."""
+        limits = self._timeout_secs, self._stall_secs
+        return GpuRouter(engine, self.version, self._is_required, self.obstacle, *limits)
+
+    def choose(self, gpu: cuda.Gpu | None, gpu_ids: tuple[Any, ...]) -> nccl.Communicator | None:
+        """All workers call it together, with the same UUIDs."""
+        if self._communicators and not any(gpu_ids):
             return None  # This Session has no GPU, though others have.
-        if cards not in self._ways:
-            obstacle = gpus.sharing(cards)
-            if None in cards:
+        if gpu_ids not in self._ways:
+            obstacle = gpus.sharing(gpu_ids)
+            if None in gpu_ids:
                 obstacle = (
-                    f"the Session of worker {cards.index(None)} has no GPU. Let it have one "
+                    f"the Session of {self._engine.members.name([gpu_ids.index(None)])} has no GPU. Let it have one "
                     '(`graphsync doctor` checks that TensorFlow can), or pass backend="host"'
                 )
-            self._ways[cards] = obstacle or self._connect(gpu)  # type: ignore[arg-type]
-        way = self._ways[cards]
+            self._ways[gpu_ids] = obstacle or self._connect(gpu)  # type: ignore[arg-type]
+        way = self._ways[gpu_ids]
         self.obstacle = way if isinstance(way, str) else None
         if not isinstance(way, str):
             return way
@@ -153,9 +167,7 @@ class GpuRouter:
     def fail(self, cause: Exception, label: str) -> errors.RunError:
         error = cause
         if not isinstance(error, errors.RunError):
-            error = errors.PeerFailedError(
-                f"NCCL failed on worker {self._engine.rank} in {label}: {cause}"
-            )
+            error = errors.PeerFailedError(f"NCCL failed on {self._engine.me} in {label}: {cause}")
         self._engine.fail(error)
         return error
 
@@ -176,7 +188,10 @@ class GpuRouter:
         identifier = exchange.share_object(transport, identifier)[0]
         if isinstance(identifier, str):
             return identifier
-        communicator = nccl.Communicator(gpu, transport.rank, transport.size, identifier)
+        # With a stream of its own: groups that overlap may launch in different orders.
+        communicator = nccl.Communicator(
+            cuda.Gpu(gpu.context), transport.rank, transport.size, identifier
+        )
         deadline = Deadline(self._timeout_secs)
         while True:  # One that has failed leaves the others waiting inside NCCL.
             is_connected = communicator.connected.wait(_WATCH_SECS)
@@ -204,8 +219,8 @@ class GpuRouter:
                     self._engine.check_peers()
                 if self._stall_secs is not None and stalled_secs > self._stall_secs:
                     raise errors.WaitTimeoutError(
-                        f"every worker has agreed to an NCCL launch, and on worker "
-                        f"{self._engine.rank} it has not completed in {self._stall_secs:g} s. A "
+                        f"every worker has agreed to an NCCL launch, and on "
+                        f"{self._engine.me} it has not completed in {self._stall_secs:g} s. A "
                         "worker is frozen, or a GPU or a link has failed. If a wait this long is "
                         "normal, raise init(deadlock_secs=...)."
                     )

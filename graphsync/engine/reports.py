@@ -153,3 +153,17 @@ def crossed(members: Members, labels: Sequence[str]) -> str:
         "Without a name, or with one that repeats, an op pairs by its order. Give each a name= of "
         'its own, as in allreduce(loss, name="loss").'
     )
+
+
+def wrong_arguments(members: Members, label: str, problems: Sequence[str | None]) -> str:
+    lines = [f"  {members.name([place])}: {text}" for place, text in enumerate(problems) if text]
+    return "\n".join([f"wrong arguments to {label}", *lines[:_MOST_NAMES]])
+
+
+def cannot_serve(members: Members, label: str, active: Sequence[int], joined: Sequence[int]) -> str:
+    return (
+        f"{label} is run by {members.name(active)}, and cannot be served by "
+        f"{members.name(joined)}, in join(). A worker that has joined serves allreduce, allgather, "
+        "gradients and another's broadcast; the chief cannot serve an update of a ps. Run it before "
+        "the first worker joins, or after join() has returned."
+    )

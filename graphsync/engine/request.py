@@ -23,6 +23,8 @@ IMMEDIATE = "immediate"  # The key of all immediate calls, which therefore pair 
 END_OF_TRAINING = "end of training"
 # A request under this key is refused if the chief has gone on to an immediate call instead.
 START_OF_TRAINING = "start of training"
+# A worker that waits under this key is out of data, and stands in for itself until all are.
+JOIN = "join"
 
 
 def digest(value: Any) -> int:
@@ -60,6 +62,14 @@ class Transfer(abc.ABC):
     def execute(self, transport: Transport, prepared: Any, payloads: Sequence[Any]) -> Any:
         """Moves the data and returns the results. All workers call it together."""
 
+    def stand_in(self, layout: Any, joined: Sequence[int]) -> Any:
+        """A picklable function that gives a worker that has joined its request; None if it cannot."""
+        return None
+
+    def among(self, count: int) -> Transfer:
+        """The same, with any mean taken over so many workers."""
+        return self
+
 
 class Request:
     """It pairs with the requests of the same `key` on the other workers, first with first."""
@@ -72,6 +82,7 @@ class Request:
     updates: int | None = None  # For gradients: how often earlier results were applied.
     failed_runs = 0  # How many runs have lost the result of a collective.
     steps: int | None = None  # How often this collective has run before.
+    problem: str | None = None  # What is wrong with this worker's arguments.
     is_ambiguous = False  # Another thread has asked for the same at the same time.
     is_prefetched = False  # A dataset has asked for it, and perhaps nobody will read the result.
     # A hint may differ between partners. If it does, `examine` says whether they are partners.
@@ -91,7 +102,7 @@ class Request:
     def __init__(self, transfer: Transfer, values: Sequence[np.ndarray]) -> None:
         self.transfer = transfer
         first = int(transfer.rows_may_differ)
-        self._layout = tuple(
+        self.layout = tuple(
             [(object if v.dtype.kind in "OSU" else v.dtype, v.shape[first:]) for v in values]
         )
         self._prepared = self._prepare(values)
@@ -103,12 +114,13 @@ class Request:
 
     def signature(self) -> tuple[Any, ...]:
         """Equal on two workers if `terms` is."""
-        arrays = _digest_of_layout((self.transfer.operation, self._layout))
+        arrays = _digest_of_layout((self.transfer.operation, self.layout))
         return arrays, self.context.signature, self.failed_runs, self.updates
 
     def describe(self, payload: Any) -> tuple[Any, ...]:
         """Its key, and the fields of an `Entry`."""
-        return self.key, self.signature(), self.hint, payload, self.is_ambiguous, self.is_prefetched
+        flags = self.is_ambiguous, self.is_prefetched
+        return (self.key, self.signature(), self.hint, payload, self.problem, *flags)
 
     def terms(self) -> Terms:
         """Spells out the signature, from the general to the particular."""
@@ -116,14 +128,14 @@ class Request:
             ("operation", self.transfer.operation),
             ("failed runs", str(self.failed_runs)),
             *self.context.terms,
-            *describe_arrays(self._layout, self.transfer.rows_may_differ),
+            *describe_arrays(self.layout, self.transfer.rows_may_differ),
             ("updates applied", str(self.updates)),
         ]
 
     @property
     def may_be_numbered(self) -> bool:
-        is_special = self.key in (START_OF_TRAINING, END_OF_TRAINING)
-        return not (is_special or self.is_ambiguous or self.is_prefetched)
+        is_special = self.key in (START_OF_TRAINING, END_OF_TRAINING, JOIN)
+        return not (is_special or self.problem or self.is_ambiguous or self.is_prefetched)
 
     def is_abandoned(self) -> bool:
         """A Session cannot close while one of its datasets waits for an element."""
@@ -135,6 +147,12 @@ class Request:
     def execute(self, transport: Transport, payloads: Sequence[Any]) -> None:
         prepared, self._prepared = self._prepared, None
         self.finish(self.transfer.execute(transport, prepared, payloads))
+
+    def execute_among(self, transport: Transport, count: int, share: Share) -> None:
+        """While some workers have joined, and so have announced no payload."""
+        prepared, self._prepared = self._prepared, None
+        payloads = share(self.transfer.payload(prepared, 0))
+        self.finish(self.transfer.among(count).execute(transport, prepared, payloads))
 
     def finish(self, result: Any = None, error: RunError | None = None) -> None:
         self.result, self.error = result, error

@@ -21,16 +21,18 @@ Event = Tuple[str, float, float, float]
 
 
 def wanted_path() -> str | None:
-    """Checked now, so that a typo does not cost the whole run's trace."""
     given = os.environ.get(VARIABLE, "").strip()
-    if not given:
-        return None
+    return checked_path(given, VARIABLE) if given else None
+
+
+def checked_path(given: str, what: str) -> str:
+    """Checked now, so that a typo does not cost the whole run's trace."""
     path = os.path.abspath(os.path.expanduser(given))
     try:
         os.makedirs(os.path.dirname(path), exist_ok=True)
         open(path, "a").close()
     except OSError as error:
-        raise SetupError(f"{VARIABLE} must name a file that can be written: {error}") from None
+        raise SetupError(f"{what} must name a file that can be written: {error}") from None
     return path
 
 
@@ -49,6 +51,10 @@ class Recorder:
         self._events.append(
             (request.label, request.asked - origin, began - origin, time.monotonic() - origin)
         )
+
+    def close(self) -> None:
+        if self._native_path is not None:
+            self._native_path.record(0)
 
     def events(self) -> list[Event]:
         """The engine's, and then the native path's: only within each do all workers share one order."""

@@ -4,38 +4,58 @@ from __future__ import annotations
 
 import contextlib
 import importlib.util
+import os
 import sys
 from typing import Any, Iterable
 
 import graphsync as gs
 from graphsync import is_initialized, local_rank, local_size, rank, shutdown, size
 from graphsync.cluster import launcher, world
-from graphsync.horovod.absent import refuse_process_set
+from graphsync.horovod import errors
+from graphsync.horovod import process_sets as sets
+from graphsync.horovod.process_sets import (
+    ProcessSet,
+    add_process_set,
+    global_process_set,
+    remove_process_set,
+)
+from graphsync.ops import timeline
 from graphsync.runtime import api
 from graphsync.transport import cuda, libnccl
-from graphsync.util.tf_compat import tf
+from graphsync.util.tf_compat import Tensor, tf
 
 __all__ = [
+    "ProcessSet",
+    "add_process_set",
     "ccl_built",
     "cross_rank",
     "cross_size",
     "cuda_built",
     "ddl_built",
+    "global_process_set",
     "gloo_built",
     "gloo_enabled",
     "init",
     "is_homogeneous",
     "is_initialized",
     "local_rank",
+    "local_rank_op",
     "local_size",
+    "local_size_op",
     "mpi_built",
     "mpi_enabled",
     "mpi_threads_supported",
     "nccl_built",
+    "process_set_included_op",
     "rank",
+    "rank_op",
+    "remove_process_set",
     "rocm_built",
     "shutdown",
     "size",
+    "size_op",
+    "start_timeline",
+    "stop_timeline",
 ]
 
 _places: list[tuple[int, int]] = []  # Every worker's local rank and local size.
@@ -43,7 +63,6 @@ _places: list[tuple[int, int]] = []  # Every worker's local rank and local size.
 
 def init(comm: Any = None, process_sets: Any = None) -> None:
     """Joins the job. `comm` is an mpi4py communicator, or the ranks to work with."""
-    refuse_process_set(process_sets)
     if not is_initialized():
         if _places:  # Horovod can start again after shutdown.
             api.forget()
@@ -56,6 +75,55 @@ def init(comm: Any = None, process_sets: Any = None) -> None:
     elif _places:
         return
     _places[:] = gs.allgather_object((local_rank(), local_size()))
+    api.current().group.mismatch_type = errors.MismatchError
+    sets.start(() if process_sets is None or isinstance(process_sets, str) else process_sets)
+    path = gs.broadcast_object(os.environ.get("HOROVOD_TIMELINE", "").strip())
+    if path not in ("", "DYNAMIC"):
+        start_timeline(path)
+
+
+def start_timeline(file_path: str, mark_cycles: bool = False) -> None:
+    """Every worker calls it. The chief writes the file at `stop_timeline`, or at the end."""
+    timeline.start(api.current(), file_path)
+
+
+def stop_timeline() -> None:
+    timeline.stop(api.current())
+
+
+def rank_op(name: str | None = None) -> Tensor:
+    return tf.constant(rank(), name=name)
+
+
+def size_op(process_set_id: int = 0, name: str | None = None) -> Tensor:
+    return tf.constant(sets.group_of(process_set_id).size(), name=name)
+
+
+def local_rank_op(name: str | None = None) -> Tensor:
+    return tf.constant(local_rank(), name=name)
+
+
+def local_size_op(name: str | None = None) -> Tensor:
+    return tf.constant(local_size(), name=name)
+
+
+def process_set_included_op(process_set_id: int = 0, name: str | None = None) -> Tensor:
+    """1 or 0; or Horovod's code for an unknown set."""
+    group = sets.groups.get(process_set_id)
+    return tf.constant(
+        _basics.HOROVOD_PROCESS_SET_ERROR_UNKNOWN_SET if group is None else int(group.included()),
+        name=name,
+    )
+
+
+class _basics:
+    """What scripts use of Horovod's object of this name."""
+
+    HOROVOD_PROCESS_SET_ERROR_UNKNOWN_SET = -3
+
+    @staticmethod
+    def _get_process_set_ids_and_ranks() -> dict[int, list[int]]:
+        return {number: group.ranks for number, group in sets.groups.items()}
 
 
 def _mpi() -> Any:

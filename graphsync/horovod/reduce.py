@@ -1,4 +1,4 @@
-"""allreduce and grouped_allreduce."""
+"""allreduce and reducescatter, with compression and sparse tensors."""
 
 from __future__ import annotations
 
@@ -6,8 +6,8 @@ from typing import Any, Sequence
 
 import graphsync as gs
 from graphsync.horovod import mpi_ops, names
-from graphsync.horovod.absent import refuse_process_set
 from graphsync.horovod.compression import Compression
+from graphsync.horovod.process_sets import global_process_set, group_of
 from graphsync.util.tf_compat import tf
 
 
@@ -21,7 +21,7 @@ def allreduce(
     prescale_factor: float = 1.0,
     postscale_factor: float = 1.0,
     name: str | None = None,
-    process_set: Any = None,
+    process_set: Any = global_process_set,
     ignore_name_scope: bool = False,
 ) -> Any:
     """The average, unless `op` or `average=False` says otherwise. The devices are ignored."""
@@ -40,11 +40,10 @@ def grouped_allreduce(
     op: int | None = None,
     prescale_factor: float = 1.0,
     postscale_factor: float = 1.0,
-    process_set: Any = None,
+    process_set: Any = global_process_set,
     ignore_name_scope: bool = False,
     name: str | None = None,
 ) -> list[Any]:
-    refuse_process_set(process_set)
     if op is not None and average is not None:
         raise ValueError("op supersedes average: pass only one of them")
     if op is None:
@@ -54,20 +53,62 @@ def grouped_allreduce(
     dense = {}
     for index, tensor in enumerate(results):
         if isinstance(tensor, tf.IndexedSlices):
-            results[index] = _gather_rows(tensor, op, prescale_factor * postscale_factor, name)
+            results[index] = _gather_rows(
+                tensor, op, prescale_factor * postscale_factor, name, group_of(process_set)
+            )
         else:
             dense[index] = compression.compress(tensor)
     if dense:
         sent = [tensor for tensor, _ in dense.values()]
-        totals = mpi_ops.reduce_dense(sent, name, op, prescale_factor, postscale_factor)
+        totals = mpi_ops._grouped_allreduce(
+            sent, name, op, prescale_factor, postscale_factor, True, process_set
+        )
         for (index, (_, context)), total in zip(dense.items(), totals):
             results[index] = compression.decompress(total, context)
     return results
 
 
-def _gather_rows(slices: tf.IndexedSlices, op: int, factor: float, name: str) -> Any:
+def _gather_rows(
+    slices: tf.IndexedSlices, op: int, factor: float, name: str, group: gs.Group
+) -> Any:
     if op not in (mpi_ops.Average, mpi_ops.Sum):
-        raise NotImplementedError("Min and Max need a dense tensor: use tf.convert_to_tensor")
-    values, indices = gs.allgather([slices.values, slices.indices], name=name)
-    factor /= gs.size() if op == mpi_ops.Average else 1
+        raise NotImplementedError(
+            "only Average and Sum take IndexedSlices: use tf.convert_to_tensor or sparse_as_dense"
+        )
+    values, indices = gs.allgather([slices.values, slices.indices], name=name, group=group)
+    factor /= group.size() if op == mpi_ops.Average else 1
     return tf.IndexedSlices(mpi_ops.scale(values, factor), indices, slices.dense_shape)
+
+
+def reducescatter(
+    tensor: Any,
+    device_dense: str = "",
+    compression: Any = Compression.none,
+    op: int = mpi_ops.Average,
+    name: str | None = None,
+    process_set: Any = global_process_set,
+    ignore_name_scope: bool = False,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+) -> Any:
+    sent, context = compression.compress(tf.convert_to_tensor(tensor))
+    factors = prescale_factor, postscale_factor
+    share = mpi_ops._reducescatter(sent, name, op, ignore_name_scope, process_set, *factors)
+    return compression.decompress(share, context)
+
+
+def grouped_reducescatter(
+    tensors: Sequence[Any],
+    device_dense: str = "",
+    compression: Any = Compression.none,
+    op: int = mpi_ops.Average,
+    process_set: Any = global_process_set,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+) -> list[Any]:
+    if not tensors:
+        return []
+    sent, contexts = zip(*(compression.compress(tf.convert_to_tensor(each)) for each in tensors))
+    factors = prescale_factor, postscale_factor
+    shares = mpi_ops._grouped_reducescatter(sent, None, op, False, process_set, *factors)
+    return list(map(compression.decompress, shares, contexts))

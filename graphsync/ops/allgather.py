@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import operator
 import pickle
@@ -12,7 +13,7 @@ import numpy as np
 from graphsync.engine import exchange
 from graphsync.ops.allreduce import Allreduce
 from graphsync.ops.lowering import lower
-from graphsync.ops.lowering.collective import Collective, Native
+from graphsync.ops.lowering.collective import Collective, GpuPlan, Native
 from graphsync.ops.lowering.operands import Operands
 from graphsync.runtime import api
 from graphsync.runtime.group import Group
@@ -22,10 +23,10 @@ from graphsync.util import arrays, tf_compat
 from graphsync.util.tf_compat import Tensor, tf
 
 
-def allgather(value: Any, *, name: str | None = None) -> Any:
+def allgather(value: Any, *, name: str | None = None, group: Group | None = None) -> Any:
     """Joins the workers' values along the first dimension, in rank order.
 
-    First dimensions may differ, and a scalar counts as one row. `value` and `name` are as for
+    First dimensions may differ, and a scalar counts as one row. The arguments are as for
     `allreduce`, with any dtype.
 
     Example:
@@ -33,21 +34,22 @@ def allgather(value: Any, *, name: str | None = None) -> Any:
         with gs.Session() as sess:
             assert list(sess.run(ranks)) == list(range(gs.size()))
     """
-    return lower.call(Allgather(api.current().group, name), Operands(value, "allgather"))
+    return lower.call(Allgather(api.group_of(group), name), Operands(value, "allgather"))
 
 
-def allgather_object(obj: Any) -> list[Any]:
+def allgather_object(obj: Any, *, group: Group | None = None) -> list[Any]:
     """Every worker's picklable `obj`, in rank order.
 
     Example:
         reports = gs.allgather_object({"rank": gs.rank()})
         assert reports[0] == {"rank": 0}
     """
-    return gather_objects(api.current().group, obj)
+    return gather_objects(api.group_of(group), obj)
 
 
 class Allgather(exchange.Exchange, Collective):
-    kind, operation, rows_may_differ, has_nccl = "allgather", "allgather", True, True
+    kind, operation, rows_may_differ = "allgather", "allgather", True
+    feeds_a_mean, _factor = False, 1.0  # Its floats will be divided by the size of the group.
     native = Native("allgather")
 
     # Through the host. Small arrays travel together, and the others go straight to their places.
@@ -62,15 +64,30 @@ class Allgather(exchange.Exchange, Collective):
         self, transport: Transport, values: Sequence[np.ndarray], received: list[np.ndarray]
     ) -> list[Any]:
         given = [exchange.unpack(packed, values) for packed in received]
-        return [_join(transport, mine, parts) for mine, parts in zip(values, zip(*given))]
+        results = [_join(transport, mine, parts) for mine, parts in zip(values, zip(*given))]
+        if self._factor == 1:
+            return results
+        return [r if r.dtype.kind in "iu" else (r * self._factor).astype(r.dtype) for r in results]
 
-    def result_shape(self, shape: tf.TensorShape) -> tf.TensorShape:
+    def result_shape(self, index: int, shape: tf.TensorShape) -> tf.TensorShape:
         return shape if shape.ndims is None else tf.TensorShape([None, *shape.as_list()[1:]])
+
+    # While some workers have joined.
+
+    def stand_in(self, layout: Any, joined: Sequence[int]) -> Any:
+        return self.stand_in_from(layout, None)
+
+    def among(self, count: int) -> Allgather:
+        fewer = copy.copy(self)
+        fewer._factor = self.group.size() / count if self.feeds_a_mean else 1
+        return fewer
 
     # On GPUs, where the results must be allocated before the launch.
 
-    def for_gpu(self, tensors: Sequence[Tensor]) -> tuple[Collective, Sequence[Tensor], Tensor]:
-        return self, tensors, self._count_rows(tensors, self.name)
+    def for_gpu(self, tensors: Sequence[Tensor]) -> GpuPlan:
+        table = self._count_rows(tensors, self.name)
+        with tf_compat.placed_on(self.group.cpu_device):
+            return GpuPlan(self, tensors, tf.reduce_sum(table, 0), table)
 
     def launch(self, comm: nccl.Communicator, buffers: Sequence[nccl.Buffer], sizes: Any) -> None:
         comm.allgather(buffers, sizes)
@@ -79,7 +96,7 @@ class Allgather(exchange.Exchange, Collective):
 
     def gradient(self, inputs: Sequence[Tensor], given: Sequence[Tensor]) -> list[Tensor]:
         totals = lower.differentiable(Allreduce(self.group, "sum", self.gradient_name), given)
-        rows, rank = self._count_rows(inputs, self.gradient_name), self.group.rank
+        rows, rank = self._count_rows(inputs, self.gradient_name), self.group.place or 0
         with tf_compat.placed_on(self.group.cpu_device):
             starts, ends = tf.cumsum(rows, exclusive=True)[rank], tf.cumsum(rows)[rank]
         return [
@@ -92,8 +109,11 @@ class Allgather(exchange.Exchange, Collective):
         with tf_compat.placed_on(self.group.device):
             shapes = [tf.shape(tensor) for tensor in tensors]
         with tf_compat.placed_on(self.group.cpu_device):
-            mine = tf.stack([tf.reduce_prod(shape[:1]) for shape in shapes])[None]
-        return lower.lower(Allgather(self.group, name, self.kind), [mine])[0]
+            mine = tf.cast(tf.stack([tf.reduce_prod(shape[:1]) for shape in shapes]), tf.float64)
+            # A sum, as a worker that has joined would give an allgather no row at all.
+            mine *= tf.one_hot(self.group.place or 0, self.group.size(), dtype=tf.float64)[:, None]
+            (table,) = lower.lower(Allreduce(self.group, "sum", name, self.kind), [mine])
+            return tf.cast(table, tf.int32)
 
 
 class AllgatherObject(exchange.Exchange, Collective):

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import copy
+import functools
 import sys
 from typing import Any, Sequence
 
 import numpy as np
 
 from graphsync.ops.lowering import gpu, lower, provenance
-from graphsync.ops.lowering.collective import Collective, Native
+from graphsync.ops.lowering.collective import Collective, GpuPlan, Native
 from graphsync.ops.lowering.operands import Operands
 from graphsync.runtime import api
 from graphsync.runtime.group import Group
@@ -18,15 +20,20 @@ from graphsync.util import arrays, frames, fusion, tf_compat
 from graphsync.util.checks import check_choice
 from graphsync.util.tf_compat import Tensor, tf
 
+OPS = ("mean", "sum", "min", "max", "product")
 
-def allreduce(value: Any, op: str = "mean", *, name: str | None = None) -> Any:
+
+def allreduce(
+    value: Any, op: str = "mean", *, name: str | None = None, group: Group | None = None
+) -> Any:
     """Combines the workers' values element by element. Every worker gets the same bits.
 
     Args:
         value: A graph tensor or variable, for which an op is built; or a NumPy array, a number
             or an eager tensor, which is reduced at once; or a list of those, sent together.
-        op: "mean", "sum", "min" or "max". The first two are differentiable.
+        op: "mean", "sum", "min", "max" or "product". All but "min" and "max" are differentiable.
         name: Pairs an op with the other workers' op of that name, whatever the order of building.
+        group: The workers that take part, from `graphsync.group`. By default, all.
 
     Example:
         steps = gs.allreduce(100 + gs.rank(), "min")
@@ -34,8 +41,8 @@ def allreduce(value: Any, op: str = "mean", *, name: str | None = None) -> Any:
         with gs.Session() as sess:
             assert (steps, sess.run(total)) == (100, gs.size())
     """
-    check_choice("op", op, ("mean", "sum", "min", "max"))
-    operands, group = Operands(value, "allreduce"), api.current().group
+    check_choice("op", op, OPS)
+    operands, group = Operands(value, "allreduce"), api.group_of(group)
     for dtype in {item.dtype for item in operands.values}:
         check_dtype(dtype, op)
     if op == "sum" and operands.are_tensors and provenance.is_reduced_gradient(operands.values):
@@ -47,14 +54,14 @@ def allreduce(value: Any, op: str = "mean", *, name: str | None = None) -> Any:
     return lower.call(Allreduce(group, op, name), operands)
 
 
-def check_dtype(dtype: Any, op: str) -> None:
+def check_dtype(dtype: Any, op: str, kind: str = "allreduce") -> None:
     if isinstance(dtype, tf.DType):
         usable = dtype.is_numpy_compatible and not dtype.is_quantized
         dtype = np.dtype(dtype.as_numpy_dtype if usable else object)
-    kind = "f" if arrays.is_half(dtype) else dtype.kind
+    what, kind = kind, "f" if arrays.is_half(dtype) else dtype.kind
     if kind not in "iufc":
         raise TypeError(
-            f"allreduce needs numbers, not {'strings or objects' if kind in 'OSU' else dtype}. "
+            f"{what} needs numbers, not {'strings or objects' if kind in 'OSU' else dtype}. "
             "Cast to a numeric type, or use allgather."
         )
     if kind in "iu" and op == "mean":
@@ -65,15 +72,34 @@ def check_dtype(dtype: Any, op: str) -> None:
         raise TypeError(f"complex numbers have no order, so they have no {op}")
 
 
+def arithmetic(group: Group, op: str) -> tuple[str, Any]:
+    """What combines the values, and what the result is divided by."""
+    return ("sum", group.size()) if op == "mean" else (op, 1)
+
+
+def divided_for_nccl(collective: Any, tensors: Sequence[Tensor]) -> tuple[Any, Sequence[Tensor]]:
+    """An older NCCL has no mean, so it gets a sum of shares."""
+    group = collective.group
+    if collective.op != "mean" or gpu.has_mean(group):
+        return collective, tensors
+    total = copy.copy(collective)
+    total.op, total.native = "sum", collective.native._replace(divisor=1)
+    total._is_divided_before = True
+    with tf_compat.placed_on(gpu.device_of(group, tensors)):
+        return total, [tensor / group.size() for tensor in tensors]
+
+
 class Allreduce(Collective):
-    kind, has_nccl = "allreduce", True
+    kind = "allreduce"
+    native: Any
 
     def __init__(
         self, group: Group, op: str, name: str | None = None, kind: str | None = None
     ) -> None:
         super().__init__(group, name, kind)
         self.op, self.operation = op, f"allreduce {op}"
-        self.native = Native("allreduce", *(("sum", group.size) if op == "mean" else (op, 1)))
+        self.native = Native("allreduce", *arithmetic(group, op))
+        self._is_divided_before, self._factor = False, 1.0
         self._plan: _Plan | None = None
 
     # Through the host.
@@ -91,7 +117,7 @@ class Allreduce(Collective):
 
     def execute(self, transport: Transport, prepared: Any, payloads: Sequence[Any]) -> Any:
         plan, values = prepared
-        op, divisor = ("sum", transport.size) if self.op == "mean" else (self.op, 1)
+        _, op, divisor = self.native
         # The native path lends its own buffers, and the C library can reduce them where they are.
         memory = None if self.on_native_path else plan.memory()
         results, is_inline = list(values), None not in payloads
@@ -112,21 +138,28 @@ class Allreduce(Collective):
                 start = stop
         if pairs:
             transport.allreduce_many(pairs, op, divisor)
-        return results
+        return results if self._factor == 1 else [result * self._factor for result in results]
+
+    # While some workers have joined.
+
+    def stand_in(self, layout: Any, joined: Sequence[int]) -> Any:
+        return self.stand_in_from(layout, functools.partial(_neutral, self.op), self.op)
+
+    def among(self, count: int) -> Allreduce:
+        fewer = copy.copy(self)
+        if self.op == "mean":
+            fewer.native = self.native._replace(divisor=count)
+        elif self._is_divided_before:
+            fewer._factor = self.group.size() / count
+        return fewer
 
     # On GPUs.
 
-    def for_gpu(self, tensors: Sequence[Tensor]) -> tuple[Collective, Sequence[Tensor], Tensor]:
-        if self.op != "mean" or gpu.has_mean(self.group):
-            return self, tensors, None
-        total = Allreduce(self.group, "sum", self.name, self.kind)
-        total.operation, total.context, total.reduction = (
-            self.operation,
-            self.context,
-            self.reduction,
-        )
-        with tf_compat.placed_on(gpu.device_of(self.group, tensors)):
-            return total, [tensor / self.group.size for tensor in tensors], None
+    def has_nccl(self, tensor: Tensor) -> bool:
+        return not (self.op == "product" and tensor.dtype.is_complex)
+
+    def for_gpu(self, tensors: Sequence[Tensor]) -> GpuPlan:
+        return GpuPlan(*divided_for_nccl(self, tensors))
 
     def launch(self, comm: nccl.Communicator, buffers: Sequence[nccl.Buffer], sizes: Any) -> None:
         comm.allreduce(buffers, self.op)
@@ -135,10 +168,38 @@ class Allreduce(Collective):
 
     @property
     def is_differentiable(self) -> bool:
-        return self.op in ("sum", "mean")
+        return self.op not in ("min", "max")
 
     def gradient(self, inputs: Sequence[Tensor], given: Sequence[Tensor]) -> list[Tensor]:
-        return lower.differentiable(Allreduce(self.group, self.op, self.gradient_name), given)
+        total = Allreduce(self.group, "mean" if self.op == "mean" else "sum", self.gradient_name)
+        totals = lower.differentiable(total, given)
+        if self.op != "product":
+            return totals
+        others = products_of_the_others(self.group, inputs, self.gradient_name)
+        return [total * product for total, product in zip(totals, others)]
+
+
+def products_of_the_others(
+    group: Group, inputs: Sequence[Tensor], name: str | None
+) -> list[Tensor]:
+    """The derivative of a product. Zeros are counted apart, as one cannot divide by them."""
+    zeros = [tf.cast(tf.equal(value, 0), value.dtype.base_dtype) for value in inputs]
+    safe = [value + zero for value, zero in zip(inputs, zeros)]
+    counts = lower.lower(Allreduce(group, "sum", name), zeros)
+    products = lower.lower(Allreduce(group, "product", name), safe)
+    results = [
+        product / mine * tf.cast(tf.equal(count, zero), zero.dtype)
+        for product, mine, count, zero in zip(products, safe, counts, zeros)
+    ]
+    return [tf.conj(result) for result in results]
+
+
+def _neutral(op: str, dtype: np.dtype) -> Any:
+    """The value that leaves the others' result as it is."""
+    if op not in ("min", "max"):
+        return int(op == "product")
+    bounds = (np.iinfo(dtype).min, np.iinfo(dtype).max) if dtype.kind in "iu" else (-np.inf, np.inf)
+    return bounds[op == "min"]
 
 
 class _Plan:

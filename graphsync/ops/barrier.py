@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from typing import Any, Sequence
+
 from graphsync.engine.exchange import Exchange
 from graphsync.ops.allreduce import Allreduce
-from graphsync.ops.lowering import lower, native
+from graphsync.ops.lowering import lower
 from graphsync.ops.lowering.collective import Collective
 from graphsync.runtime import api
 from graphsync.runtime.group import Group
@@ -13,12 +15,15 @@ from graphsync.util.checks import check_seconds
 from graphsync.util.tf_compat import Operation, tf
 
 
-def barrier(name: str | None = None, *, timeout_secs: float | None = None) -> None:
+def barrier(
+    name: str | None = None, *, timeout_secs: float | None = None, group: Group | None = None
+) -> None:
     """Returns once every worker has called it.
 
     Args:
         name: Appears in messages, and must be the same on all workers.
         timeout_secs: Replaces the job's limit. Running out of time fails the job.
+        group: As for `allreduce`.
 
     Example:
         if gs.is_chief():
@@ -26,16 +31,21 @@ def barrier(name: str | None = None, *, timeout_secs: float | None = None) -> No
         gs.barrier("data ready", timeout_secs=600)
     """
     check_seconds("timeout_secs", timeout_secs)
-    lower.now(Barrier(api.current().group, name), timeout_secs=timeout_secs)
+    lower.now(Barrier(api.group_of(group), name), timeout_secs=timeout_secs)
 
 
 class Barrier(Exchange, Collective):
     kind = operation = "barrier"
 
 
+class _BarrierOp(Allreduce):
+    """It needs the first worker, which on a ps has the update to apply."""
+
+    def stand_in(self, layout: Any, joined: Sequence[int]) -> Any:
+        return None if 0 in joined else super().stand_in(layout, joined)
+
+
 def barrier_op(group: Group, kind: str) -> Operation:
     """An op that ends once every worker's control dependencies on it have run."""
     with tf_compat.placed_on(group.cpu_device):
-        if native.is_open(group):
-            return lower.lower(Allreduce(group, "sum", None, kind), [tf.constant([])])[0].op
-        return lower.through_python(Barrier(group, None, kind), [], [])[0].op
+        return lower.lower(_BarrierOp(group, "sum", None, kind), [tf.constant([])])[0].op

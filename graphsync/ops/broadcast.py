@@ -23,31 +23,37 @@ from graphsync.util.checks import check_whole
 from graphsync.util.tf_compat import Operation, Tensor, Variable, tf
 
 
-def broadcast(value: Any, root: int = 0, *, name: str | None = None) -> Any:
+def broadcast(
+    value: Any, root: int = 0, *, name: str | None = None, group: Group | None = None
+) -> Any:
     """Gives every worker the value that worker `root` has.
 
-    All must pass the same shape and dtype. `value` and `name` are as for `allreduce`, with any
-    dtype.
+    All must pass the same shape and dtype. `root` is a rank of the job, in a group too. The other
+    arguments are as for `allreduce`, with any dtype.
 
     Example:
         seed = gs.broadcast(1234 + gs.rank())
         assert seed == 1234
     """
-    return lower.call(Broadcast(api.current().group, root, name), Operands(value, "broadcast"))
+    return lower.call(Broadcast(api.group_of(group), root, name), Operands(value, "broadcast"))
 
 
-def broadcast_object(obj: Any, root: int = 0) -> Any:
+def broadcast_object(obj: Any, root: int = 0, *, group: Group | None = None) -> Any:
     """The picklable `obj` that worker `root` passes. The others' are ignored.
 
     Example:
         settings = gs.broadcast_object({"rate": 0.1} if gs.is_chief() else None)
         assert settings == {"rate": 0.1}
     """
-    return send_object(api.current().group, obj, root)
+    return send_object(api.group_of(group), obj, root)
 
 
 def broadcast_variables(
-    var_list: Iterable[Variable] | None = None, root: int = 0, *, name: str | None = None
+    var_list: Iterable[Variable] | None = None,
+    root: int = 0,
+    *,
+    name: str | None = None,
+    group: Group | None = None,
 ) -> Operation | None:
     """An op that gives every worker's variables the values they have on worker `root`.
 
@@ -62,7 +68,7 @@ def broadcast_variables(
             sess.run(copy)
             assert sess.run(weight) == 0
     """
-    group = api.current().group
+    group = api.group_of(group)
     if var_list is None:
         if tf.executing_eagerly():
             raise ValueError("eager mode has no global variables: pass var_list")
@@ -79,22 +85,28 @@ def broadcast_variables(
 
 
 class Broadcast(exchange.Exchange, Collective):
-    kind, has_nccl = "broadcast", True
+    kind = "broadcast"
 
     def __init__(self, group: Group, root: int, name: str | None = None) -> None:
         super().__init__(group, name)
-        self.root = check_whole("root", root, 0, group.size - 1)
-        self.operation = f"{self.kind} from root {self.root}"
+        self.root, self.operation = _place_of(group, root), f"{self.kind} from root {root}"
 
     # Through the host.
 
     def outgoing(self, values: Sequence[np.ndarray]) -> np.ndarray:
-        return exchange.pack(values) if self.group.rank == self.root else NOTHING
+        return exchange.pack(values) if self.group.place == self.root else NOTHING
 
     def incoming(
         self, transport: Transport, values: Sequence[np.ndarray], received: list[np.ndarray]
     ) -> list[Any]:
         return exchange.unpack(received[self.root], values)
+
+    # While some workers have joined.
+
+    def stand_in(self, layout: Any, joined: Sequence[int]) -> Any:
+        if self.root in joined or type(self) is not Broadcast:
+            return None
+        return self.stand_in_from(layout, None, self.group.ranks[self.root])
 
     # On GPUs.
 
@@ -105,7 +117,7 @@ class Broadcast(exchange.Exchange, Collective):
 
     def gradient(self, inputs: Sequence[Tensor], given: Sequence[Tensor]) -> list[Tensor]:
         totals = lower.differentiable(Allreduce(self.group, "sum", self.gradient_name), given)
-        if self.group.rank == self.root:
+        if self.group.place == self.root:
             return totals
         with tf.control_dependencies(totals):  # The root needs every worker to run the sum.
             return [tf.zeros_like(total, optimize=False) for total in totals]
@@ -116,7 +128,7 @@ class _BroadcastVariables(Broadcast):
 
     def assign(self, batch: Sequence[Variable]) -> Any:
         """Only the root reads its variables, unless their shapes are open."""
-        is_root = self.group.rank == self.root
+        is_root = self.group.place == self.root
         dtypes = [variables.dtype_of(variable) for variable in batch]
         shapes = [tf.TensorShape(variable.shape) for variable in batch]
         self._blanks, inputs = None, []
@@ -132,6 +144,13 @@ class _BroadcastVariables(Broadcast):
         return super().request(self._blanks or values)
 
 
+def _place_of(group: Group, root: Any) -> int:
+    root = check_whole("root", root, 0, group.job_group.size() - 1)
+    if root not in group.ranks:
+        raise ValueError(f"root is a rank of the job, and must be in {group}: got {root}")
+    return group.ranks.index(root)
+
+
 def blank(dtype: Any, shape: Sequence[int]) -> np.ndarray:
     """For a worker that only receives. It takes no memory."""
     return np.broadcast_to(np.zeros((), dtype), shape)
@@ -143,7 +162,7 @@ class _BroadcastObject(exchange.Exchange, Collective):
     def __init__(self, group: Group, obj: Any, root: int, kind: str | None) -> None:
         super().__init__(group, None, kind)
         self.operation = f"{self.kind} from root {root}"
-        self._data = exchange.pickled(obj) if group.rank == root else NOTHING
+        self._data = exchange.pickled(obj) if group.rank() == _place_of(group, root) else NOTHING
 
     def outgoing(self, values: Sequence[np.ndarray]) -> np.ndarray:
         return self._data
@@ -152,6 +171,6 @@ class _BroadcastObject(exchange.Exchange, Collective):
 def send_object(
     group: Group, obj: Any, root: int = 0, kind: str | None = None, **options: Any
 ) -> Any:
-    root = check_whole("root", root, 0, group.size - 1)
-    data = lower.now(_BroadcastObject(group, obj, root, kind), **options)[root]
-    return obj if group.rank == root else pickle.loads(data.data)
+    place = _place_of(group, root)
+    data = lower.now(_BroadcastObject(group, obj, root, kind), **options)[place]
+    return obj if group.rank() == place else pickle.loads(data.data)

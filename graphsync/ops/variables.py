@@ -29,8 +29,14 @@ def listed(var_list: Iterable[Any]) -> list[Variable]:
     for item in var_list:
         if not hasattr(item, "assign"):
             raise TypeError(f"expected a variable, but got {item!r}")
-        result += list(item) if type(item).__name__ == "PartitionedVariable" else [item]
+        result += list(item) if type(item).__name__ == "PartitionedVariable" else [unwrapped(item)]
     return result
+
+
+def unwrapped(variable: Any) -> Variable:
+    """Keras 3 has variables of its own, round TensorFlow's."""
+    inner = getattr(variable, "_value", None)
+    return inner if tf_compat.is_variable(inner) else variable
 
 
 def name_of(variable: Variable) -> str:

@@ -39,7 +39,7 @@ class LivenessMonitor:
         self._gathered: dict[int, dict[Task, Any]] = collections.defaultdict(dict)
         self._gathers = 0
         self._started: set[Task] = set()
-        self._absent = [self._coordinator]  # As the coordinator has last told it.
+        self._absent: list[Task] = []  # As the coordinator has last told it.
         self._left: set[Task] = set()
         self._lost: set[Task] = set()
         self._failure: PeerFailedError | None = None
@@ -62,8 +62,9 @@ class LivenessMonitor:
             self._tell([self._coordinator], "gather", (self._gathers, {me: value}))
 
         def absent() -> str:
+            names = ", ".join(map(self._layout.describe, (self._absent or self._others)[:16]))
             return (
-                f"{', '.join(map(self._layout.describe, self._absent))} to start. Every task must "
+                f"{'' if self._absent else 'some of '}{names} to start. Every task must "
                 "be running, and able to reach the others; one that connects from another address "
                 "needs init(allow_hosts=...)"
             )

@@ -7,6 +7,7 @@ import sys
 from typing import Any, NoReturn, Sequence
 
 from graphsync.cluster import launcher
+from graphsync.runtime.group import Group
 from graphsync.runtime.job import Job
 from graphsync.runtime.options import Options
 from graphsync.runtime.startup import join
@@ -29,6 +30,15 @@ def current() -> Job:
             "Pass it what it needs, or call graphsync.init() to let it run alone."
         )
     return _job
+
+
+def group_of(given: Any) -> Group:
+    """For a `group=` argument."""
+    if given is None:
+        return current().group
+    if not isinstance(given, Group):
+        raise TypeError(f"group must come from graphsync.group(ranks), and is {given!r}")
+    return given
 
 
 def is_initialized() -> bool:
@@ -120,12 +130,12 @@ def abort(message: str) -> NoReturn:
 
 def rank() -> int:
     """This worker's number, from 0. A ps or an evaluator has none, and raises."""
-    return current().group.rank
+    return current().group.rank()
 
 
 def size() -> int:
     """The number of workers."""
-    return current().group.size
+    return current().group.size()
 
 
 def local_rank() -> int:
@@ -157,7 +167,7 @@ def workers_done() -> bool:
     job.check()
     if job.liveness is not None:
         return job.liveness.workers_done()
-    return job.has_left and job.group.size == 1
+    return job.has_left and job.group.size() == 1
 
 
 def backend() -> str:

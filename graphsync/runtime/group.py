@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import itertools
 import weakref
-from typing import Any
+from typing import Any, Sequence
 
 from graphsync.cluster.layout import Layout
 from graphsync.cluster.task_server import TaskServer
+from graphsync.engine import reports
 from graphsync.engine.engine import Engine
 from graphsync.engine.gpu import GpuRouter
 from graphsync.native.path import NativePath
@@ -16,38 +17,66 @@ from graphsync.util.log import logger
 
 
 class Group:
-    """Workers that run collectives together. It owns their engine, and through it the transports.
+    """Workers that run collectives together. `graphsync.group` makes one.
 
-    Whatever communicates is given one. A ps has the job's group too, but is not a member of it.
+    `ranks`, `size`, `rank` and `included` are public. The rest is graphsync's own: a group owns an
+    engine, and through it the transports, and whatever communicates is given one.
+
+    Example:
+        first = gs.group([0])
+        assert (first.ranks, first.size(), first.included()) == ([0], 1, gs.rank() == 0)
     """
 
-    def __init__(self, layout: Layout, task_server: TaskServer) -> None:
-        self.size = len(layout.workers)
-        self.task_server = task_server
+    def __init__(
+        self, ranks: Sequence[int], layout: Layout, task_server: TaskServer, job_group: Group | None
+    ) -> None:
+        self._ranks, self._layout, self.task_server = tuple(ranks), layout, task_server
+        self.job_group = job_group or self  # That of all workers. A ps has it too, from outside.
+        self.subgroups: dict[tuple[int, ...], Group] = {}
+        self.place = self._ranks.index(layout.rank) if layout.rank in self._ranks else None
         self.host_backend = "local"
         self.expects_nccl = False
         self.gpu_router: GpuRouter | None = None  # Only where NCCL may carry tensors.
-        self.graphs: weakref.WeakSet[Any] = weakref.WeakSet()  # The state of each that it serves.
+        self.graphs: weakref.WeakSet[Any] = weakref.WeakSet()  # Its part of each that it serves.
         self.graph_numbers = itertools.count()
         self.graph_serials = itertools.count()
-        self._layout = layout
+        self.mismatch_type = errors.MismatchError  # Horovod's scripts expect another.
         self._engine: Engine | None = None
         self._warned: set[str] = set()
 
     @property
+    def ranks(self) -> list[int]:
+        """The members' ranks in the job, in ascending order."""
+        return list(self._ranks)
+
+    def size(self) -> int:
+        """The number of members."""
+        return len(self._ranks)
+
     def rank(self) -> int:
-        if self._layout.rank is None:
-            raise self._not_a_member()
-        return self._layout.rank
+        """This worker's place among the members. Raises if it is not one."""
+        if self.place is None:
+            raise self.not_a_member()
+        return self.place
+
+    def included(self) -> bool:
+        """Whether this worker is a member."""
+        return self.place is not None
+
+    def __repr__(self) -> str:
+        return f"graphsync.group({self.ranks})"
+
+    def __deepcopy__(self, memo: Any) -> Group:
+        return self
 
     @property
     def is_chief(self) -> bool:
-        return self._layout.rank == 0
+        return self.place == 0
 
     @property
     def engine(self) -> Engine:
         if self._engine is None:
-            raise self._not_a_member()
+            raise self.not_a_member()
         return self._engine
 
     @engine.setter
@@ -71,24 +100,41 @@ class Group:
     def cpu_device(self) -> str:
         return self.device + "/device:CPU:0"
 
+    def alone(self) -> Group:
+        """A group of this worker only, for building. It has no engine, and needs none."""
+        return Group([self.job_group.rank()], self._layout, self.task_server, self.job_group)
+
+    def with_subgroups(self) -> list[Group]:
+        """Those that this worker is in."""
+        return [group for group in (self, *list(self.subgroups.values())) if group._engine]
+
+    def to_raise(self, error: errors.RunError) -> errors.RunError:
+        is_mismatch = type(error) is errors.MismatchError
+        return self.job_group.mismatch_type(*error.args) if is_mismatch else error.again()
+
     def warn_once(self, topic: str, message: str) -> None:
-        """For what every worker notices, and the chief alone need say."""
+        """For what every worker notices, and the first alone need say."""
         if self.is_chief and topic not in self._warned:
             self._warned.add(topic)
             logger.warning("graphsync: %s", message)
 
     def fail(self, error: errors.RunError) -> None:
-        if self._engine is not None:
-            self._engine.fail(error)
+        for group in self.with_subgroups():
+            group.engine.fail(error)
 
     def leave(self, error: errors.RunError | None) -> None:
-        if self.gpu_router is not None:
-            self.gpu_router.close(error)
-        if self._engine is not None:
-            self._engine.leave(error)
+        for group in self.with_subgroups():
+            if group.gpu_router is not None:
+                group.gpu_router.close(error)
+            group.engine.leave(error)
 
-    def _not_a_member(self) -> errors.SetupError:
-        return errors.SetupError(
+    def not_a_member(self) -> errors.NotAMemberError:
+        if self._layout.rank is not None:
+            return errors.NotAMemberError(
+                f"worker {self._layout.rank} is not in the group of "
+                f"{reports.name_workers(self._ranks)}. Guard the call with `if group.included():`."
+            )
+        return errors.NotAMemberError(
             f"this task is {self._layout.me}: only workers have a rank and take part in "
             "collectives. Guard the call with is_ps() or is_chief()."
         )

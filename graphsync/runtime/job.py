@@ -55,11 +55,13 @@ class Job:
 
     def take_place(self, layout: Layout, infos: Sequence[HostInfo]) -> None:
         self.layout, self.task_server = layout, TaskServer(layout, self.options, infos)
-        self.group = Group(layout, self.task_server)
+        self.group = Group(range(len(layout.workers)), layout, self.task_server, None)
+        self.infos = infos
 
-    def start_engine(self, transport: Transport, members: Members) -> None:
+    def start_engine(self, group: Group, transport: Transport) -> None:
+        members = Members(group.ranks, [self.infos[rank].host.split()[0] for rank in group.ranks])
         engine = Engine(transport, members, self.options.timeout_secs, self.options.deadlock_secs)
-        self.group.engine, engine.on_failure = engine, self._on_engine_failure
+        group.engine, engine.on_failure = engine, self._on_engine_failure
 
     @property
     def is_alone(self) -> bool:
@@ -126,6 +128,8 @@ class Job:
             self.group.leave(failure)
             if self.tracing is not None:
                 self.tracing.hand_in()
+                if self.is_alone:
+                    self.tracing.stop(lambda events: [events])
             if self.liveness is not None:
                 self.liveness.leave(self.failure)
 
@@ -151,6 +155,7 @@ class Job:
 
     def _on_engine_failure(self, error: errors.RunError) -> None:
         self.failure = self.failure or error
+        self.group.fail(error)
         if self.liveness is not None:
             self.liveness.leave(error)
 

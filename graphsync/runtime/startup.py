@@ -14,6 +14,7 @@ from graphsync.engine import gpu, reports, timeline
 from graphsync.process.exits import ExitWatch
 from graphsync.process.liveness import LivenessMonitor
 from graphsync.runtime import gpu_kernels, transports
+from graphsync.runtime.group import Group
 from graphsync.runtime.job import Job
 from graphsync.runtime.options import Options
 from graphsync.runtime.tracing import Tracing
@@ -161,21 +162,12 @@ def _open_server(job: Job) -> LivenessMonitor:
 def _connect(
     job: Job, infos: Sequence[host.HostInfo], allgather: Callable[[Any], list[Any]]
 ) -> None:
-    options, layout, size = job.options, job.layout, job.group.size
+    options, layout, size = job.options, job.layout, job.group.size()
+    job.infos = infos
     job.task_server.place_among(infos)
     if size > 1:
         _refuse_backend(job, "local", f"the job has {size} workers")
-    wanted = "auto" if options.backend in ("host", "nccl") else options.backend
-    crowded = host.is_crowded(infos[layout.tasks.index(layout.me)].host, infos)
-    new_comm = job.world.new_comm if _uses_mpi(job) and job.world.allows_calls_at_once else None
-    connector = transports.Connector(
-        *(layout.rank, infos[:size], lambda value: allgather(value)[:size]),
-        *(functools.partial(_network, job), new_comm),
-    )
-    transport = connector.connect(wanted, crowded)
-    if transport is not None:
-        hosts = [info.host.split()[0] for info in infos[:size]]
-        job.start_engine(transport, reports.Members(range(size), hosts))
+    transport = _connect_group(job, job.group, allgather)
     path = timeline.wanted_path() if layout.rank == 0 and size > 1 else None
     carrier, path = allgather((transport and transport.name, path))[0]  # Also: all are ready.
     if path is not None:
@@ -188,21 +180,56 @@ def _connect(
         logger.warning('graphsync: with one worker, backend="%s" is unused', options.backend)
 
 
+def add_group(job: Job, ranks: Sequence[int], allgather: Callable[[Any], list[Any]]) -> Group:
+    """All workers call it together, those outside the new group too."""
+    group, router = Group(ranks, job.layout, job.task_server, job.group), job.group.gpu_router
+    _connect_group(job, group, allgather)
+    if router is not None and group.included() and group.size() > 1:
+        group.gpu_router = router.like(group.engine)
+    job.group.subgroups[tuple(ranks)] = group
+    allgather(None)  # Nobody may use a transport before all have built theirs.
+    return group
+
+
+def _connect_group(
+    job: Job, group: Group, allgather: Callable[[Any], list[Any]]
+) -> Transport | None:
+    ranks, layout, backend = group.ranks, job.layout, job.options.backend
+
+    def in_job(function: Callable[[list[int]], Any]) -> Callable[[Sequence[int]], Any]:
+        return lambda places: function([ranks[place] for place in places])
+
+    def among_members(value: Any) -> list[Any]:
+        return list(map(allgather(value).__getitem__, ranks))
+
+    world = job.world if _uses_mpi(job) else None
+    connector = transports.Connector(
+        *(group.place, [job.infos[rank] for rank in ranks], among_members),
+        in_job(functools.partial(_network, job, f"group-{len(job.group.subgroups)}-{len(ranks)}")),
+        in_job(world.new_comm) if world and world.allows_calls_at_once else None,
+    )
+    crowded = host.is_crowded(job.infos[layout.tasks.index(layout.me)].host, job.infos)
+    transport = connector.connect("auto" if backend in ("host", "nccl") else backend, crowded)
+    if transport is not None:
+        job.start_engine(group, transport)
+    return transport
+
+
 def _prepare_nccl(
     job: Job, infos: Sequence[host.HostInfo], allgather: Callable[[Any], list[Any]]
 ) -> None:
     """NCCL itself connects at the first step, when the cards are known."""
     options, views, hosts = job.options, [s.gpus for s in infos], [s.host for s in infos]
     obstacle = gpus.lack(views, hosts)
-    if obstacle is None and job.group.size > 1:
-        versions = allgather(job.layout.rank is not None and _nccl_version())[: job.group.size]
+    if obstacle is None and job.group.size() > 1:
+        versions = allgather(job.layout.rank is not None and _nccl_version())[: job.group.size()]
         obstacle = next(
             (f"on worker {r}, {v}" for r, v in enumerate(versions) if isinstance(v, str)), None
         )
     expected = obstacle or gpus.sharing_by_default(views, hosts)
     if expected and options.backend == "nccl":
         raise errors.SetupError(gpu.refusal(expected))
-    if job.group.size == 1:
+    if job.group.size() == 1:
         return
     job.group.expects_nccl = expected is None
     if obstacle is None and job.layout.rank is not None:
@@ -227,10 +254,11 @@ def _uses_mpi(job: Job) -> bool:
     return job.world is not None and job.options.backend != "grpc"
 
 
-def _network(job: Job, ranks: Sequence[int]) -> Transport:
+def _network(job: Job, channel: str, ranks: Sequence[int]) -> Transport:
     layout = job.layout
     if job.world is not None and _uses_mpi(job):
-        if not job.world.allows_threads:
+        # Each group has a thread of its own.
+        if not (job.world.allows_calls_at_once if job.joined else job.world.allows_threads):
             raise errors.SetupError(
                 "the MPI transport calls MPI from several threads, but MPI was started "
                 "without support for that. Call graphsync.init() before importing mpi4py.MPI, "
@@ -239,4 +267,4 @@ def _network(job: Job, ranks: Sequence[int]) -> Transport:
         return MpiTransport(job.world.new_comm(ranks))
     assert job.mailbox is not None
     tasks = [layout.workers[rank] for rank in ranks]
-    return GrpcTransport(job.mailbox, tasks, layout.me, f"among-{len(ranks)}")
+    return GrpcTransport(job.mailbox, tasks, layout.me, f"{channel}-{len(ranks)}")

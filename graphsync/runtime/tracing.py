@@ -19,6 +19,7 @@ class Tracing:
     ) -> None:
         self._path, self._layout, self._mailbox = path, layout, mailbox
         self._recorder = timeline.Recorder(engine.transport.native_path if engine else None)
+        self._engine = engine
         self._parts: dict[Task, Any] = {}
         if engine is not None:
             engine.recorder = self._recorder
@@ -38,7 +39,15 @@ class Tracing:
             timeline.write(self._path, [self._parts[task] for task in self._layout.workers])
 
     def gather(self, allgather: Callable[[Any], list[Any]]) -> None:
+        """At the end of the job, with all its tasks."""
         if self._mailbox is None:
-            parts = allgather(self._recorder.events())
-            if self._layout.rank == 0:
-                timeline.write(self._path, parts)
+            self.stop(allgather)
+
+    def stop(self, allgather: Callable[[Any], list[Any]]) -> None:
+        events = self._recorder.events()
+        if self._engine is not None:
+            self._engine.recorder = None
+            self._recorder.close()
+        parts = allgather(events)
+        if self._layout.rank == 0:
+            timeline.write(self._path, parts)

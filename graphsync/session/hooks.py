@@ -43,7 +43,7 @@ def chief_trains(group: Group, coord: Any) -> bool:
         logger.warning(
             "graphsync: worker %d skips this call of train, as the chief has gone on without it. "
             "The chief's model_dir is probably at max_steps.",
-            group.rank,
+            group.rank(),
         )
         coord.request_stop()
         return False
@@ -106,8 +106,8 @@ class StopTogetherHook(tf.train.SessionRunHook):
             run_context.request_stop()
 
     def end(self, session: Any) -> None:
-        if state_of(session.graph).ops:
-            # This turns the next step of those who still train into an OutOfRangeError.
-            ending = Barrier(self._job.group, None, "the end of the session")
-            with contextlib.suppress(errors.PeerFinishedError):
-                lower.now(ending, timeout_secs=float("inf"), key=END_OF_TRAINING)
+        # This turns the next step of those who still train into an OutOfRangeError.
+        groups = [group for group, part in state_of(session.graph).parts.items() if part.ops]
+        endings = [Barrier(group, None, "the end of the session") for group in groups]
+        with contextlib.suppress(errors.PeerFinishedError):
+            lower.now_in_each(endings, END_OF_TRAINING)

@@ -115,7 +115,7 @@ def copy_from_chief(
 ) -> str | None:
     """Waits for the chief's part, and then copies the chief's state to the other workers."""
     graph, path = sess.graph, None
-    state = runs.watch(group, graph)
+    state = runs.watch(group, graph).part(group)
     if group.device:
         limits.watch(group, graph)
 
@@ -136,8 +136,8 @@ def copy_from_chief(
     # The workers now know that they hold the same graph, whatever others each has built.
     state.record.number = int(_largest(group, np.int64(next(group.graph_numbers))))
     group.graph_numbers = itertools.count(state.record.number + 1)
-    if group.size > 1:
-        _copy_variables(group, sess, var_list, saver if path else None)
+    if group.size() > 1:
+        copy_variables(group, sess, var_list, saver if path else None)
         if var_list is None:
             _copy_saveables(group, sess, saver, was_restored=path is not None)
     return path
@@ -147,15 +147,18 @@ def _largest(group: Group, values: Any) -> np.ndarray:
     return lower.now(Allreduce(group, "max", None, "initialize"), [np.asarray(values)])[0]
 
 
-def _match(group: Group, table: matching.Table) -> tuple[matching.Table, dict[str, str]]:
-    """What the chief has and another worker needs; and this worker's name for each."""
-    chiefs, names = send_object(group, table, 0, "initialize"), None
+def _match(
+    group: Group, table: matching.Table, root: int = 0
+) -> tuple[matching.Table, dict[str, str]]:
+    """What the root has and another worker needs; and this worker's name for each."""
+    chiefs, names = send_object(group, table, root, "initialize"), None
     with contextlib.suppress(errors.MismatchError):
         names = matching.match([chiefs, table])[1]
-    needs = [not group.is_chief and name in (names or ()) for name in chiefs]
+    needs = [group.rank() != root and name in (names or ()) for name in chiefs]
     is_wrong, *wanted = _largest(group, np.uint8([names is None, *needs]))
     if is_wrong or names is None:  # Only now does each worker look at all the others' tables.
-        names = matching.match(gather_objects(group, table, "initialize"))[group.rank]
+        matching.match(gather_objects(group, table, "initialize"))
+        names = matching.match([chiefs, table])[1]
     return {n: item for (n, item), w in zip(chiefs.items(), wanted) if w and not item.place}, names
 
 
@@ -164,7 +167,10 @@ def _place(device: str) -> str:
     return f" on ps {spec.task or 0}" if spec.job == "ps" else ""
 
 
-def _copy_variables(group: Group, sess: Any, var_list: Any, restored_by: Any) -> None:
+def copy_variables(
+    group: Group, sess: Any, var_list: Any = None, restored_by: Any = None, root: int = 0
+) -> None:
+    is_root = group.rank() == root
     chosen = everything = sess.graph.get_collection(tf.GraphKeys.GLOBAL_VARIABLES)
     if var_list is not None:
         chosen = [*variables.listed(var_list), *filter(variables.is_on_ps, everything)]
@@ -182,14 +188,14 @@ def _copy_variables(group: Group, sess: Any, var_list: Any, restored_by: Any) ->
             variables.size_of(mine[name]),
         )
         table[name] = matching.describe(name, firsts[name].op, *details)
-    wanted, names_here = _match(group, table)
+    wanted, names_here = _match(group, table, root)
     for batch in variables.batches(list(wanted), lambda name: wanted[name].nbytes):
-        values = variables.read(sess, [mine[name] for name in batch]) if group.is_chief else []
-        layout = send_object(group, [(tf.as_dtype(v.dtype).name, v.shape) for v in values])
+        values = variables.read(sess, [mine[name] for name in batch]) if is_root else []
+        layout = send_object(group, [(tf.as_dtype(v.dtype).name, v.shape) for v in values], root)
         blanks = [blank(tf.as_dtype(dtype).as_numpy_dtype, shape) for dtype, shape in layout]
-        received = zip(batch, lower.now(Broadcast(group, 0), values or blanks))
+        received = zip(batch, lower.now(Broadcast(group, root), values or blanks))
         pairs = [(mine[names_here[name]], value) for name, value in received if name in names_here]
-        if pairs and not group.is_chief:
+        if pairs and not is_root:
             variables.write(sess, *zip(*pairs))
 
 

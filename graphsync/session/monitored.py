@@ -72,7 +72,7 @@ def MonitoredTrainingSession(
     hooks = [hook for hook in hooks if not isinstance(hook, InitBarrierHook)]
     checkpoint_dir = checkpoint_dir and os.fspath(checkpoint_dir)
 
-    if job.group.rank == 0:
+    if job.group.rank() == 0:
         writers = list(chief_only_hooks or ())
         summary_dir = os.fspath(summary_dir or checkpoint_dir or "")
         if summary_dir and log_step_count_steps and log_step_count_steps > 0:

@@ -14,7 +14,7 @@ from graphsync.ops.lowering.gradient import with_gradient
 from graphsync.ops.lowering.graph_state import state_of
 from graphsync.runtime import api
 from graphsync.runtime.group import Group
-from graphsync.training import buckets, sparse
+from graphsync.training import buckets, sparse, weights
 from graphsync.util import tf_compat
 from graphsync.util.checks import check_choice, check_name
 from graphsync.util.tf_compat import Tensor, Variable, tf
@@ -28,8 +28,11 @@ class ReduceOptions(NamedTuple):
     compression: str | None
     sparse_as_dense: bool
     name: str | None = None
+    weight: Any = None
 
     def checked(self) -> ReduceOptions:
+        if self.weight is not None and self.op != "mean":
+            raise ValueError('weight= makes a weighted mean, and so cannot go with op="sum"')
         check_choice("op", self.op, ("mean", "sum"))
         check_choice("compression", self.compression, list(_COMPRESSION))
         check_name(self.name)
@@ -47,6 +50,8 @@ def reduce_gradients(
     compression: str | None = None,
     sparse_as_dense: bool = False,
     name: str | None = None,
+    weight: Any = None,
+    group: Group | None = None,
 ) -> list[Any]:
     """Reduces gradients over every replica of every worker.
 
@@ -58,7 +63,9 @@ def reduce_gradients(
         op: "mean" or "sum".
         compression: "fp16" or "bf16", to send float32 and float64 gradients in 16 bits.
         sparse_as_dense: Sends IndexedSlices as dense tensors, which is faster if most rows are hit.
-        name: As for `allreduce`.
+        weight: A scalar, such as this worker's count of rows or tokens, by which the mean is
+            weighted. With 0 the worker contributes nothing, even if its gradients are NaN.
+        name, group: As for `allreduce`.
 
     Returns:
         A list of the same form. What has been reduced already is passed on as it is.
@@ -70,7 +77,8 @@ def reduce_gradients(
             gs.initialize(sess)
             assert sess.run(gradient) == 3 * gs.size()
     """
-    options = ReduceOptions(op, compression, sparse_as_dense, name).checked()
+    options = ReduceOptions(op, compression, sparse_as_dense, name, weight).checked()
+    group = api.group_of(group)
     if hasattr(grads_and_vars, "dtype") or isinstance(grads_and_vars, dict):
         raise TypeError("reduce_gradients takes a list: for a single tensor, use allreduce")
     items = list(grads_and_vars)
@@ -79,13 +87,13 @@ def reduce_gradients(
         for item in items
     ]
     if not any(are_pairs):
-        return reduce_all(api.current().group, items, [None] * len(items), options)
+        return reduce_all(group, items, [None] * len(items), options)
     if not all(are_pairs):
         raise TypeError("pass either (gradient, variable) pairs or bare gradients, not a mixture")
     owners = [variable for _, variable in items]
     return list(
         zip(
-            reduce_all(api.current().group, [gradient for gradient, _ in items], owners, options),
+            reduce_all(group, [gradient for gradient, _ in items], owners, options),
             owners,
         )
     )
@@ -118,7 +126,9 @@ def reduce_all(
     columns = [
         tf_compat.components(g)[: None if tf_compat.is_per_replica(g) else 1] for g in gradients
     ]
-    return _reduce_columns(group, columns, owners, options)
+    weight = options.weight
+    given = tf_compat.components(weight)[: None if tf_compat.is_per_replica(weight) else 1]
+    return _reduce_columns(group, columns, owners, options, given)
 
 
 def values_of(gradient: Any) -> Tensor:
@@ -138,10 +148,13 @@ def _reduce_in_replica(
     chosen = [next((i for i in at if gradients[i] is not None), at[0]) for at in places.values()]
 
     def merge(_: Any, boxes: Any) -> _Box:
-        columns = list(zip(*(box.items for box in tf_compat.components(boxes))))
-        return _Box(_reduce_columns(group, columns, [owners[index] for index in chosen], options))
+        given, *columns = zip(*(box.items for box in tf_compat.components(boxes)))
+        return _Box(_reduce_columns(group, columns, [owners[i] for i in chosen], options, given))
 
-    box = _Box([gradients[index] for index in chosen])
+    weight = options.weight
+    if tf_compat.is_per_replica(weight):
+        weight = tf_compat.components(weight)[tf_compat.replica_number()]
+    box = _Box([weight, *(gradients[index] for index in chosen)])
     results = dict(zip(chosen, tf.distribute.get_replica_context().merge_call(merge, (box,)).items))
     return [results.get(index) for index in range(len(gradients))]
 
@@ -159,6 +172,12 @@ def _reduce_arrays(
     given = [np.asarray(gradient) for gradient in gradients if gradient is not None]
     for array in given:
         check_dtype(array.dtype, options.op)
+    if options.weight is not None:
+        part, options = (
+            weights.part_of_all(group, options.weight, options.name),
+            options._replace(op="sum"),
+        )
+        given = [(a * part).astype(a.dtype) if part else np.zeros_like(a) for a in given]
     sent = [
         a.astype(options.wire_dtype(tf.as_dtype(a.dtype)).as_numpy_dtype, copy=False) for a in given
     ]
@@ -176,15 +195,21 @@ def _reduce_columns(
     columns: Sequence[Sequence[Any]],
     owners: Sequence[Variable],
     options: ReduceOptions,
+    given_weights: Sequence[Any],
 ) -> list[Any]:
-    """Each column holds one gradient from each replica."""
+    """Each column holds one gradient from each replica, or one for all. So do the weights."""
     reduction = provenance.Reduction()
     with tf_compat.placed_on(group.device), tf.name_scope("reduce_gradients"):
+        if options.weight is not None:
+            columns, options = (
+                _weighted(group, columns, given_weights, options),
+                options._replace(op="sum"),
+            )
         results = [_over_replicas(group, *pair, options) for pair in zip(columns, owners)]
         reduction.variables = [
             v for v, g in zip(owners, results) if v is not None and g is not None
         ]
-        if group.size > 1:
+        if group.size() > 1 or not group.included():
             results = _over_workers(group, results, owners, options, reduction)
         results = [None if result is None else stamp(result, reduction) for result in results]
     if not tf.executing_eagerly():
@@ -193,6 +218,22 @@ def _reduce_columns(
             for owner, result in zip(owners, results)
             if result is not None
         )
+    return results
+
+
+def _weighted(
+    group: Group, columns: Sequence[Sequence[Any]], given: Sequence[Any], options: ReduceOptions
+) -> list[Sequence[Any]]:
+    own = list(map(weights.as_weight, given))
+    for place, weight in enumerate(own):
+        theirs = [column if len(own) == 1 else column[place : place + 1] for column in columns]
+        weights.note_in_backward_pass([gradient for some in theirs for gradient in some], weight)
+    parts, results = weights.parts_of_all(group, own, options.name), []
+    for column in columns:
+        factors = (
+            parts if len(column) == len(parts) else [tf.add_n(parts) / len(column)] * len(column)
+        )
+        results.append(list(map(weights.times, column, factors)))
     return results
 
 
@@ -262,7 +303,7 @@ def _over_workers(
     results = dict(zip(dense, with_gradient(list(dense.values()), reduced, backward, apart=True)))
     if rows:
         with tf_compat.placed_on(group.cpu_device):
-            divisor, given = group.size if options.op == "mean" else 1, list(rows.values())
+            divisor, given = group.size() if options.op == "mean" else 1, list(rows.values())
             results.update(
                 zip(rows, sparse.reduce_sparse(new(Allgather), given, divisor, options.wire_dtype))
             )

@@ -12,10 +12,12 @@ from graphsync.ops.lowering import provenance
 from graphsync.ops.lowering.graph_state import state_of
 from graphsync.runtime import api
 from graphsync.runtime.group import Group
-from graphsync.training import backpressure, updates, wrapping
+from graphsync.training import backpressure, updates, weights, wrapping
+from graphsync.training.accumulation import Accumulator
 from graphsync.training.gradients import ReduceOptions, reduce_all, scaled, values_of
 from graphsync.util import tf_compat
-from graphsync.util.tf_compat import Operation, Variable, tf
+from graphsync.util.checks import check_whole
+from graphsync.util.tf_compat import Operation, Tensor, Variable, tf
 
 Method = Callable[..., Any]
 
@@ -42,7 +44,9 @@ class DistributedOptimizer(tf.train.Optimizer):
 
     Args:
         optimizer: Any `tf.compat.v1.train.Optimizer`.
-        op, compression, sparse_as_dense: As for `reduce_gradients`.
+        op, compression, sparse_as_dense, weight, group: As for `reduce_gradients`.
+        accumulate: It updates on every Nth run of the train op, from the mean of N gradients, and
+            communicates only then. `global_step` counts the updates.
 
     Example:
         weight = tf.Variable(0.0)
@@ -61,7 +65,11 @@ class DistributedOptimizer(tf.train.Optimizer):
         *,
         compression: str | None = None,
         sparse_as_dense: bool = False,
+        weight: Any = None,
+        accumulate: int = 1,
+        group: Group | None = None,
     ) -> None:
+        passes = check_whole("accumulate", accumulate, 1)
         if not isinstance(optimizer, tf.train.Optimizer):
             raise TypeError(
                 f"optimizer must be a tf.compat.v1.train.Optimizer instance, not {optimizer!r}. "
@@ -79,11 +87,20 @@ class DistributedOptimizer(tf.train.Optimizer):
                 'the optimizer averages its gradients already, so op="sum" would multiply them. '
                 "Wrap it once."
             )
+        if ours and (weight is not None or passes > 1 or group is not None):
+            raise ValueError(
+                "the optimizer is distributed already, so weight=, accumulate= and group= would do "
+                "nothing here. Give them to the inner DistributedOptimizer."
+            )
         # The base class is not initialised: with no state of our own, its methods and object
         # checkpoints find the wrapped optimizer's through __getattr__.
         self.__dict__.update(
             _wrapped=optimizer,
-            _options=ReduceOptions(op, compression, sparse_as_dense).checked(),
+            _options=ReduceOptions(op, compression, sparse_as_dense, None, weight).checked(),
+            _given_group=None if group is None else api.group_of(group),
+            _passes=passes,
+            _accumulator=Accumulator(passes),
+            _is_due=None,
             _is_innermost=not ours,  # That one reduces, and the others pass its results on.
             _building=_Building(),
             _adopted=[],
@@ -98,9 +115,14 @@ class DistributedOptimizer(tf.train.Optimizer):
         return functools.partial(self._call_own, name) if is_own_method else value
 
     def __setattr__(self, name: str, value: Any) -> None:
-        is_theirs = name not in vars(self) and name in vars(vars(self).get("_wrapped", self))
+        is_theirs = name not in vars(self) and name in vars(self._core())
         is_theirs = is_theirs and not hasattr(DistributedOptimizer, name)
         setattr(self._wrapped, name, value) if is_theirs else super().__setattr__(name, value)
+
+    def _core(self) -> Any:
+        """The first optimizer inside that is not one of ours."""
+        core = vars(self).get("_wrapped", self)
+        return core._core() if isinstance(core, DistributedOptimizer) and core is not self else core
 
     def get_name(self) -> str:
         return self._wrapped.get_name()
@@ -116,9 +138,7 @@ class DistributedOptimizer(tf.train.Optimizer):
 
     def minimize(self, *args: Any, **kwargs: Any) -> Operation:
         """The wrapped optimizer's own `minimize`, on reduced gradients."""
-        core = self._wrapped
-        while isinstance(core, DistributedOptimizer):
-            core = core._wrapped
+        core = self._core()
         if type(core).minimize is tf.train.Optimizer.minimize:
             return super().minimize(*args, **kwargs)
         if core is not self._wrapped:
@@ -163,7 +183,7 @@ class DistributedOptimizer(tf.train.Optimizer):
     @property
     def _group(self) -> Group:
         """Looked up late, as a script may wrap its optimizer before `init`."""
-        return api.current().group
+        return api.group_of(self._given_group)
 
     # Computing.
 
@@ -180,7 +200,48 @@ class DistributedOptimizer(tf.train.Optimizer):
             return list(gradients)
         if tf_compat.loss_was_divided_by_replicas():
             gradients = [scaled(gradient, 1 / _replicas()) for gradient in gradients]
-        return reduce_all(self._group, gradients, owners, self._options)
+        return self._over_workers(gradients, owners, [True] * len(owners), even_if_reduced=False)
+
+    def _over_workers(
+        self,
+        gradients: Sequence[Any],
+        owners: Sequence[Variable],
+        pending: Sequence[bool],
+        even_if_reduced: bool = True,
+    ) -> list[Any]:
+        """Reduces those that are `pending`. The others are the same on all replicas and workers."""
+
+        def reduce(given: Sequence[Any], options: ReduceOptions) -> list[Any]:
+            if not any(pending):
+                return [tf_compat.components(gradient)[0] for gradient in given]
+            chosen = [gradient if wanted else None for gradient, wanted in zip(given, pending)]
+            fresh = reduce_all(self._group, chosen, owners, options, even_if_reduced)
+            return [
+                new if wanted else tf_compat.components(old)[0]
+                for new, old, wanted in zip(fresh, given, pending)
+            ]
+
+        def reduce_totals(totals: Sequence[Any], weight: Any) -> list[Any]:
+            if weight is None:
+                return reduce([scaled(total, self._passes) for total in totals], self._options)
+            means = [
+                weights.times(total, tf.div_no_nan(tf.ones_like(weight), weight))
+                for total in totals
+            ]
+            return reduce(means, self._options._replace(weight=weight))
+
+        if self._passes == 1:
+            return reduce(gradients, self._options)
+        if self._options.sparse_as_dense:
+            gradients = [None if g is None else tf.convert_to_tensor(g) for g in gradients]
+        if not even_if_reduced:
+            flags = iter(provenance.settled([values_of(g) for g in gradients if g is not None]))
+            pending = [gradient is not None and not next(flags) for gradient in gradients]
+        weight = self._options.weight if any(pending) else None
+        results, self._is_due = self._accumulator.add(
+            self._group.device, gradients, owners, reduce_totals, weight
+        )
+        return results
 
     # The optimizers around and inside this one.
 
@@ -201,7 +262,7 @@ class DistributedOptimizer(tf.train.Optimizer):
 
     def _check_caller(self) -> None:
         outer = wrapping.outermost_caller(self, DistributedOptimizer)
-        if self._group.size > 1 and any(map(variables.is_on_ps, wrapping.own_variables(outer))):
+        if self._group.size() > 1 and any(map(variables.is_on_ps, wrapping.own_variables(outer))):
             raise ValueError(
                 f"{type(outer).__name__} keeps state on a ps, which every worker would update. Put "
                 "DistributedOptimizer outside it, or get the gradients from its compute_gradients."
@@ -221,7 +282,7 @@ class DistributedOptimizer(tf.train.Optimizer):
             built = getattr(twin, method)(*args, **kwargs)
         finally:
             self._building.deferred = outer_deferred
-        if not (calls or method == "minimize") or self._group.size == 1:
+        if not (calls or method == "minimize") or self._group.size() == self._passes == 1:
             return built
         who = f"{type(self._wrapped).__name__}.{method}"
         if not calls:
@@ -232,8 +293,13 @@ class DistributedOptimizer(tf.train.Optimizer):
         if tf.executing_eagerly():
             return built
         ends = [end for end in tf.nest.flatten(built) if hasattr(end, "graph")]
+        if self._passes > 1 and updates.writes_at_every_pass(ends, version):
+            raise TypeError(
+                f"{who} changes variables outside apply_gradients, and with accumulate= would do "
+                "so at every pass. Move that into its apply_gradients."
+            )
         early = updates.write_to_ps([update.all_in for update in deferred] or ends, version)
-        if early is not None:
+        if early is not None and self._passes == 1:
             raise TypeError(
                 f"{who} writes to a ps ({early.name}) before or without apply_gradients, so every "
                 "worker would do that. Make the write follow apply_gradients."
@@ -252,13 +318,43 @@ class DistributedOptimizer(tf.train.Optimizer):
     ) -> Operation:
         if reduced not in (None, True, False):
             raise TypeError(f"reduced must be True, False or None, not {reduced!r}")
-        pairs, group = list(grads_and_vars), self._group
+        pairs = list(grads_and_vars)
         owners = [variable for _, variable in pairs]
         gradients = [_as_gradient(gradient, variable) for gradient, variable in pairs]
         if all(gradient is None for gradient in gradients):
             return apply(pairs, *args, **kwargs)  # It has the usual complaint.
         updates.are_on_ps([v for g, v in zip(gradients, owners) if g is not None])
         gradients = self._reduce_the_rest(gradients, owners, reduced)
+        update = functools.partial(self._update, apply, gradients, owners, args, kwargs)
+        is_due = self._find_schedule(gradients)
+        if is_due is None:
+            return update()
+        step = args[0] if args else kwargs.get("global_step")
+        earlier = tf.get_collection(tf.GraphKeys.TRAIN_OP)
+        train_op = tf.group(tf.cond(is_due, lambda: tf.group(update()), lambda: self._skip(step)))
+        tf.get_collection_ref(tf.GraphKeys.TRAIN_OP)[:] = [*earlier, train_op]
+        return train_op
+
+    def _find_schedule(self, gradients: Sequence[Any]) -> Tensor | None:
+        """Whether this pass updates. Each call of `compute_gradients` keeps a count of its own."""
+        if self._passes == 1:
+            return None
+        found = provenance.schedule_of([values_of(g) for g in gradients if g is not None])
+        return self._is_due if found is None else found
+
+    def _skip(self, global_step: Variable | None) -> Operation:
+        """What a pass does that does not update."""
+        return tf.no_op()
+
+    def _update(
+        self,
+        apply: Method,
+        gradients: Sequence[Any],
+        owners: Sequence[Variable],
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
+    ) -> Operation:
+        group = self._group
 
         def in_replica() -> Operation:
             # Under a strategy apply_gradients sums over the replicas, so each hands in its share.
@@ -270,7 +366,7 @@ class DistributedOptimizer(tf.train.Optimizer):
                 self._building.is_applying = was_applying
 
         update = None
-        if group.size > 1 and self._is_innermost and not tf.executing_eagerly():
+        if group.size() > 1 and self._is_innermost and not tf.executing_eagerly():
             update = updates.Update(group, gradients, owners)
             gradients = list(update.gradients)
         if tf.distribute.has_strategy() and tf.distribute.in_cross_replica_context():
@@ -280,7 +376,7 @@ class DistributedOptimizer(tf.train.Optimizer):
             built = in_replica()  # On a ps too all workers build it, as they need the same slots.
         if update is None:
             return built
-        if update.all_in is not None and self._building.deferred is not None:
+        if update.all_in is not None and self._building.deferred is not None and self._passes == 1:
             self._building.deferred.append(update)
             return built
         return updates.finish(group, built, [update])
@@ -294,14 +390,24 @@ class DistributedOptimizer(tf.train.Optimizer):
             sources, _ = provenance.trace([values_of(gradients[index]) for index in present])
             for index, source in zip(present, sources):
                 pending[index] = self._needs_reducing(source, owners[index])
+        is_accumulated = self._is_accumulated(gradients, pending)
         self._computed_eagerly = False
-        # What is passed on is the same on all replicas, and is taken from the first.
-        results = [tf_compat.components(gradient)[0] for gradient in gradients]
-        if any(pending):
-            chosen = [g if wanted else None for g, wanted in zip(gradients, pending)]
-            fresh = reduce_all(self._group, chosen, owners, self._options, even_if_reduced=True)
-            results = [new if wanted else old for new, old, wanted in zip(fresh, results, pending)]
-        return results
+        if is_accumulated:
+            return list(gradients)
+        return self._over_workers(gradients, owners, pending)
+
+    def _is_accumulated(self, gradients: Sequence[Any], pending: Sequence[bool]) -> bool:
+        if self._passes == 1 or tf.executing_eagerly():
+            return self._passes > 1 and self._computed_eagerly
+        values = [values_of(gradient) for gradient in gradients if gradient is not None]
+        is_accumulated = provenance.schedule_of(values) is not None
+        if is_accumulated and any(pending):
+            raise ValueError(
+                "with accumulate=, the gradients must come either from compute_gradients and "
+                "constants alone, or not from it at all. Add the other terms to the loss, or use "
+                "tf.gradients."
+            )
+        return is_accumulated
 
     def _needs_reducing(self, source: provenance.Sources, owner: Variable) -> bool:
         own = source.local or source.backprop

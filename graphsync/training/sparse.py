@@ -19,7 +19,7 @@ def reduce_sparse(
     wire_dtype: Callable[[tf.DType], tf.DType],
 ) -> list[tf.IndexedSlices]:
     """Build it on the CPU, where the order of a segment sum is fixed."""
-    sent, group = [], allgather.group
+    sent, group, allgather.feeds_a_mean = [], allgather.group, divisor > 1
     for gradient in slices:
         indices, values = _sum_repeats(group, tf.cast(gradient.indices, tf.int64), gradient.values)
         sent += [indices, tf.cast(values, wire_dtype(values.dtype))]

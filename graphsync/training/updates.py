@@ -74,6 +74,18 @@ def write_to_ps(ends: Iterable[Any], after_version: int) -> Operation | None:
     return None
 
 
+def writes_at_every_pass(ends: Iterable[Any], after_version: int) -> bool:
+    """Whether these need a new op that writes to a trainable variable, outside any cond."""
+    trained = {tf_compat.components(variable)[0].op for variable in tf.trainable_variables()}
+    return any(
+        tf_compat.serial_number(op) > after_version
+        and variables.WRITE.match(op.type)
+        and op.inputs[0].op in trained
+        and not tf_compat.is_in_control_flow(op)
+        for op in provenance.ancestors(ends)
+    )
+
+
 def are_on_ps(var_list: Sequence[Variable]) -> bool:
     examples = {variables.is_on_ps(variable): variables.name_of(variable) for variable in var_list}
     if len(examples) > 1:

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import functools
-import itertools
 import types
 from typing import Any, Callable, Iterator
 
-from graphsync.util import frames
+from graphsync.util import frames, tf_compat
 from graphsync.util.tf_compat import Variable, tf
 
 _ENTRY_POINTS = ("minimize", "compute_gradients", "apply_gradients", "_distributed_apply")
@@ -34,10 +33,8 @@ def outermost_caller(optimizer: Any, ours: type) -> Any:
 
 def own_variables(holder: Any, depth: int = 2) -> Iterator[Variable]:
     """Those that an optimizer keeps outside its slots, such as a loss scale."""
-    fields = [value for name, value in getattr(holder, "__dict__", {}).items() if name != "_slots"]
-    held = [list(value.values()) if isinstance(value, dict) else [value] for value in fields]
-    for value in itertools.chain(*held):
-        if isinstance(value, tf.Variable):
+    for value in getattr(holder, "__dict__", {}).values():
+        if tf_compat.is_variable(value):
             yield value
         elif depth > 1 and not isinstance(value, (tf.train.Optimizer, tf.Tensor, tf.Graph)):
             yield from own_variables(value, depth - 1)

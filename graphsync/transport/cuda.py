@@ -122,7 +122,12 @@ class Gpu:
             call("cuStreamSynchronize", self.stream)
 
 
-_gpu_of = functools.lru_cache(maxsize=None)(Gpu)
+_gpus: dict[int, Gpu] = {}
+
+
+def _gpu_of(context: int) -> Gpu:
+    """Two threads may come at once, and must get the same object."""
+    return _gpus.get(context) or _gpus.setdefault(context, Gpu(context))
 
 
 def current_gpu() -> Gpu:

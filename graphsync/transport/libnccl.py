@@ -32,6 +32,10 @@ DECLARATIONS: dict[str, list[Any]] = {
     "ncclGetVersion": [POINTER(c_int)],
     "ncclGroupEnd": [],
     "ncclGroupStart": [],
+    "ncclRecv": [c_void_p, c_size_t, c_int, c_int, c_void_p, c_void_p],
+    "ncclReduce": [c_void_p, c_void_p, c_size_t, c_int, c_int, c_int, c_void_p, c_void_p],
+    "ncclReduceScatter": [c_void_p, c_void_p, c_size_t, c_int, c_int, c_void_p, c_void_p],
+    "ncclSend": [c_void_p, c_size_t, c_int, c_int, c_void_p, c_void_p],
 }
 # For each of NumPy's names: NCCL's number for the type, and its size.
 TYPES = {
@@ -46,8 +50,8 @@ TYPES = {
     "float64": (8, 8),
     "bfloat16": (9, 2),
 }
-OPS = {"sum": 0, "max": 2, "min": 3, "mean": 4}
-MEAN_AND_BFLOAT16_SINCE = (2, 10)
+OPS = {"sum": 0, "product": 1, "max": 2, "min": 3, "mean": 4}
+SEND_SINCE, MEAN_AND_BFLOAT16_SINCE = (2, 7), (2, 10)
 
 
 @functools.lru_cache(maxsize=None)
@@ -56,7 +60,9 @@ def _library() -> Any:
     in_packages = [os.path.join(path, "nvidia/nccl/lib/libnccl.so.2") for path in sys.path]
     for path in ["libnccl.so.2", *filter(os.path.exists, in_packages)]:
         try:
-            library = declare(ctypes.CDLL(path), DECLARATIONS)
+            library = ctypes.CDLL(path)
+            newer = () if hasattr(library, "ncclSend") else ("ncclSend", "ncclRecv")
+            declare(library, {name: a for name, a in DECLARATIONS.items() if name not in newer})
         except (OSError, AttributeError) as error:  # Releases before 2.4 cannot abort.
             problem = error
         else:

@@ -131,6 +131,33 @@ class Communicator:
                         call("ncclBroadcast", given, result, nbytes, _BYTE, rank)
                         result += nbytes
 
+    def reducescatter(
+        self, buffers: Sequence[Buffer], op: str, sizes: Sequence[Sequence[int]]
+    ) -> None:
+        """`sizes` has for each buffer the bytes that each worker gets."""
+        for (source, result, _, dtype), parts in zip(buffers, sizes):
+            code, itemsize = libnccl.TYPES[_COMPLEX.get(dtype, dtype)]
+            how = code, libnccl.OPS[op]
+            with self._group() as call:
+                if min(parts) == max(parts) > 0:
+                    call("ncclReduceScatter", source, result, parts[0] // itemsize, *how)
+                    continue
+                for rank, nbytes in enumerate(parts):
+                    if nbytes:
+                        call("ncclReduce", source, result, nbytes // itemsize, *how, rank)
+                        source += nbytes
+
+    def alltoall(self, buffer: Buffer, sent: Sequence[int], received: Sequence[int]) -> None:
+        """Both have the bytes for each worker."""
+        source, result = buffer[:2]
+        with self._group() as call:
+            for rank, (giving, taking) in enumerate(zip(sent, received)):
+                if giving:
+                    call("ncclSend", source, giving, _BYTE, rank)
+                if taking:
+                    call("ncclRecv", result, taking, _BYTE, rank)
+                source, result = source + giving, result + taking
+
     @contextlib.contextmanager
     def _group(self) -> Iterator[Callable[..., None]]:
         """NCCL makes one launch of the calls inside."""

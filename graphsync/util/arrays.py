@@ -61,6 +61,12 @@ def as_bytes(array: np.ndarray) -> np.ndarray:
     return array.ravel().view(np.uint8)
 
 
+def as_rows(array: np.ndarray) -> np.ndarray:
+    """A table of its bytes, with a row for each of its own."""
+    row_bytes = array.itemsize * int(np.prod(array.shape[1:]))
+    return as_bytes(array).reshape(len(array), row_bytes)
+
+
 def split_evenly(count: int, parts: int) -> list[slice]:
     return [slice(count * i // parts, count * (i + 1) // parts) for i in range(parts)]
 

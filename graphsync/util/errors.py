@@ -23,8 +23,10 @@ class SetupError(Error):
 class RunError(Error):
     """An error that is also a `tf.errors.OpError`, made from a message alone."""
 
+    code = tf.errors.UNKNOWN
+
     def __init__(self, message: str) -> None:
-        super().__init__(None, None, message)
+        tf.errors.OpError.__init__(self, None, None, message, self.code)
         self.args = (message,)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -38,9 +40,13 @@ class RunError(Error):
 class MismatchError(RunError, tf.errors.InvalidArgumentError):
     """The workers disagree on a collective, or their variables differ."""
 
+    code = tf.errors.INVALID_ARGUMENT
+
 
 class PeerFinishedError(RunError, tf.errors.OutOfRangeError):
     """Another worker has finished, so the collective can never complete."""
+
+    code = tf.errors.OUT_OF_RANGE
 
 
 class PeerFailedError(RunError, tf.errors.UnknownError):
@@ -53,3 +59,11 @@ class DeadlockError(RunError, tf.errors.UnknownError):
 
 class WaitTimeoutError(RunError, tf.errors.DeadlineExceededError):
     """A task did not arrive within the time allowed."""
+
+    code = tf.errors.DEADLINE_EXCEEDED
+
+
+class NotAMemberError(RunError, SetupError, tf.errors.InvalidArgumentError):
+    """This task is outside the group that it has used."""
+
+    code = tf.errors.INVALID_ARGUMENT

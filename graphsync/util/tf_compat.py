@@ -88,6 +88,11 @@ def enter_v1_modes(modes: Sequence[str]) -> None:
         getattr(tf, "disable_" + mode)()
 
 
+def is_variable(value: Any) -> bool:
+    """`tf.Variable` of the v1 API is not the base of resource variables."""
+    return isinstance(value, variables.Variable)
+
+
 def is_graph_value(value: Any) -> bool:
     """Whether `value` is a tensor or variable whose value is only known in a Session."""
     if isinstance(value, variables.Variable):
@@ -102,6 +107,13 @@ def components(value: Any) -> Sequence[Any]:
 
 def is_per_replica(value: Any) -> bool:
     return isinstance(value, distribute_values.PerReplica)
+
+
+def replica_number() -> int:
+    context = tf.distribute.get_replica_context()
+    return int(
+        tf.get_static_value(getattr(context, "_replica_id", context.replica_id_in_sync_group))
+    )
 
 
 def loss_was_divided_by_replicas() -> bool:
@@ -162,6 +174,11 @@ def saved_by(saver: Any) -> list[Any]:
     return tf.nest.flatten(list(given.values() if isinstance(given, dict) else given))
 
 
+def copy_of(tensor: Tensor) -> Tensor:
+    """Unlike `tf.identity`, it keeps the value that a ref variable has now."""
+    return tf.raw_ops.DeepCopy(x=tensor)
+
+
 def set_device(op: Operation, device: str) -> None:
     op._set_device(device)
 
@@ -173,6 +190,10 @@ def serial_number(op: Operation) -> int:
 
 def is_in_control_flow(op: Operation) -> bool:
     return op._get_control_flow_context() is not None
+
+
+def replace_input(op: Operation, tensor: Tensor) -> None:
+    op._update_input(0, tensor)
 
 
 def add_control_inputs(op: Operation, before: Sequence[Operation]) -> None:
@@ -368,6 +389,8 @@ def define(body: Callable[..., Tensor], *dtypes: Any) -> Any:
     with tf.Graph().as_default() as graph:
         defined = function.Defun(*dtypes)(body)
         defined.add_to_graph(graph)
+    if is_eager_outside() and not eager.context().has_function(defined.name):
+        eager.context().add_function_def(defined.definition)  # A tf.function does not pass it on.
     return defined
 
 
@@ -377,10 +400,6 @@ def functional_while(value: Tensor, condition: Any, body: Any) -> Tensor:
     Unlike `tf.while_loop` it is the same under both kinds of control flow, and the Session does not
     inline it, so all uses share the kernels of the two functions.
     """
-    if VERSION < (2, 0) and is_eager_outside():
-        with tf.init_scope():  # A tf.function does not pass them on to the eager runtime.
-            condition.add_to_graph(None)
-            body.add_to_graph(None)
     return tf.raw_ops.While(input=[value], cond=condition, body=body, output_shapes=[[]])[0]
 
 
@@ -410,6 +429,12 @@ def is_at_top_level() -> bool:
     """Whether ops are being built outside any cond, loop or function."""
     graph = tf.get_default_graph()
     return not graph.building_function and graph._get_control_flow_context() is None
+
+
+def is_outside_control_flow() -> bool:
+    graph = tf.get_default_graph()
+    is_branch = re.search("Cond|While", type(graph).__name__)
+    return not is_branch and graph._get_control_flow_context() is None
 
 
 def is_in_loop() -> bool:

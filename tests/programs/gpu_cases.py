@@ -78,6 +78,40 @@ class Collectives:
                 self.assertSame(result, right)
         self.assertLen(self.launches("ncclAllGather"), 2)
 
+    def test_reducescatter_and_alltoall(self):
+        size, rank = gs.size(), gs.rank()
+        fed, splits = tf.placeholder(tf.float32, [None, 2]), tf.placeholder(tf.int32, [size])
+        ops = [gs.reducescatter(computed(fed), op) for op in ("mean", "product")]
+        rows, counts = gs.alltoall(computed(fed), splits)
+        with tf.Session() as sess:
+            for length in (2 * size, 20001):
+                given = everyones((length, 2))
+                table = [np.roll([length - 1, 1, 0, 0][:size], r) for r in range(size)]
+                results = sess.run([*ops, rows, counts], {fed: given[rank], splits: table[rank]})
+                for result, whole in zip(results, [np.mean(given, 0), np.prod(given, 0)]):
+                    self.assertSame(result, np.array_split(whole, size)[rank])
+                parts = [np.split(g, np.cumsum(t))[rank] for g, t in zip(given, table)]
+                self.assertSame(results[2], np.concatenate(parts))
+                self.assertSame(results[3], list(map(len, parts)))
+        launched = [
+            logged("ncclReduceScatter"),
+            logged("ncclReduce"),
+            logged("ncclSend") + logged("ncclRecv"),
+        ]
+        self.assertTrue(all(launched))
+
+    def test_groups_and_join(self):
+        fed, ends = tf.placeholder(tf.float32, [3]), gs.group([0, gs.size() - 1])
+        total, mean = gs.allreduce(computed(fed), "sum", group=ends), gs.allreduce(computed(fed))
+        feeds = {fed: np.full(3, gs.rank())}
+        with tf.Session() as sess:
+            if ends.included():
+                self.assertSame(sess.run(total, feeds), [gs.size() - 1] * 3)
+                self.assertLen(self.launches(), 1)
+            for step in range(gs.rank() + 1):
+                self.assertSame(sess.run(mean, feeds), [(step + gs.size() - 1) / 2] * 3)
+            gs.join()
+
     def test_a_shuffled_build_order_on_one_thread(self):
         feds = [tf.placeholder(tf.float32, [50]) for _ in range(6)]
         order = random.Random(gs.rank()).sample(range(6), 6)
@@ -291,7 +325,7 @@ class GraphsTest(GpuCase):
             x, weight = tf.placeholder(tf.float32, name="x"), tf.Variable(3.0, use_resource=True)
             y = tf.multiply(x, weight, name="y")
         gs.allreduce(computed(y, 0) + 1)
-        self.assertIn("graphsync_hold", str(y.graph.as_graph_def().library))
+        self.assertIn("graphsync_hold", str(y.graph.as_graph_def()))
         if gs.is_chief():
             with tf.Session() as sess:
                 sess.run(weight.initializer)

@@ -5,11 +5,12 @@ from unittest import mock
 
 
 class OpError(Exception):
-    def __init__(self, node, op, message):
-        super().__init__(message)
+    def __init__(self, node, op, message, code):
+        pass
 
 
 compat = sys.modules["graphsync.util.tf_compat"] = mock.MagicMock()
+compat.tf.errors.OpError = OpError
 compat.tf.is_tensor = lambda value: False
 for name in ("InvalidArgument", "OutOfRange", "Unknown", "DeadlineExceeded"):
     setattr(compat.tf.errors, name + "Error", type(name, (OpError,), {}))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any, NamedTuple, Sequence
 
 import numpy as np
@@ -28,7 +29,6 @@ class Collective(Transfer):
     kind: str  # What messages call it.
     context = Context()
     reduction: Reduction | None = None  # Set if its results may be applied as gradients.
-    has_nccl = False  # Whether it implements `launch`.
     native: Native | None = None  # Set if the C library can run it.
     on_native_path = False
 
@@ -41,7 +41,7 @@ class Collective(Transfer):
         request.context = self.context
         return request
 
-    def result_shape(self, shape: tf.TensorShape) -> tf.TensorShape:
+    def result_shape(self, index: int, shape: tf.TensorShape) -> tf.TensorShape:
         return shape
 
     def gradient(self, inputs: Sequence[Tensor], given: Sequence[Tensor]) -> list[Tensor]:
@@ -56,14 +56,35 @@ class Collective(Transfer):
     def gradient_name(self) -> str | None:
         return self.name and self.name + "/gradient"
 
-    def for_gpu(self, tensors: Sequence[Tensor]) -> tuple[Collective, Sequence[Tensor], Tensor]:
-        """What to run on the GPU, and on which tensors.
+    def has_nccl(self, tensor: Tensor) -> bool:
+        return type(self).launch is not Collective.launch
 
-        The third result is None if the results have the shapes of the tensors. Otherwise it is a
-        table of the rows that each worker gives to each result.
-        """
-        return self, tensors, None
+    def for_gpu(self, tensors: Sequence[Tensor]) -> GpuPlan:
+        return GpuPlan(self, tensors)
 
     def launch(self, comm: nccl.Communicator, buffers: Sequence[nccl.Buffer], sizes: Any) -> None:
-        """Calls NCCL. `sizes` has for each result the bytes of those rows, or is None."""
+        """Calls NCCL. `sizes` has for each buffer its column of the plan's `table`, in bytes."""
         raise NotImplementedError
+
+    def stand_in_from(self, layout: Any, fill: Any, *args: Any) -> Any:
+        """For `stand_in`: this class with these arguments, on arrays of `fill(dtype)`, or no rows."""
+        names = [(tf.as_dtype(dtype).name, shape) for dtype, shape in layout]
+        return functools.partial(_stand_in, type(self), args, names, fill)
+
+
+class GpuPlan(NamedTuple):
+    """What to run on the GPU, and on which tensors."""
+
+    collective: Collective
+    tensors: Sequence[Tensor]
+    rows: Tensor = None  # Of each result, unless the results have the shapes of the tensors.
+    table: Tensor = None  # Numbers of rows that `launch` needs, with a column for each tensor.
+    on_host: Sequence[Tensor] = ()  # Further values, for when it has to go through the host.
+
+
+def _stand_in(cls: Any, args: Any, layout: Any, fill: Any, group: Group) -> Request:
+    values = []
+    for name, shape in layout:
+        dtype = np.dtype(tf.as_dtype(name).as_numpy_dtype)
+        values.append(np.full(shape, fill(dtype), dtype) if fill else np.empty((0, *shape), dtype))
+    return cls(group, *args).request(values)

@@ -23,7 +23,7 @@ def explain(job: Job, error: tf.errors.OpError) -> errors.RunError | None:
     """The graphsync error to raise in its place, if there is one."""
     ours = waiting.original_error(error)
     if ours is not None:
-        return ours.again()
+        return job.group.to_raise(ours)
     if job.liveness is None or not isinstance(error, _SYMPTOMS):
         return None
     if isinstance(error, _LOST_TASK):

@@ -28,18 +28,24 @@ class Checks:
 
     def __init__(self, group: Group, state: GraphState) -> None:
         self._group, self._state = group, state
-        self._scanned, self._scans = -1, 0
+        self._scanned, self._scans, self._broadcasts = -1, 0, 0
         self._seen: set[Reduction] = set()
         self._due: dict[Reduction, Sequence[int]] = {}
 
     def again(self) -> Checks:
         self._runs_left = _LEAST_RUNS
+        self._forget_checksums()
         return self
 
     def __call__(self, sess: Any) -> bool:
         if self._scanned != sess.graph.version:
             self._scanned, self._scans = sess.graph.version, self._scans + 1
             self._scan()
+        ops = [op for op in self._state.ops if op.collective.kind.startswith("broadcast")]
+        broadcasts = sum(op.record.posts for op in ops)
+        if broadcasts != self._broadcasts:  # Keras scripts do that after their first step.
+            self._broadcasts = broadcasts
+            self._forget_checksums()
         for reduction, steps in list(self._due.items()):
             posts = reduction.ops[0].record.posts
             if posts >= steps[0]:
@@ -50,6 +56,12 @@ class Checks:
                     del self._due[reduction]
         self._runs_left -= 1
         return bool(self._due) or self._runs_left > 0
+
+    def _forget_checksums(self) -> None:
+        for reduction in self._seen:
+            reduction.checksums = None
+            for op in reduction.ops:
+                op.record.checksum = 0
 
     def _scan(self) -> None:
         state = self._state

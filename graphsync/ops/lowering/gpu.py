@@ -32,6 +32,10 @@ def has_mean(group: Group) -> bool:
     return router is not None and router.version >= libnccl.MEAN_AND_BFLOAT16_SINCE
 
 
+def has_send(group: Group) -> bool:
+    return group.gpu_router is not None and group.gpu_router.version >= libnccl.SEND_SINCE
+
+
 def takes(group: Group, tensor: Tensor) -> bool:
     """Whether it may be on a GPU, and NCCL can move it."""
     if group.gpu_router is None or tf_compat.is_eager_outside():
@@ -51,14 +55,16 @@ def device_of(group: Group, tensors: Sequence[Tensor]) -> str:
 def build(collective: Collective, given: Sequence[Tensor]) -> list[Tensor]:
     group, router = collective.group, collective.group.gpu_router
     assert router is not None
-    collective, tensors, rows = collective.for_gpu(given)
+    collective, tensors, rows, table, on_host = collective.for_gpu(given)
 
     def make_request(values: Sequence[np.ndarray]) -> Request:
         buffers, sizes = gpu_kernels.held[int(values[0])], None
-        if rows is not None:
-            sizes = (values[1] * [r.nbytes // max(1, len(r)) for r in buffers.results]).T.tolist()
+        if table is not None:
+            row_bytes = [s.itemsize * int(np.prod(s.shape[1:])) for s in buffers.sources]
+            sizes = (values[-1].astype(np.int64) * row_bytes).T.tolist()
         request = GpuRequest(
-            collective, router, buffers, lambda c, b: collective.launch(c, b, sizes)
+            *(collective, router, buffers, lambda comm, all: collective.launch(comm, all, sizes)),
+            [value.copy() for value in values[1 : 1 + len(on_host)]],
         )
         request.context = collective.context.plus("device", "GPU")
         return request
@@ -66,10 +72,11 @@ def build(collective: Collective, given: Sequence[Tensor]) -> list[Tensor]:
     device, op = device_of(group, given), Op(collective, given)
     with tf.name_scope(f"graphsync_gpu_{collective.kind}"):
         with tf_compat.placed_on(group.cpu_device):
-            totals = tf.cast([] if rows is None else tf.reduce_sum(rows, 0), tf.int32)
+            totals = tf.cast([] if rows is None else rows, tf.int32)
         with tf_compat.placed_on(device):
             handle = gpu_kernels.hold([tf.stop_gradient(tensor) for tensor in tensors], totals)
-        (ended,) = py_func.build(op, [handle, *[rows] * (rows is not None)], [], make_request)
+        inputs = [handle, *on_host, *[table] * (table is not None)]
+        (ended,) = py_func.build(op, inputs, [], make_request)
         with tf_compat.placed_on(group.cpu_device):
             ended = tf.cast(ended, tf.int32)
         with tf_compat.placed_on(device):

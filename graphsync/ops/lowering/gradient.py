@@ -6,7 +6,9 @@ import itertools
 import weakref
 from typing import Any, Callable, List, Sequence
 
+from graphsync.ops.lowering import provenance
 from graphsync.ops.lowering.graph_state import state_of
+from graphsync.util import tf_compat
 from graphsync.util.tf_compat import Tensor, tf
 
 # From the floating-point inputs, and the gradients of their results, to their own gradients.
@@ -44,6 +46,42 @@ def with_gradient(
             for index, output in zip(part, joined):
                 wrapped[index] = output
     return wrapped
+
+
+def weighted(backward: Backward) -> Backward:
+    """For a gradient that passes between workers, and may later enter a weighted mean.
+
+    That mean weighs each worker's whole gradient by that worker's weight, though part of it has come
+    from the others' losses. So what a worker sends must carry its weight, and what it receives must
+    lose it. The weight is 1, until `set_weight` finds these ops.
+    """
+
+    def run(inputs: Sequence[Tensor], given: Sequence[Tensor]) -> list[Tensor]:
+        if tf.executing_eagerly() or not tf_compat.is_outside_control_flow():
+            return backward(inputs, given)
+        with tf.control_dependencies(None), tf.name_scope("graphsync_weight"):
+            weight = tf.identity(tf.constant(1.0, tf.float64))
+            inverse = tf.div_no_nan(tf.constant(1.0, tf.float64), weight)
+        state_of(weight.graph).gradient_scales[weight.op] = None
+        results = backward(inputs, [times(gradient, weight) for gradient in given])
+        return [times(gradient, inverse) for gradient in results]
+
+    return run
+
+
+def set_weight(gradients: Sequence[Tensor], weight: Tensor) -> None:
+    scales = state_of(weight.graph).gradient_scales
+    for op in scales and provenance.ancestors(gradients) & set(scales):
+        if scales[op] is None:
+            scales[op] = weight
+            tf_compat.replace_input(op, weight)
+
+
+def times(tensor: Tensor, factor: Tensor) -> Tensor:
+    """A factor of 0 gives 0, even with NaN."""
+    dtype = tensor.dtype.base_dtype
+    wide = tf.float32 if dtype.size == 2 else dtype
+    return tf.cast(tf.math.multiply_no_nan(tf.cast(tensor, wide), tf.cast(factor, wide)), dtype)
 
 
 def _run(backward: Backward, sources: Any, outputs: Any, given: Sequence[Any]) -> list[Tensor]:

@@ -11,14 +11,24 @@ from graphsync.util import tf_compat
 from graphsync.util.tf_compat import Graph, Tensor
 
 
+class GroupPart:
+    """The collectives that one group has in one graph."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self.record = GraphRecord(number=-1)
+        self.serial: int | None = None  # Among the graphs that have collectives, named or not.
+        self.ops: list[Any] = []
+        self.names: collections.Counter[str | None] = collections.Counter()
+
+
 class GraphState:
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
-        self.group: Group | None = None  # Set once its runs are watched.
-        self.record = GraphRecord(number=-1)
-        self.serial: int | None = None  # Among the graphs that have collectives, named or not.
-        self.ops: list[Any] = []  # Its collectives.
-        self.names: collections.Counter[str | None] = collections.Counter()
+        self.group: Group | None = None  # The job's, once its runs are watched.
+        self.parts: dict[Group, GroupPart] = {}
+        self.ops: list[Any] = []  # The collectives of all groups.
+        self.gradient_scales: dict[Any, Any] = {}  # See gradient.py.
         self.step_id: Tensor | None = None
         self.own_ops_after: Any = None  # See backpressure.py.
         self.origins: dict[tuple[Any, int], Any] = {}  # Collectives' outputs in this very graph.
@@ -29,6 +39,12 @@ class GraphState:
         # What is to happen round a Session's run. Each returns whether it is wanted again.
         self.before_run: list[Callable[[Any, Any], bool]] = []
         self.after_run: list[Callable[[Any], bool]] = []
+
+    def part(self, group: Group) -> GroupPart:
+        if group not in self.parts:
+            self.parts[group] = GroupPart(self.graph)
+            group.graphs.add(self.parts[group])
+        return self.parts[group]
 
 
 def state_of(graph: Graph | None = None) -> GraphState:

@@ -11,6 +11,7 @@ from __future__ import annotations
 import collections
 import ctypes
 import itertools
+import re
 import threading
 from typing import Any, Dict, List, NamedTuple, Sequence, Tuple
 
@@ -35,7 +36,7 @@ class Op:
 
     def __init__(self, collective: Collective, tensors: Sequence[Tensor]) -> None:
         self.collective, self.group, name = collective, collective.group, collective.name
-        self.state = state = state_of()
+        self.state = state = state_of().part(self.group)
         self.label = frames.label_call(collective.kind, name)
         self.in_dataset = tf_compat.dataset_function() is not None
         if tf_compat.dataset_function() == "parallel":
@@ -53,7 +54,9 @@ class Op:
         state.names[name] += 1
         reduction = collective.reduction
         self._counts_updates = reduction is not None and reduction.by_hand is None
-        self.kind = (name, collective.operation, [tensor.dtype.name for tensor in tensors])
+        # A name that the stand-in makes from a tensor's may hold a counter, which is only an order.
+        stem = name and re.sub(r"_\d+(?=:\d)", "", name)
+        self.kind = (stem, collective.operation, [tensor.dtype.name for tensor in tensors])
         self.traits = _traits(tensors, reduction.variables if reduction else ())
         self.record = OpRecord(
             graph=ctypes.pointer(state.record),
@@ -65,6 +68,7 @@ class Op:
         )
         self._element, self.fallbacks = (0.0, 0), waiting.Pending(0)
         state.ops.append(self)
+        state_of().ops.append(self)
         if reduction is not None:
             reduction.ops.append(self)
 

@@ -12,12 +12,12 @@ from typing import Any, Sequence
 
 import numpy as np
 
-from graphsync.engine.request import IMMEDIATE
-from graphsync.ops.lowering import gpu, identity, native, provenance, py_func, runs
+from graphsync.engine.request import IMMEDIATE, Request
+from graphsync.ops.lowering import gpu, identity, native, provenance, py_func, runs, waiting
 from graphsync.ops.lowering.collective import Collective
-from graphsync.ops.lowering.gradient import with_gradient
+from graphsync.ops.lowering.gradient import weighted, with_gradient
 from graphsync.ops.lowering.operands import Operands, as_array
-from graphsync.util import frames
+from graphsync.util import frames, tf_compat
 from graphsync.util.tf_compat import Tensor, tf
 
 
@@ -38,20 +38,41 @@ def now(
     timeout_secs: float | None = None,
     key: str = IMMEDIATE,
 ) -> Any:
-    request = collective.request(values)
+    request = _immediate(collective, values, timeout_secs, key)
+    collective.group.engine.complete(request)
+    return _result(collective, request)
+
+
+def now_in_each(collectives: Sequence[Collective], key: str) -> list[Any]:
+    """For collectives of different groups. It waits for all at once, for as long as it takes."""
+    requests = [_immediate(collective, (), float("inf"), key) for collective in collectives]
+    for collective, request in zip(collectives, requests):
+        request.waits_inline = False
+        collective.group.engine.post(request)
+        collective.group.engine.attend(request)
+    for collective, request in zip(collectives, requests):
+        collective.group.engine.wait(request)
+    return list(map(_result, collectives, requests))
+
+
+def _immediate(
+    collective: Collective, values: Sequence[np.ndarray], timeout_secs: float | None, key: str
+) -> Request:
+    members, request = collective.group.engine.members, collective.request(values)
     request.key, request.timeout_secs = key, timeout_secs
     request.label = frames.label_call(collective.kind, collective.name)
     if collective.name is not None:
         request.context = request.context.plus("name", collective.name)
     else:
-        request.examine = functools.partial(
-            identity.examine_threads, collective.group.engine.members, request
-        )
+        request.examine = functools.partial(identity.examine_threads, members, request)
         if threading.current_thread() is not threading.main_thread():
             request.hint = threading.current_thread().name
-    collective.group.engine.complete(request)
+    return request
+
+
+def _result(collective: Collective, request: Request) -> Any:
     if request.error is not None:
-        raise request.error.again()
+        raise collective.group.to_raise(request.error)
     return request.result
 
 
@@ -59,17 +80,23 @@ def differentiable(collective: Collective, tensors: Sequence[Tensor]) -> list[Te
     results = lower(collective, tensors)
     if not collective.is_differentiable:
         return results
-    return with_gradient(tensors, results, collective.gradient)
+    return with_gradient(tensors, results, weighted(collective.gradient))
 
 
 def lower(
     collective: Collective, tensors: Sequence[Tensor], on_built: py_func.OnBuilt | None = None
 ) -> list[Tensor]:
     """Builds the nodes, and returns a result for each tensor."""
-    if collective.group.size == 1 and not collective.rows_may_differ:
+    if (
+        collective.group.size() == 1
+        and collective.group.included()
+        and not collective.rows_may_differ
+    ):
         return [tf.stop_gradient(tensor) for tensor in tensors]
     results: dict[int, Tensor] = {}
-    on_gpu = [collective.has_nccl and gpu.takes(collective.group, tensor) for tensor in tensors]
+    on_gpu = [
+        collective.has_nccl(tensor) and gpu.takes(collective.group, tensor) for tensor in tensors
+    ]
     for is_gpu in sorted(set(on_gpu)):
         places = [index for index, place in enumerate(on_gpu) if place == is_gpu]
         given = [tensors[index] for index in places]
@@ -81,7 +108,7 @@ def lower(
             built = through_python(collective, given, [t.dtype.base_dtype for t in given], on_built)
         results.update(zip(places, built))
     for index, tensor in enumerate(tensors):
-        results[index].set_shape(collective.result_shape(tensor.shape))
+        results[index].set_shape(collective.result_shape(index, tensor.shape))
     if not tf.executing_eagerly():
         runs.watch(collective.group)
     return [results[index] for index in range(len(tensors))]
@@ -98,5 +125,9 @@ def through_python(
         results = now(collective, [as_array(tensor.numpy()) for tensor in tensors])
         return [tf.convert_to_tensor(*pair) for pair in zip(results, dtypes)]
     runs.watch(collective.group)
+    if not collective.group.included():  # It may build what the members build, but not run it.
+        refuse = functools.partial(waiting.raise_in_graph, collective.group.not_a_member())
+        with tf_compat.placed_on(collective.group.cpu_device):
+            return tf_compat.python_op(refuse, [], dtypes or [tf.int64]).outputs
     op = identity.Op(collective, tensors)
     return py_func.build(op, tensors, dtypes, collective.request, on_built)

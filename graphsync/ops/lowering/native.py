@@ -94,4 +94,4 @@ def _fall_back(handle: int) -> None:
     op.group.engine.attend(request)
 
 
-waiting.fall_back = _fall_back
+waiting.fallbacks.append(_fall_back)

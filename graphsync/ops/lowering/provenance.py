@@ -66,6 +66,11 @@ def settled(tensors: Sequence[Tensor]) -> list[bool]:
     ]
 
 
+def schedule_of(tensors: Sequence[Tensor]) -> Tensor | None:
+    """If they have been accumulated: whether this pass is the last."""
+    return next((r.is_due for r in trace(tensors)[1] if r.is_due is not None), None)
+
+
 def is_reduced_gradient(tensors: Sequence[Tensor]) -> bool:
     """Whether one of them comes from the reducer alone."""
     if not tf.executing_eagerly() and not state_of().reduced_variables:

@@ -63,7 +63,7 @@ def is_one_of_many(op: Op) -> bool:
     """Whether a new collective should be posted at once, and waited for only after `idle`."""
     if op.collective.kind not in _CALLED_BY_HAND or not tf_compat.is_at_top_level():
         return False
-    return op.state.built.setdefault("first collective", op) is not op
+    return state_of().built.setdefault("first collective", op) is not op
 
 
 def idle(group: Group) -> Operation:

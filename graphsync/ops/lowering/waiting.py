@@ -37,7 +37,8 @@ _pending: dict[int, tuple[Request, int]] = {}
 _ended: dict[int, float] = {}  # When, for those whose ops are still in the loop.
 _changed = threading.Condition()
 _raised: collections.deque[errors.RunError] = collections.deque(maxlen=8)
-fall_back: Callable[[int], None]  # It keeps a request for a handle of the native path.
+# The native path puts here what makes and keeps a request for one of its own handles.
+fallbacks: list[Callable[[int], None]] = []
 
 
 class Pending:
@@ -131,7 +132,7 @@ def on_another_thread(values: Sequence[Tensor], function: Any) -> Tensor:
 
 def _enter(handle: Any) -> Any:
     if int(handle) not in _pending:
-        fall_back(int(handle))
+        fallbacks[0](int(handle))
     request = request_of(handle)
 
     def wake() -> None:

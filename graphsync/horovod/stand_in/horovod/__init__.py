@@ -1,11 +1,45 @@
 """Answers imports of `horovod`, when `graphsync run --as-horovod` puts it on the path."""
 
+import importlib
+import importlib.abc
+import importlib.util
 import sys
+from typing import Any
 
-from graphsync import horovod as tensorflow
+from graphsync.horovod.absent import explain_absence as __getattr__
+from graphsync.horovod.absent import explanation
 
 __version__ = "0.28.1"  # Scripts compare it, as three integers.
 
-sys.modules["horovod.tensorflow"] = tensorflow
-sys.modules["horovod.tensorflow.compression"] = tensorflow.compression
-sys.modules["horovod.tensorflow.mpi_ops"] = tensorflow.mpi_ops
+_OURS = {
+    "common": "",
+    "common.process_sets": ".process_sets",
+    "common.util": ".util",
+    "keras": ".keras.standalone",
+    "keras.callbacks": ".keras.callbacks",
+    "tensorflow": "",
+    **{
+        f"tensorflow.{name}": f".{name}"
+        for name in "compression functions keras keras.callbacks mpi_ops sync_batch_norm util".split()
+    },
+}
+
+
+class _Finder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
+    """Each module is imported only when it is asked for, as some need Keras."""
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
+        package, _, rest = name.partition(".")
+        if package != "horovod":
+            return None
+        if rest not in _OURS:
+            raise ModuleNotFoundError(explanation(rest.rpartition(".")[2]), name=name)
+        return importlib.util.spec_from_loader(name, self)
+
+    def exec_module(self, module: Any) -> None:
+        ours = _OURS[module.__name__.partition(".")[2]]
+        sys.modules[module.__name__] = importlib.import_module("graphsync.horovod" + ours)
+
+
+sys.meta_path.insert(0, _Finder())
+importlib.import_module("horovod.tensorflow")

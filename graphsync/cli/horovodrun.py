@@ -1,0 +1,80 @@
+"""The flags of `horovodrun` that `graphsync run` has under other names, or has no use for."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import shlex
+import sys
+
+from graphsync.engine import timeline
+from graphsync.util.errors import SetupError
+
+_UNUSED_WITH_A_VALUE = """
+    autotune-bayes-opt-max-samples autotune-gaussian-process-noise autotune-log-file
+    autotune-steps-per-sample autotune-warmup-samples cache-capacity config-file cycle-time-ms
+    elastic-timeout fusion-threshold-mb gloo-timeout-seconds log-level num-nccl-streams reset-limit
+    slots-per-host stall-check-shutdown-time-seconds stall-check-warning-time-seconds start-timeout
+    thread-affinity
+""".split()
+_UNUSED_SWITCHES = """
+    autotune no-autotune disable-cache gloo hierarchical-allgather no-hierarchical-allgather
+    hierarchical-allreduce no-hierarchical-allreduce jsrun log-hide-timestamp no-log-hide-timestamp
+    log-with-timestamp log-without-timestamp mpi-threads-disable no-mpi-threads-disable
+    prefix-output-with-timestamp stall-check no-stall-check timeline-mark-cycles
+    no-timeline-mark-cycles torus-allreduce no-torus-allreduce verbose
+""".split()
+_ELASTIC = "min-np min-num-proc max-np max-num-proc host-discovery-script".split()
+
+
+class _Note(argparse.Action):
+    def __call__(
+        self, parser: object, args: argparse.Namespace, _: object, flag: object = None
+    ) -> None:
+        args.unused = [*args.unused, flag]
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    def add(*flags: str, **options: object) -> None:
+        parser.add_argument(*flags, help=argparse.SUPPRESS, **options)  # type: ignore[arg-type]
+
+    parser.set_defaults(unused=[])
+    add("--timeline-filename")
+    add("--mpi-args", "--binding-args", action="append", default=[], dest="mpi_words")
+    add("--mpi", action="store_true")
+    add("--tcp", action="store_true")
+    add("-p", "--ssh-port", type=int)
+    add("-i", "--ssh-identity-file")
+    add("-cb", "--check-build", action="store_true")
+    add(*(f"--{name}" for name in _ELASTIC), dest="elastic")
+    add(*(f"--{name}" for name in _UNUSED_WITH_A_VALUE), action=_Note)
+    add("-prefix-timestamp", *(f"--{name}" for name in _UNUSED_SWITCHES), action=_Note, nargs=0)
+    add("--blacklist-cooldown-range", action=_Note, nargs=2)
+
+
+def translate(args: argparse.Namespace, is_open_mpi: bool) -> dict[str, str]:
+    """Adds to `args.mpi_arg`, and returns what the environment gains."""
+    if args.elastic is not None:
+        raise SetupError("a job has a fixed number of workers. Use -np, with --max-restarts N.")
+    if args.unused:
+        flags = ", ".join(dict.fromkeys(args.unused))
+        print(f"graphsync run: ignoring {flags}, which graphsync has no use for", file=sys.stderr)
+    args.mpi_arg = [*args.mpi_arg, *(word for text in args.mpi_words for word in shlex.split(text))]
+    settings = {}
+    if args.timeline_filename:
+        settings[timeline.VARIABLE] = os.path.abspath(args.timeline_filename)
+    if args.tcp:
+        settings.update(OMPI_MCA_pml="ob1", OMPI_MCA_btl="tcp,self", FI_PROVIDER="tcp")
+    ssh = ["-p", str(args.ssh_port)] * bool(args.ssh_port)
+    ssh += ["-i", args.ssh_identity_file] * bool(args.ssh_identity_file)
+    if any(len(word.split()) > 1 for word in ssh):
+        raise SetupError(
+            "mpirun cannot pass ssh a path with a space: name the key in ~/.ssh/config"
+        )
+    for name in (
+        ["OMPI_MCA_plm_rsh_args", "PRTE_MCA_plm_ssh_args"]
+        if is_open_mpi
+        else ["HYDRA_LAUNCHER_EXTRA_ARGS"]
+    ):
+        settings.update({name: " ".join(ssh)} if ssh else {})
+    return settings

@@ -1,0 +1,107 @@
+"""Broadcasting variables and objects."""
+
+from __future__ import annotations
+
+from typing import Any, Callable, Iterable
+
+import cloudpickle
+
+import graphsync as gs
+from graphsync.horovod import names
+from graphsync.horovod.errors import ArgumentError
+from graphsync.horovod.process_sets import global_process_set, group_of
+from graphsync.runtime import api
+from graphsync.session.hooks import chief_trains
+from graphsync.util import tf_compat
+from graphsync.util.tf_compat import Operation, Variable, tf
+
+
+class _EagerError(RuntimeError, ValueError):
+    """Horovod raises the first, and graphsync the second."""
+
+
+def broadcast_variables(
+    variables: Iterable[Variable],
+    root_rank: int,
+    process_set: Any = global_process_set,
+    inplace: bool = False,
+) -> Operation:
+    group = group_of(process_set)
+    name = names.op_name("Broadcast", None)
+    return gs.broadcast_variables(variables, checked_root(root_rank, group), name=name, group=group)
+
+
+def broadcast_(
+    variables: Iterable[Variable],
+    root_rank: int,
+    name: str | None = None,
+    process_set: Any = global_process_set,
+) -> list[Any]:
+    """Broadcasts into the variables, and gives their new values."""
+    group, given = group_of(process_set), list(variables)
+    if len({isinstance(variable, tf_compat.ResourceVariable) for variable in given}) > 1:
+        raise ValueError("the variables must all be resource variables, or all reference variables")
+    name = names.op_name("BroadcastInplace", name)
+    done = gs.broadcast_variables(given, checked_root(root_rank, group), name=name, group=group)
+    with tf.control_dependencies(None if done is None else [done]):
+        return [getattr(v, "read_value", lambda v=v: tf.convert_to_tensor(v))() for v in given]
+
+
+def checked_root(root_rank: int, group: gs.Group) -> int:
+    if root_rank not in group.ranks:
+        raise ArgumentError(f"root_rank must be one of {group.ranks}: got {root_rank!r}")
+    return root_rank
+
+
+def broadcast_global_variables(root_rank: int) -> Operation:
+    if tf.executing_eagerly():
+        raise _EagerError("eager mode has no global variables: use hvd.broadcast_variables")
+    return gs.broadcast_variables(None, root_rank, name=names.op_name("Broadcast", None))
+
+
+class BroadcastGlobalVariablesHook(tf.train.SessionRunHook):
+    def __init__(self, root_rank: int, device: str = "") -> None:
+        self.root_rank, self.device = root_rank, device
+        self.bcast_op: Operation = None
+
+    def begin(self) -> None:
+        if self.bcast_op is None or self.bcast_op.graph is not tf.get_default_graph():
+            self.bcast_op = broadcast_global_variables(self.root_rank)
+
+    def after_create_session(self, session: Any, coord: Any) -> None:
+        if chief_trains(api.current().group, coord):
+            session.run(self.bcast_op)
+
+
+def broadcast_object(
+    obj: Any,
+    root_rank: int = 0,
+    session: Any = None,
+    name: str | None = None,
+    process_set: Any = global_process_set,
+) -> Any:
+    is_root = gs.rank() == root_rank
+    data = gs.broadcast_object(
+        is_root and cloudpickle.dumps(obj), root_rank, group=group_of(process_set)
+    )
+    return obj if is_root else cloudpickle.loads(data)
+
+
+def broadcast_object_fn(
+    root_rank: int = 0,
+    session: Any = None,
+    name: str | None = None,
+    process_set: Any = global_process_set,
+) -> Callable[[Any], Any]:
+    return lambda obj: broadcast_object(obj, root_rank, session, name, process_set)
+
+
+def allgather_object(
+    obj: Any, session: Any = None, name: str | None = None, process_set: Any = global_process_set
+) -> list[Any]:
+    return list(
+        map(
+            cloudpickle.loads,
+            gs.allgather_object(cloudpickle.dumps(obj), group=group_of(process_set)),
+        )
+    )

@@ -1,0 +1,36 @@
+"""Running ops, and reading and writing variables, in whichever mode Keras is in."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+import numpy as np
+
+from graphsync.ops import variables
+from graphsync.util import tf_compat
+from graphsync.util.tf_compat import tf
+
+
+def _session() -> Any:
+    """Before 2.3 the `keras` package kept a Session of its own."""
+    backend = sys.modules.get("keras.backend.tensorflow_backend") or tf.keras.backend
+    return backend.get_session()
+
+
+def evaluate(op: Any) -> Any:
+    return op if tf.executing_eagerly() else _session().run(op)
+
+
+def read(value: Any) -> float:
+    value = variables.unwrapped(value)
+    return float(_session().run(value) if tf_compat.is_graph_value(value) else np.asarray(value))
+
+
+def write(variable: Any, number: float) -> None:
+    variable = variables.unwrapped(variable)
+    variables.write(
+        _session() if tf_compat.is_graph_value(variable) else None,
+        [variable],
+        [np.asarray(number, variable.dtype.as_numpy_dtype)],
+    )

@@ -1,0 +1,49 @@
+"""Stands in for `horovod.keras`, which is for the `keras` package and has other signatures."""
+
+from __future__ import annotations
+
+import importlib
+from typing import Any
+
+from graphsync.horovod import keras as shared
+from graphsync.horovod.compression import Compression
+from graphsync.horovod.mpi_ops import Average
+
+
+def __getattr__(name: str) -> Any:
+    return getattr(shared, name)
+
+
+def DistributedOptimizer(
+    optimizer: Any,
+    name: str | None = None,
+    device_dense: str = "",
+    device_sparse: str = "",
+    compression: Any = Compression.none,
+    sparse_as_dense: bool = False,
+    gradient_predivide_factor: float = 1.0,
+    op: int = Average,
+    num_groups: int = 0,
+    groups: Any = None,
+    **options: Any,
+) -> Any:
+    given = (
+        name,
+        device_dense,
+        device_sparse,
+        compression,
+        sparse_as_dense,
+        gradient_predivide_factor,
+    )
+    return shared.DistributedOptimizer(optimizer, *given, op, groups=groups, **options)
+
+
+def load_model(
+    filepath: Any,
+    custom_optimizers: Any = None,
+    custom_objects: Any = None,
+    compression: Any = Compression.none,
+    legacy_opts: bool = False,
+) -> Any:
+    keras = importlib.import_module("keras")
+    return shared.optimizer.load(keras, filepath, custom_optimizers, custom_objects, compression)

@@ -1,0 +1,129 @@
+"""Adds gradients up over several passes, and reduces them on the last."""
+
+from __future__ import annotations
+
+from typing import Any, Callable, List, Sequence
+
+from graphsync.ops import variables
+from graphsync.ops.lowering.provenance import Reduction
+from graphsync.training import weights
+from graphsync.training.gradients import stamp
+from graphsync.util import tf_compat
+from graphsync.util.tf_compat import Tensor, Variable, tf
+
+# From the totals, and the sum of their weights if they have any, to what is to be applied.
+Reduce = Callable[[Sequence[Any], Any], List[Any]]
+
+
+class Accumulator:
+    """Its variables are local ones, on this worker, so no checkpoint holds them."""
+
+    def __init__(self, passes: int) -> None:
+        self._passes = passes
+        self._stores: dict[Any, Any] = {}
+
+    def add(
+        self,
+        device: str,
+        gradients: Sequence[Any],
+        owners: Sequence[Variable],
+        reduce: Reduce,
+        weight: Any = None,
+    ) -> tuple[list[Any], Tensor]:
+        """On the last pass the reduced totals, and on others the pass's own; and which it is."""
+        if tf.distribute.has_strategy():
+            raise ValueError(
+                "accumulate= and backward_passes_per_step cannot run under a tf.distribute "
+                "strategy, which allows no merge_call inside a cond. Use one replica a worker."
+            )
+        present = [index for index, gradient in enumerate(gradients) if gradient is not None]
+        given = [_converted(gradients[index]) for index in present]
+        # A graph may hold several schedules. Eager code, and a function's traces, come back to one.
+        key = (
+            tuple(id(owners[index]) for index in present)
+            if tf_compat.is_eager_outside()
+            else object()
+        )
+        if key not in self._stores:
+            with tf.init_scope(), tf_compat.placed_on(device), tf.name_scope("aggregation"):
+                totals = [_Total(g, owners[index]) for g, index in zip(given, present)]
+                self._stores[key] = _zeros([], tf.int64), _zeros([], tf.float64), totals
+        count, weight_total, stores = self._stores[key]
+        added, sums = given, []
+        if weight is not None:
+            weight = weights.as_weight(weight)
+            weights.note_in_backward_pass(given, weight)
+            added = [weights.times(gradient, weight) for gradient in given]
+            # A negative weight must not hide in the sum.
+            sums = [
+                weight_total.assign_add(tf.where(weight < 0, weight * float("nan"), weight)) + 0
+            ]
+        totals = [store.add(gradient) for store, gradient in zip(stores, added)]
+        reduction = Reduction()
+        with tf.control_dependencies(_flat([*totals, *sums])):
+            reduction.is_due = tf.equal(count.assign_add(1) % self._passes, 0)
+
+        def reduce_and_clear() -> list[Tensor]:
+            everything = dict(zip(present, totals))
+            results = reduce(
+                [everything.get(i) for i in range(len(gradients))], sums[0] if sums else None
+            )
+            flat = _flat([results[index] for index in present])
+            with tf.control_dependencies(flat):
+                cleared = [
+                    weight_total.assign(0),
+                    *(op for store in stores for op in store.clear()),
+                ]
+            with tf.control_dependencies(cleared):
+                return list(map(tf.identity, flat))
+
+        chosen = iter(
+            tf.cond(reduction.is_due, reduce_and_clear, lambda: _flat(given), strict=True)
+        )
+        results = {}
+        for index, like in zip(present, given):
+            result = next(chosen)
+            if isinstance(like, tf.IndexedSlices):
+                result = tf.IndexedSlices(result, next(chosen), like.dense_shape)
+            results[index] = stamp(result, reduction)
+        return [results.get(index) for index in range(len(gradients))], reduction.is_due
+
+
+class _Total:
+    """A sparse gradient stays sparse: its rows are collected."""
+
+    def __init__(self, like: Any, owner: Variable) -> None:
+        shape = tf.TensorShape(owner.shape).as_list()
+        if isinstance(like, tf.IndexedSlices):
+            rows = [([None, *shape[1:]], like.dtype), ([None], like.indices.dtype)]
+            self._parts = [_zeros(*part) for part in rows]
+        else:
+            self._parts = [_zeros(shape, variables.dtype_of(owner))]
+
+    def add(self, gradient: Any) -> Any:
+        if not isinstance(gradient, tf.IndexedSlices):
+            return self._parts[0].assign_add(gradient) + 0
+        longer = [tf.concat([part, new], 0) for part, new in zip(self._parts, _flat([gradient]))]
+        with tf.control_dependencies([part.assign(new) for part, new in zip(self._parts, longer)]):
+            return tf.IndexedSlices(*map(tf.identity, longer), gradient.dense_shape)
+
+    def clear(self) -> list[Any]:
+        return [part.assign(_empty(part.shape.as_list(), part.dtype)) for part in self._parts]
+
+
+def _converted(gradient: Any) -> Any:
+    return gradient if isinstance(gradient, tf.IndexedSlices) else tf.convert_to_tensor(gradient)
+
+
+def _flat(gradients: Sequence[Any]) -> list[Tensor]:
+    parts = [[g.values, g.indices] if isinstance(g, tf.IndexedSlices) else [g] for g in gradients]
+    return [tensor for some in parts for tensor in some]
+
+
+def _empty(shape: Sequence[int | None], dtype: tf.DType) -> Tensor:
+    return tf.zeros([length or 0 for length in shape], dtype.base_dtype)
+
+
+def _zeros(shape: Sequence[int | None], dtype: tf.DType) -> Variable:
+    options = {"collections": [tf.GraphKeys.LOCAL_VARIABLES], "shape": tf.TensorShape(shape)}
+    return tf_compat.ResourceVariable(_empty(shape, dtype), trainable=False, **options)

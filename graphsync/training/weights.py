@@ -1,0 +1,95 @@
+"""Weighted means: each gradient is multiplied by its part of all weights, and then summed."""
+
+from __future__ import annotations
+
+from typing import Any, Sequence
+
+import numpy as np
+
+from graphsync.engine import reports
+from graphsync.ops.allreduce import Allreduce
+from graphsync.ops.lowering import gradient as gradients
+from graphsync.ops.lowering import lower, waiting
+from graphsync.runtime.group import Group
+from graphsync.util import frames, tf_compat
+from graphsync.util.errors import MismatchError
+from graphsync.util.tf_compat import Tensor, tf
+
+_BITS = 48  # A sum of so many different powers of two is exact in a float64.
+
+
+def as_weight(weight: Any) -> Tensor:
+    tensor = tf.convert_to_tensor(weight, dtype_hint=tf.float64)
+    if tensor.shape.ndims or not (tensor.dtype.is_floating or tensor.dtype.is_integer):
+        raise ValueError(f"weight must be a scalar number, such as a count of rows: got {weight!r}")
+    return tf.stop_gradient(tf.cast(tf.reshape(tensor, []), tf.float64))
+
+
+def _flag(group: Group) -> np.ndarray:
+    """Added to the sum of the weights, it tells everybody whose was wrong."""
+    words, place = np.zeros(1 + (group.size() - 1) // _BITS), group.place or 0
+    words[place // _BITS] = 2.0 ** (place % _BITS)
+    return words
+
+
+def _error(group: Group, label: str, words: np.ndarray) -> MismatchError:
+    ranks = [r for p, r in enumerate(group.ranks) if int(words[p // _BITS]) >> p % _BITS & 1]
+    return MismatchError(
+        f"the weight of {label} is negative or not finite on {reports.name_workers(ranks)}. A weight "
+        "is a count, of rows or tokens say: 0 or more."
+    )
+
+
+def part_of_all(group: Group, weight: Any, name: str | None) -> float:
+    """At once, for a number."""
+    if np.ndim(weight):
+        raise ValueError(f"weight must be a scalar number, such as a count of rows: got {weight!r}")
+    weight = float(weight)
+    given = [np.array(weight), _flag(group) * (not 0 <= weight < np.inf)]
+    total, words = lower.now(Allreduce(group, "sum", name, "weights"), given)
+    if words.any():
+        raise _error(group, frames.label_call("gradients", name), words)
+    return weight and weight / float(total)
+
+
+def parts_of_all(group: Group, weights: Sequence[Tensor], name: str | None) -> list[Tensor]:
+    """For the weights of this worker's replicas."""
+    label = frames.label_call("gradients", name)
+    with tf_compat.placed_on(group.cpu_device):
+        stacked = tf.stack(weights)
+        is_wrong = ~tf.reduce_all((stacked >= 0) & (stacked < np.inf))
+        given = [tf.reduce_sum(stacked), _flag(group) * tf.cast(is_wrong, tf.float64)]
+        total, words = lower.lower(
+            Allreduce(group, "sum", name and name + "/weights", "weights"), given
+        )
+
+        def refuse() -> Tensor:
+            if tf.executing_eagerly():
+                raise _error(group, label, words.numpy())
+            (never,) = tf_compat.python_op(
+                lambda given: waiting.raise_in_graph(_error(group, label, given)),
+                [words],
+                [tf.float64],
+            ).outputs
+            return tf.reshape(never, [])
+
+        total = tf.cond(tf.reduce_any(words > 0), refuse, lambda: total)
+        return [tf.div_no_nan(weight, total) for weight in weights]
+
+
+def note_in_backward_pass(given: Sequence[Any], weight: Tensor) -> None:
+    """For the collectives that these gradients have passed through."""
+    values = [getattr(g, "values", g) for g in given if g is not None]
+    if not tf.executing_eagerly():
+        gradients.set_weight(
+            [v for v in values if getattr(v, "graph", None) is weight.graph], weight
+        )
+
+
+def times(gradient: Any, factor: Tensor) -> Any:
+    """With a factor of 0, a sparse gradient loses its rows: an optimizer acts on rows of zeros too."""
+    if not isinstance(gradient, tf.IndexedSlices):
+        return None if gradient is None else gradients.times(tf.convert_to_tensor(gradient), factor)
+    rows = tf.size(gradient.indices) * tf.cast(tf.not_equal(factor, 0), tf.int32)
+    values = gradients.times(gradient.values[:rows], factor)
+    return tf.IndexedSlices(values, gradient.indices[:rows], gradient.dense_shape)
