@@ -83,7 +83,7 @@ def execute(args: argparse.Namespace) -> int:
     supervisor = _Supervisor(mpirun)
     status = supervisor.launch(command, settings)
     for restart in range(1, args.max_restarts + 1):
-        if status == 0 or supervisor.signalled:
+        if status == 0 or supervisor.signalled or args.check:
             break
         print(
             f"graphsync run: the job failed with status {status}; "

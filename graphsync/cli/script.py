@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import itertools
 import os
 import re
 import sys
@@ -15,6 +16,8 @@ _STAND_IN = os.path.join(os.path.dirname(os.path.dirname(__file__)), "horovod", 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--as-horovod", action="store_true", help="make graphsync answer imports of horovod")
+    add("--auto", action="store_true", help="run an unedited single-process script data-parallel")
+    add("--check", action="store_true", help="run a few steps, and report porting mistakes")
     add("-m", dest="module", nargs=argparse.REMAINDER, help="a module to run, and its arguments")
     add("script", nargs=argparse.REMAINDER, help="a Python script and its arguments")
 
@@ -22,17 +25,34 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def settings(args: argparse.Namespace, others: dict[str, str]) -> dict[str, str]:
     """What the script's environment gains, besides those `others`."""
     path = os.pathsep.join(filter(None, [_STAND_IN, {**os.environ, **others}.get("PYTHONPATH")]))
-    return {"PYTHONPATH": path} if args.as_horovod else {}
+    return {"PYTHONPATH": path} if args.as_horovod or (args.check and not args.auto) else {}
 
 
 def command(args: argparse.Namespace) -> list[str]:
+    python, words = _split(args)
+    modes = ",".join(mode for mode in ("auto", "check") if getattr(args, mode))
+    if args.auto and args.as_horovod:
+        raise SetupError("a script for Horovod is distributed already: leave --auto out")
+    if modes and words[0].startswith("-") and words[0] != "-m":
+        raise SetupError(f"--auto and --check need a script or -m MODULE, and not {words[0]}")
+    return [*python, "-m", "graphsync.auto", modes, *words] if modes else [*python, *words]
+
+
+def _split(args: argparse.Namespace) -> tuple[list[str], list[str]]:
+    """The interpreter with its own flags, and what it is to run."""
     if args.module:
-        return [sys.executable, "-m", *args.module, *args.script]  # A "--" ends the first list.
+        return [sys.executable], ["-m", *args.module, *args.script]  # A "--" ends the first list.
     words = args.script[1:] if args.script[:1] == ["--"] else args.script
-    if not words:
+    count = 0
+    if words and re.fullmatch(r"python[\d.]*", os.path.basename(words[0])):  # A habit from mpirun.
+        count = 1 + len(list(itertools.takewhile(re.compile("-[uBOEsS]+$").match, words[1:])))
+    if not words[count:]:
         raise SetupError("name the script to run: graphsync run -n 4 train.py")
-    if re.fullmatch(r"python[\d.]*", os.path.basename(words[0])):  # A habit from mpirun.
-        return words
+    if count:
+        return words[:count], words[count:]
     if not os.path.exists(words[0]):
         raise SetupError(f"there is no script {words[0]!r} in {os.getcwd()}")
-    return [sys.executable, "--", *words]
+    return [sys.executable], [
+        os.path.join(".", words[0]) if words[0][0] == "-" else words[0],
+        *words[1:],
+    ]

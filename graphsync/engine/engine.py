@@ -21,7 +21,14 @@ from graphsync.engine import exchange, joining, reports
 from graphsync.engine.agreement import Entry, Row, Table
 from graphsync.engine.endings import Endings
 from graphsync.engine.numbers import Numbers
-from graphsync.engine.request import END_OF_TRAINING, IMMEDIATE, JOIN, START_OF_TRAINING, Request
+from graphsync.engine.request import (
+    END_OF_TRAINING,
+    IMMEDIATE,
+    JOIN,
+    START_OF_TRAINING,
+    Request,
+    is_optional,
+)
 from graphsync.engine.rounds import Heard, Round
 from graphsync.engine.timeline import Recorder
 from graphsync.transport.base import LONGEST_PAUSE_SECS, Transport
@@ -365,6 +372,9 @@ class Engine:
         if table.ranks(START_OF_TRAINING) and 0 in table.ranks(IMMEDIATE):
             starting = [row for row in table if row.key == START_OF_TRAINING]
             self._refuse(errors.PeerFinishedError("the chief does not train"), starting)
+        optional = [row for row in table if is_optional(row.key)]
+        if optional and len({rank for row in table for rank in row.entries}) == self.size:
+            self._refuse(errors.PeerFinishedError("the other workers are elsewhere"), optional)
         for joins in [row for row in table if row.key == JOIN][:1]:
             self._serve_with_joined(joins)
         has_news = heard.agreed or any(message.descriptions for _, message in heard.messages)

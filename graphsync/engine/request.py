@@ -25,6 +25,12 @@ END_OF_TRAINING = "end of training"
 START_OF_TRAINING = "start of training"
 # A worker that waits under this key is out of data, and stands in for itself until all are.
 JOIN = "join"
+# A request whose key begins so is refused if the other workers wait for something else instead.
+OPTIONAL = "optional "
+
+
+def is_optional(key: Hashable) -> bool:
+    return isinstance(key, str) and key.startswith(OPTIONAL)
 
 
 def digest(value: Any) -> int:
@@ -131,6 +137,10 @@ class Request:
             *describe_arrays(self.layout, self.transfer.rows_may_differ),
             ("updates applied", str(self.updates)),
         ]
+
+    @property
+    def is_optional(self) -> bool:
+        return is_optional(self.key)
 
     @property
     def may_be_numbered(self) -> bool:

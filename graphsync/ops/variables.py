@@ -175,10 +175,10 @@ def _session_for(sess: Any, variable: Variable) -> Any:
 
 
 def checksums(sess: Any, var_list: Sequence[Variable]) -> list[str]:
-    return [_checksum(value) for batch in batches(var_list) for value in read(sess, batch)]
+    return [checksum(value) for batch in batches(var_list) for value in read(sess, batch)]
 
 
-def _checksum(value: np.ndarray) -> str:
+def checksum(value: np.ndarray) -> str:
     shown = reports.describe(value.dtype.name, value.shape)
     if value.dtype.kind == "O":
         data: Any = repr(value.tolist()).encode()

@@ -15,10 +15,10 @@ import os
 import sys
 import traceback
 from types import FrameType
-from typing import Any, Callable
+from typing import Any, Callable, NoReturn
 
 
-def exit_now(status: int) -> None:
+def exit_now(status: int) -> NoReturn:
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(Exception):
             stream.flush()

@@ -35,7 +35,9 @@ class Group:
         self.subgroups: dict[tuple[int, ...], Group] = {}
         self.place = self._ranks.index(layout.rank) if layout.rank in self._ranks else None
         self.host_backend = "local"
-        self.expects_nccl = False
+        self.nccl_obstacle: str | None = (
+            'the job\'s backend is not "auto" or "nccl"'  # At the start.
+        )
         self.gpu_router: GpuRouter | None = None  # Only where NCCL may carry tensors.
         self.graphs: weakref.WeakSet[Any] = weakref.WeakSet()  # Its part of each that it serves.
         self.graph_numbers = itertools.count()
@@ -89,8 +91,8 @@ class Group:
 
     @property
     def backend(self) -> str:
-        uses_nccl = self.expects_nccl if self.gpu_router is None else not self.gpu_router.obstacle
-        return "nccl" if uses_nccl else self.host_backend
+        obstacle = self.nccl_obstacle if self.gpu_router is None else self.gpu_router.obstacle
+        return self.host_backend if obstacle else "nccl"
 
     @property
     def device(self) -> str:

@@ -231,7 +231,7 @@ def _prepare_nccl(
         raise errors.SetupError(gpu.refusal(expected))
     if job.group.size() == 1:
         return
-    job.group.expects_nccl = expected is None
+    job.group.nccl_obstacle = expected
     if obstacle is None and job.layout.rank is not None:
         limits = list(filter(None, [options.deadlock_secs, options.timeout_secs]))
         job.group.gpu_router = gpu.GpuRouter(

@@ -139,7 +139,7 @@ def copy_from_chief(
     if group.size() > 1:
         copy_variables(group, sess, var_list, saver if path else None)
         if var_list is None:
-            _copy_saveables(group, sess, saver, was_restored=path is not None)
+            copy_saveables(group, sess, saver, was_restored=path is not None)
     return path
 
 
@@ -199,7 +199,7 @@ def copy_variables(
             variables.write(sess, *zip(*pairs))
 
 
-def _copy_saveables(group: Group, sess: Any, saver: Any, was_restored: bool) -> None:
+def copy_saveables(group: Group, sess: Any, saver: Any, was_restored: bool) -> None:
     found = saveables.listed(sess.graph, saver)
     mine = {s.name: s for s in found if was_restored or not saveables.is_iterator(s)}
     table = {}

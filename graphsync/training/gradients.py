@@ -206,6 +206,8 @@ def _reduce_columns(
                 options._replace(op="sum"),
             )
         results = [_over_replicas(group, *pair, options) for pair in zip(columns, owners)]
+        if not tf.executing_eagerly():
+            reduction.given = [values_of(result) for result in results if result is not None]
         reduction.variables = [
             v for v, g in zip(owners, results) if v is not None and g is not None
         ]

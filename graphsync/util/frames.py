@@ -12,12 +12,21 @@ from typing import Any, Iterable, Iterator
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _STANDARD = os.path.dirname(os.__file__) + os.sep
 _TENSORFLOW = tuple(
-    f"{os.sep}{name}{os.sep}python{os.sep}" for name in ("tensorflow", "tensorflow_core")
+    f"{os.sep}{name}{os.sep}python{os.sep}"
+    for name in ("tensorflow", "tensorflow_core", "tensorflow_estimator")
+) + tuple(
+    f"-packages{os.sep}{name}{os.sep}"
+    for name in ("tensorflow_core", "tf_keras", "keras", "tf_slim")
 )
+
+
+def is_ours(path: str) -> bool:
+    return path.startswith(_OURS)
 
 
 def is_users(path: str) -> bool:
     is_standard = path.startswith(_STANDARD) and "-packages" not in path[len(_STANDARD) :]
+    is_standard |= path.startswith("<frozen ")
     return not (is_standard or path.startswith(_OURS) or any(part in path for part in _TENSORFLOW))
 
 

@@ -24,6 +24,7 @@ class Reduction:
     def __init__(self, by_hand: Sequence[Tensor] | None = None) -> None:
         self.by_hand = by_hand  # The inputs, if the script has called a collective itself.
         self.updates = ctypes.c_int64()  # The native path reads it too.
+        self.given: Sequence[Tensor] = by_hand or ()  # What it reduces.
         self.ops: list[Any] = []
         self.variables: list[Any] = []  # Those that it trains.
         self.is_due: Tensor | None = None  # If it reduces on some passes only: whether on this.
@@ -35,6 +36,10 @@ class Sources(NamedTuple):
     allreduced: bool  # The results of a collective that the script has called.
     local: bool  # Anything that may differ between workers: variables, feeds, random numbers.
     backprop: bool  # Ops that `tf.gradients` built, and that no reduction has followed.
+
+
+def is_backprop(op: Operation) -> bool:
+    return bool(_BACKPROP.search(op.name))
 
 
 def _key(tensor: Tensor) -> tuple[Any, int]:
@@ -130,7 +135,7 @@ def trace(tensors: Sequence[Tensor]) -> tuple[list[Sources], list[Reduction]]:
             op.op_def.is_stateful and op.type not in _PASS_THROUGH
         ):
             seeds["local"].append(key)
-        if _BACKPROP.search(op.name) and not tensor.dtype.is_integer:
+        if is_backprop(op) and not tensor.dtype.is_integer:
             seeds["backprop"].append(key)
         for source in inputs:
             users[_key(source)].append(key)

@@ -1,0 +1,1 @@
+"""`--auto` and `--check`, which run a script under the patches that patches.py lists."""

@@ -1,0 +1,145 @@
+"""Runs a script for a few steps, notes what each worker does, and changes none of its files.
+
+After those steps it repeats their results without running them, so that the script soon reaches the
+lines at which it saves.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import tempfile
+import threading
+import time
+import traceback
+from typing import Any, Callable, NoReturn
+
+import graphsync as gs
+from graphsync.auto import comparing, files, findings, meeting, report, runs
+from graphsync.engine.request import END_OF_TRAINING
+from graphsync.ops.barrier import Barrier
+from graphsync.ops.lowering import lower
+from graphsync.process.exits import exit_now
+from graphsync.runtime import api
+from graphsync.util.tf_compat import tf
+
+STEPS = 6
+_REPEAT_SECS, _ENDING_SECS = 3, 5
+_checkers: list[Checker] = []
+
+
+class Checker:
+    def __init__(self, is_auto: bool) -> None:
+        self.facts, self._is_auto = findings.Facts(), is_auto
+        self.is_training = False
+        self._results: dict[runs.Plan, Any] = {}
+        self._done_at: float | None = None
+        self._has_run_out = False
+        self._ending = threading.Lock()
+        _checkers.append(self)
+
+    def __call__(self, run: runs.Run, proceed: Callable[[], Any]) -> Any:
+        facts, plan = self.facts, run.plan
+        waited = 0 if self._done_at is None else time.monotonic() - self._done_at
+        is_main = threading.current_thread() is threading.main_thread()
+        if waited > _REPEAT_SECS + _ENDING_SECS and is_main:
+            self.finish(None)
+        if not plan.is_training:
+            if plan.loaded:
+                facts.start_line = report.here()
+            return proceed()
+        if waited > _REPEAT_SECS:
+            if self._has_run_out:
+                self.finish(None)
+            self._has_run_out = True
+            raise tf.errors.OutOfRangeError(None, None, "graphsync --check has seen enough")
+        if self._done_at is not None and self._results:
+            if plan not in self._results:  # It differs only in what it fetches.
+                self._results[plan] = run.blanks()
+            return self._results[plan]
+        return self._step(run, proceed)
+
+    def _step(self, run: runs.Run, proceed: Callable[[], Any]) -> Any:
+        facts, self.is_training, run.wants_sample = self.facts, True, True
+        if not facts.weights:
+            facts.step_line = report.here()
+            facts.weights.append({} if self._is_auto else comparing.checksums(run.sess))
+        if run.plan not in self._results:
+            facts.note_graph(run, self._is_auto)
+        results = self._results[run.plan] = proceed()
+        facts.samples.append(comparing.sample(run))
+        facts.weights.append(comparing.checksums(run.sess))
+        facts.note_gpus(run.sess)
+        if len(facts.samples) == STEPS:
+            self._done_at = time.monotonic()
+        return results
+
+    def finish(self, error: BaseException | None) -> NoReturn:
+        """What goes wrong after the steps comes of their being cut short, and does not count."""
+        self._ending.acquire()
+        if isinstance(error, SystemExit) and gs.is_initialized() and gs.is_ps():
+            raise error
+        is_clean = error is None or (isinstance(error, SystemExit) and not error.code)
+        if error is not None and not is_clean and self._done_at is None:
+            traceback.print_exception(type(error), error, error.__traceback__)
+            if not (self.facts.samples and isinstance(error, tf.errors.OutOfRangeError)):
+                report.stop("--check has stopped, as the script fails in its first steps")
+        self.is_training, status = False, 0
+        with meeting.inside():
+            if not gs.is_initialized():  # The script has not been ported at all.
+                gs.init()
+            if not gs.is_ps():
+                self.facts.checkpoints = {} if self._is_auto else files.skipped
+                everyone = _gather(self.facts)
+                status = findings.report(everyone) if gs.is_chief() else 0
+        files.remove_scratch_folder()
+        api.current().on_exit(0)
+        exit_now(status)  # The script's threads may never end.
+
+
+def _gather(facts: findings.Facts) -> list[findings.Facts]:
+    """The barrier ends the steps of those who still train, and may meet a Session's own first."""
+    ending = Barrier(api.current().group, None, "the end of the session")
+    for _ in range(5):
+        lower.now(ending, key=END_OF_TRAINING)
+        with contextlib.suppress(gs.PeerFinishedError):
+            return gs.allgather_object(facts)
+    return gs.allgather_object(facts)
+
+
+def shutdown(original: Any) -> None:
+    _checkers[0].finish(None)
+
+
+# Once training has begun, whatever the script writes may be weights.
+
+
+def _is_protected() -> bool:
+    return _checkers[0].is_training and not meeting.is_inside()
+
+
+def _elsewhere(path: Any, mode: Any) -> Any:
+    if not _is_protected() or isinstance(path, int) or not set(str(mode)) & set("wax+"):
+        return path
+    with meeting.inside():
+        return os.path.join(tempfile.mkdtemp(dir=files.scratch_folder()), "unused")
+
+
+def open_file(original: Any, file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
+    return original(_elsewhere(file, mode), mode, *args, **kwargs)
+
+
+def open_hdf5(
+    original: Any, self: Any, name: Any, mode: Any = "r", *args: Any, **kwargs: Any
+) -> Any:
+    return original(self, _elsewhere(name, mode), mode, *args, **kwargs)
+
+
+def open_gfile(
+    original: Any, self: Any, name: Any, mode: str = "r", *args: Any, **kwargs: Any
+) -> Any:
+    return original(self, _elsewhere(name, mode), mode, *args, **kwargs)
+
+
+def unless_training(original: Any, *args: Any, **kwargs: Any) -> Any:
+    return None if _is_protected() else original(*args, **kwargs)

@@ -1,0 +1,70 @@
+"""What the workers compare, under `--auto` and `--check` alike."""
+
+from __future__ import annotations
+
+import collections
+import re
+from typing import Any, Sequence
+
+from graphsync.auto import meeting, runs
+from graphsync.ops import variables
+from graphsync.ops.lowering.graph_state import state_of
+from graphsync.util.tf_compat import Variable, tf
+
+FIRST_STEPS = 4
+_AVERAGE = re.compile(r"(?i)moving|running|ExponentialMovingAverage|(^|[/_])(ema|pop)([/_]|$)")
+SHARD_FIX = (
+    "Give each worker its own part of the data. After `import graphsync as gs; gs.init()`, add\n"
+    "  dataset = dataset.shard(gs.size(), gs.rank())    # for tf.data, before shuffle and batch\n"
+    "  rows = rows[gs.rank() :: gs.size()]              # for arrays, or a list of files\n"
+    "If the script draws its batches at random, add gs.rank() to the seed."
+)
+
+
+def trained(graph: Any) -> list[Variable]:
+    """Old code often leaves its moving averages trainable. They may differ between workers."""
+    reduced, found = state_of(graph).reduced_variables, []
+    for variable in variables.listed(graph.get_collection(tf.GraphKeys.TRAINABLE_VARIABLES)):
+        name = variables.name_of(variable)
+        writers = [
+            op.name for op in variable.op.outputs[0].consumers() if variables.WRITE.match(op.type)
+        ]
+        is_average = _AVERAGE.search(name) or any("AssignMovingAvg" in writer for writer in writers)
+        if not variables.is_on_ps(variable) and (name in reduced or not is_average):
+            found.append(variable)
+    return found
+
+
+def checksums(sess: Any) -> dict[str, str]:
+    with meeting.inside():
+        chosen = trained(sess.graph)
+        missing = set(map(id, variables.uninitialized(sess, chosen)))
+        chosen = [variable for variable in chosen if id(variable) not in missing]
+        return dict(zip(map(variables.name_of, chosen), variables.checksums(sess, chosen)))
+
+
+def differing(tables: Sequence[dict[str, str]]) -> list[str]:
+    return [name for name, own in tables[0].items() if any(t.get(name, own) != own for t in tables)]
+
+
+def sample(run: runs.Run) -> tuple[Any, ...]:
+    return run.gradients, run.inputs
+
+
+def have_the_same_data(workers: Sequence[Sequence[tuple[Any, ...]]]) -> bool:
+    """From each worker's samples of its first steps.
+
+    With dropout the gradients differ all the same, so the inputs that change are compared too.
+    """
+    steps = list(zip(*workers))
+    gradients = [{own for own, _ in step} for step in steps]
+    told = [each for each in gradients if None not in each]
+    if told and all(len(each) == 1 for each in told):
+        return True
+    values, is_shared = collections.defaultdict(set), collections.defaultdict(lambda: True)
+    for step in steps:
+        for name, value in step[0][1].items():
+            values[name].add(value)
+            is_shared[name] &= all(inputs.get(name) == value for _, inputs in step)
+    changing = [name for name in values if len(values[name]) > 1]
+    return bool(changing) and all(is_shared[name] for name in changing)

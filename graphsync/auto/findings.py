@@ -1,0 +1,154 @@
+"""The porting mistakes that `--check` knows, from what each worker has noted."""
+
+from __future__ import annotations
+
+import os
+from typing import Any, Iterator, Sequence
+
+import graphsync as gs
+from graphsync.auto import comparing, runs
+from graphsync.auto.report import here, line_of
+from graphsync.engine import reports
+from graphsync.ops import variables
+from graphsync.ops.lowering import provenance
+from graphsync.ops.lowering.graph_state import state_of
+from graphsync.runtime import api
+
+
+class Facts:
+    """One worker's."""
+
+    def __init__(self) -> None:
+        self.start_line = self.step_line = ""
+        self.weights: list[dict[str, str]] = []  # Checksums: before the first step, and after each.
+        self.samples: list[Any] = []
+        self.variable_lines: dict[str, str] = {}
+        self.never: dict[str, str] = {}  # By the variable's name, the line of its update.
+        self.twice: set[str] = set()
+        self.may_differ = False
+        self.gpu_obstacle: tuple[str, str] | None = None
+        self.checkpoints: dict[str, str] = {}
+
+    def note_graph(self, run: runs.Run, is_auto: bool) -> None:
+        graph = run.sess.graph
+        self.variable_lines.update(
+            (variables.name_of(v), line_of(v.op)) for v in comparing.trained(graph)
+        )
+        # Copies of a ps's variables, and groups that train apart, differ by design.
+        self.may_differ |= any(variables.is_on_ps(v) for v, _ in run.plan.updates)
+        self.may_differ |= any(group is not group.job_group for group in state_of(graph).parts)
+        given = [
+            (variable, op, tensor)
+            for variable, op in run.plan.updates
+            for tensor in list(op.inputs)[1:]
+            if tensor.dtype.is_floating
+        ]
+        sources, reductions = provenance.trace([tensor for _, _, tensor in given])
+        for (variable, op, _), source in zip(given, sources):
+            if source.backprop and not variables.is_on_ps(variable):
+                self.never[variables.name_of(variable)] = line_of(op)
+        for reduction in [] if is_auto else reductions:
+            sources, earlier = provenance.trace(reduction.given)
+            were_gradients = any(r.by_hand is None or _has_backprop(r.given) for r in earlier)
+            if were_gradients and any(
+                (s.reduced or s.allreduced) and not s.backprop for s in sources
+            ):
+                self.twice.update(
+                    op.label.rpartition("(")[2].rstrip(")") for op in reduction.ops[:1]
+                )
+
+    def note_gpus(self, sess: Any) -> None:
+        if not gs.is_initialized() or gs.size() == 1:
+            return
+        router = api.current().group.gpu_router
+        if any(device.device_type == "GPU" for device in sess.list_devices()):
+            why = api.current().group.nccl_obstacle if router is None else router.obstacle
+            self.gpu_obstacle = (here(), why) if why else None
+
+
+def _has_backprop(tensors: Sequence[Any]) -> bool:
+    return any(source.backprop for source in provenance.trace(tensors)[0])
+
+
+def _some(names: Sequence[str]) -> str:
+    return names[0] + f" and {len(names) - 1} more" * (len(names) > 1)
+
+
+def _find(workers: Sequence[Facts]) -> Iterator[tuple[str, str, str]]:
+    """For each mistake: its line, what it is, and the fix."""
+    training = [facts for facts in workers if facts.samples]
+    if len(training) > 1:
+        yield from _in_training(training)
+    paths = {
+        os.path.abspath(path): line for facts in workers for path, line in facts.checkpoints.items()
+    }
+    for path, line in paths.items():
+        writers = [
+            r for r, facts in enumerate(workers) if path in map(os.path.abspath, facts.checkpoints)
+        ]
+        if len(writers) > 1:
+            yield (
+                *(
+                    line,
+                    f"several workers write one checkpoint: {reports.name_workers(writers)} save {path}",
+                ),
+                "Save under `if gs.is_chief():`, and give a checkpoint_dir or model_dir to the chief alone.",
+            )
+            break
+    for line, why in [facts.gpu_obstacle for facts in workers if facts.gpu_obstacle][:1]:
+        cause, _, fix = why.partition(". ")
+        is_shared = "share" in cause or "GPU(s)" in cause
+        what = "two workers use one GPU" if is_shared else "GPU gradients go through the host"
+        yield (
+            line,
+            f"{what}: {cause}",
+            fix or 'Call init(backend="auto"), and run `graphsync doctor`.',
+        )
+
+
+def _in_training(workers: Sequence[Facts]) -> Iterator[tuple[str, str, str]]:
+    first, history = workers[0], list(zip(*(facts.weights for facts in workers)))
+    at_start, at_end = comparing.differing(history[0]), comparing.differing(history[-1])
+    # A Keras script broadcasts its weights only after the first step.
+    at_start = [name for name in at_start if name in at_end and not first.may_differ]
+    if at_start:
+        yield (
+            first.start_line or first.step_line,
+            f"the workers start from different weights: {_some(at_start)}",
+            "Call gs.initialize(sess) in place of the initializer, or add gs.InitBarrierHook(); with "
+            "Horovod's names, broadcast the variables.",
+        )
+    if first.never:
+        yield (
+            next(iter(first.never.values())),
+            f"gradients are never reduced: that of {_some(list(first.never))}",
+            "Wrap the optimizer in gs.DistributedOptimizer, or pass the gradients through "
+            "gs.reduce_gradients. Horovod's optimizer reduces only in compute_gradients.",
+        )
+    for line in sorted(first.twice):
+        yield (
+            line,
+            "gradients are reduced twice",
+            "They have been reduced above: leave one of the two out.",
+        )
+    if comparing.have_the_same_data([facts.samples for facts in workers]):
+        yield first.step_line, "every worker gets the same batches", comparing.SHARD_FIX
+    drifting = [name for name in at_end if name not in [*at_start, *first.never]]
+    if drifting and not first.may_differ:
+        yield (
+            first.variable_lines.get(drifting[0], first.step_line),
+            f"variables drift apart: {_some(drifting)}, by step {len(history) - 1}",
+            "Change it only with values that are the same on all workers, from gs.allreduce say; or if "
+            "it may differ, make it with trainable=False.",
+        )
+
+
+def report(workers: Sequence[Facts]) -> int:
+    """Prints the findings, and returns the exit status."""
+    found, steps = list(_find(workers)), max(len(facts.samples) for facts in workers)
+    lines = [f"{line}: {what}\n  Fix: {fix}" for line, what, fix in found]
+    summary = f"{len(found) or 'no'} finding{'s' * (len(found) != 1)} in {steps} steps on {len(workers)} worker(s)"
+    if not steps or len(workers) == 1:
+        summary += ". It needs training steps in a Session, on two workers or more, to find much"
+    print(*lines, f"graphsync --check: {summary}", sep="\n", flush=True)
+    return int(bool(found))
