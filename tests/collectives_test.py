@@ -153,6 +153,22 @@ class GraphTest(support.TestCase):
             gs.assert_in_sync(None, [x])
 
     @multiprocess()
+    def test_a_tape_in_a_graph_or_a_function(self):
+        def slopes():
+            x = tf.constant([gs.rank() + 1.0] * 2)
+            with tf.GradientTape(persistent=True) as tape:
+                tape.watch(x)
+                results = [gs.allreduce(x * x, "sum"), gs.allgather(x), gs.reducescatter(x, "sum")]
+                results += gs.reduce_gradients([3 * x], "sum")
+            return tf.stack([tape.gradient(result, x)[0] for result in results])
+
+        wanted = [4 * (gs.rank() + 1), 2, 1, 6]
+        with tf.Session() as sess:
+            self.assertSame(sess.run(slopes()), wanted)
+        with support.eager_mode():
+            self.assertSame(tf.function(slopes, autograph=False)().numpy(), wanted)
+
+    @multiprocess()
     def test_autograph_leaves_our_code_alone(self):
         engine, callers = api.current().group.engine, []
 

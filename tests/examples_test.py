@@ -96,6 +96,20 @@ class UsersTest(support.TestCase):
         output = support.run(support.mpirun(3, EXAMPLES / "counter_and_queue.py")).succeeded()
         self.assertIn("6 episodes, with rewards [0, 1, 2, 10, 11, 12]", output)
 
+    def test_uneven_text(self):
+        output = support.run(support.mpirun(3, EXAMPLES / "uneven_text.py")).succeeded()
+        self.assertCountEqual(re.findall(r"(\d+) batches", output), ["20", "35", "50"])
+        self.assertLess(float(re.search(r"by at most (\S+)", output)[1]), 1e-4)
+
+    @support.slow
+    def test_single_process_under_auto(self):
+        script = EXAMPLES / "single_process.py"
+        self.assertNotRegex(script.read_text(), "(?m)^(import|from) graphsync")
+        command = support.python("-m", "graphsync", "run", "-n", 4, "--auto", script)
+        output = support.run(command).succeeded()
+        self.assertIn("the effective batch size is 128", output)
+        self.assertRegex(output, r"(?s)test accuracy: (0\.9\d+)(.*test accuracy: \1){3}")
+
     def test_tf_config_mnist(self):
         with support.free_addresses(3) as addresses, contextlib.ExitStack() as running:
             cluster, tasks = {"worker": addresses[:1], "ps": addresses[1:]}, []

@@ -11,6 +11,7 @@ import tempfile
 import unittest
 from pathlib import Path
 
+import check_test
 import ray_test
 import support
 import tensorflow.compat.v1 as tf
@@ -79,6 +80,18 @@ class TensorFlowTest(RigCase):
         output = support.run(command, env=self.environment()).succeeded()
         self.assertRegex(output, "(?s)gradients by nccl.*test accuracy")
         self.assertEqual(self.log.read_text().count("ncclAllReduce count=669706"), 2 * 30)
+
+    @support.slow
+    def test_auto_gives_each_worker_its_gpu_and_nccl(self):
+        script = support.ROOT / "examples" / "single_process.py"
+        command = support.python("-m", "graphsync", "run", "-n", 2, "--auto", script, "--steps=5")
+        support.run(command, env=self.environment()).succeeded()
+        self.assertEqual(self.log.read_text().count("ncclAllReduce count=203264"), 2 * 5)
+
+    @parameterized.parameters("one_gpu", "host", "")
+    @support.slow
+    def test_check(self, mistake):
+        check_test.assert_finds(self, mistake.split(), self.environment())
 
     @unittest.skipUnless(importlib.util.find_spec("ray"), "needs Ray")
     @support.slow

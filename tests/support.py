@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -188,6 +189,12 @@ class Process:
 def run(command, timeout=120, **options):
     with Process(command, **options) as process:
         return process.wait(timeout)
+
+
+def line_of(path, pattern):
+    """As "train.py:41", for the first line that matches."""
+    lines = enumerate(Path(path).read_text().splitlines(), 1)
+    return next(f"{Path(path).name}:{number}" for number, line in lines if re.search(pattern, line))
 
 
 def python(*words):

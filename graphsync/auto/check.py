@@ -7,6 +7,7 @@ lines at which it saves.
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import tempfile
 import threading
@@ -14,17 +15,24 @@ import time
 import traceback
 from typing import Any, Callable, NoReturn
 
+import numpy as np
+
 import graphsync as gs
 from graphsync.auto import comparing, files, findings, meeting, report, runs
-from graphsync.engine.request import END_OF_TRAINING
+from graphsync.cluster import world
+from graphsync.engine.request import END_OF_TRAINING, digest
+from graphsync.ops import variables
 from graphsync.ops.barrier import Barrier
 from graphsync.ops.lowering import lower
 from graphsync.process.exits import exit_now
 from graphsync.runtime import api
+from graphsync.training.gradients import values_of
+from graphsync.util import tf_compat
 from graphsync.util.tf_compat import tf
 
 STEPS = 6
 _REPEAT_SECS, _ENDING_SECS = 3, 5
+_ENOUGH = "graphsync --check has seen enough"
 _checkers: list[Checker] = []
 
 
@@ -52,7 +60,7 @@ class Checker:
             if self._has_run_out:
                 self.finish(None)
             self._has_run_out = True
-            raise tf.errors.OutOfRangeError(None, None, "graphsync --check has seen enough")
+            raise tf.errors.OutOfRangeError(None, None, _ENOUGH)
         if self._done_at is not None and self._results:
             if plan not in self._results:  # It differs only in what it fetches.
                 self._results[plan] = run.blanks()
@@ -74,6 +82,22 @@ class Checker:
             self._done_at = time.monotonic()
         return results
 
+    def note_eager_step(self, line: str, names: list[str], *values: Any) -> bool:
+        """With the variables' values before the step, and then their gradients."""
+        facts, self.is_training = self.facts, True
+        if self._done_at is None:
+            facts.step_line, facts.is_eager = line, True
+            sums = list(map(variables.checksum, map(np.asarray, values)))
+            # Several tapes may train a part of the variables each.
+            latest = facts.weights[-1] if facts.weights else {}
+            facts.weights.append({**latest, **dict(zip(names, sums))})
+            facts.samples.append((digest(sums[len(names) :]), {}))
+            if len(facts.samples) == STEPS:
+                self._done_at = time.monotonic()
+        elif time.monotonic() - self._done_at > _REPEAT_SECS:
+            raise StopIteration(_ENOUGH)  # TensorFlow makes an OutOfRangeError of it.
+        return True
+
     def finish(self, error: BaseException | None) -> NoReturn:
         """What goes wrong after the steps comes of their being cut short, and does not count."""
         self._ending.acquire()
@@ -94,6 +118,7 @@ class Checker:
                 status = findings.report(everyone) if gs.is_chief() else 0
         files.remove_scratch_folder()
         api.current().on_exit(0)
+        world.finalize()
         exit_now(status)  # The script's threads may never end.
 
 
@@ -105,6 +130,22 @@ def _gather(facts: findings.Facts) -> list[findings.Facts]:
         with contextlib.suppress(gs.PeerFinishedError):
             return gs.allgather_object(facts)
     return gs.allgather_object(facts)
+
+
+def tape_gradient(
+    original: Any, self: Any, target: Any, sources: Any, *args: Any, **kwargs: Any
+) -> Any:
+    """Outside a Session, this is what marks a step. In a tf.function it becomes part of the graph."""
+    gradients = original(self, target, sources, *args, **kwargs)
+    everything = zip(tf.nest.flatten(sources), tf.nest.flatten(gradients))
+    pairs = [(v, g) for v, g in everything if hasattr(v, "assign") and g is not None]
+    if pairs and tf_compat.is_eager_outside():
+        # Eager variables need not have names of their own.
+        names = [f"{variables.name_of(v)} ({variables.describe(v)})" for v, _ in pairs]
+        values = [*(tf.convert_to_tensor(v) for v, _ in pairs), *(values_of(g) for _, g in pairs)]
+        note = functools.partial(_checkers[0].note_eager_step, report.here(), names)
+        tf.numpy_function(note, values, tf.bool)
+    return gradients
 
 
 def shutdown(original: Any) -> None:

@@ -47,7 +47,7 @@ def remove_scratch_folder() -> None:
 
 def _by_the_chief(what: str, write: Callable[[], Any], own_result: Callable[[], Any]) -> Any:
     """The others get its result once it has written, or else work out their own."""
-    if is_chief_only and not meeting.is_inside():
+    if is_chief_only and meeting.can_meet():
         report.say(f"only the chief writes this {what}")
     with meeting.inside():
         result = write() if _may_write() else own_result()

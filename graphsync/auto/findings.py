@@ -8,6 +8,7 @@ from typing import Any, Iterator, Sequence
 import graphsync as gs
 from graphsync.auto import comparing, runs
 from graphsync.auto.report import here, line_of
+from graphsync.cluster import gpus
 from graphsync.engine import reports
 from graphsync.ops import variables
 from graphsync.ops.lowering import provenance
@@ -25,7 +26,7 @@ class Facts:
         self.variable_lines: dict[str, str] = {}
         self.never: dict[str, str] = {}  # By the variable's name, the line of its update.
         self.twice: set[str] = set()
-        self.may_differ = False
+        self.may_differ = self.is_eager = False
         self.gpu_obstacle: tuple[str, str] | None = None
         self.checkpoints: dict[str, str] = {}
 
@@ -97,7 +98,7 @@ def _find(workers: Sequence[Facts]) -> Iterator[tuple[str, str, str]]:
             break
     for line, why in [facts.gpu_obstacle for facts in workers if facts.gpu_obstacle][:1]:
         cause, _, fix = why.partition(". ")
-        is_shared = "share" in cause or "GPU(s)" in cause
+        is_shared = gpus.SHARING_FIX in why
         what = "two workers use one GPU" if is_shared else "GPU gradients go through the host"
         yield (
             line,
@@ -138,8 +139,10 @@ def _in_training(workers: Sequence[Facts]) -> Iterator[tuple[str, str, str]]:
         yield (
             first.variable_lines.get(drifting[0], first.step_line),
             f"variables drift apart: {_some(drifting)}, by step {len(history) - 1}",
-            "Change it only with values that are the same on all workers, from gs.allreduce say; or if "
-            "it may differ, make it with trainable=False.",
+            "Pass the gradients through gs.reduce_gradients, or use DistributedGradientTape."
+            if first.is_eager
+            else "Change it only with values that are the same on all workers, from gs.allreduce "
+            "say; or if it may differ, make it with trainable=False.",
         )
 
 
@@ -149,6 +152,6 @@ def report(workers: Sequence[Facts]) -> int:
     lines = [f"{line}: {what}\n  Fix: {fix}" for line, what, fix in found]
     summary = f"{len(found) or 'no'} finding{'s' * (len(found) != 1)} in {steps} steps on {len(workers)} worker(s)"
     if not steps or len(workers) == 1:
-        summary += ". It needs training steps in a Session, on two workers or more, to find much"
+        summary += ". It needs training steps, on two workers or more, to find much"
     print(*lines, f"graphsync --check: {summary}", sep="\n", flush=True)
     return int(bool(found))

@@ -71,21 +71,20 @@ def new_optimizer(_: Any, cls: type, *args: Any, **kwargs: Any) -> Any:
     return optimizer
 
 
-def _through_ours(optimizer: Any, name: str, *args: Any, **kwargs: Any) -> Any:
+def _through_ours(optimizer: Any, method: str, *args: Any, **kwargs: Any) -> Any:
     def distributed() -> Any:
         try:
             wrapped = gs.DistributedOptimizer(optimizer)
         except TypeError as error:
             refusals.refuse(f"it is distributed already ({error}).")
-        if name == "apply_gradients":
+        if method == "apply_gradients":
             pairs = list(args[0] if args else kwargs.pop("grads_and_vars"))
             _prepare(pairs)
             return wrapped.apply_gradients(pairs, *args[1:], **kwargs)
         return wrapped.compute_gradients(*args, **kwargs)
 
-    return _outermost(
-        name, distributed, lambda: getattr(type(optimizer), name)(optimizer, *args, **kwargs)
-    )
+    own = getattr(type(optimizer), method)
+    return _outermost(method, distributed, lambda: own(optimizer, *args, **kwargs))
 
 
 def _prepare(pairs: list[Any]) -> None:

@@ -37,10 +37,15 @@ def is_inside() -> bool:
     return _thread.is_inside
 
 
+def can_meet() -> bool:
+    """Other threads run by their own clocks."""
+    is_main = threading.current_thread() is threading.main_thread()
+    return is_main and not _thread.is_inside and gs.is_initialized()
+
+
 def meet(topic: str, value: Any = None) -> list[Any] | None:
     """Every worker's value, if all come here before they wait for anything else."""
-    is_main = threading.current_thread() is threading.main_thread()
-    if not is_main or _thread.is_inside or not gs.is_initialized():
+    if not can_meet():
         return None
     try:
         options = {"key": OPTIONAL + topic, "timeout_secs": float("inf")}

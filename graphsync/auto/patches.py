@@ -38,7 +38,6 @@ BOTH: Table = [
         "Estimator._export_all_saved_models",
         files.export,
     ),
-    (_TF + "eager.backprop", "GradientTape.gradient", refusals.eager_gradients),
 ]
 AUTO: Table = [
     (_TF + "ops.gradients_util", "_GradientsHelper", gradients.backward_pass),
@@ -53,6 +52,7 @@ AUTO: Table = [
     ("os", "_Environ.__setitem__", sessions.set_environment),
     (_TF + "training.server_lib", "Server.__init__", refusals.server),
     (_TF + "distribute.distribute_lib", "StrategyBase.scope Strategy.scope", refusals.strategy),
+    (_TF + "eager.backprop", "GradientTape.gradient", refusals.eager_gradients),
     ("graphsync.training.optimizer", "DistributedOptimizer.__init__", refusals.already_ported),
     ("graphsync.training.gradients", "reduce_gradients", refusals.already_ported),
 ]
@@ -63,6 +63,7 @@ CHECK: Table = [
     (_TF + "lib.io.file_io", "FileIO.__init__", check.open_gfile),
     (_TF + "lib.io.file_io", "delete_file_v2 rename_v2 copy_v2", check.unless_training),
     ("os", "remove unlink rename replace", check.unless_training),
+    (_TF + "eager.backprop", "GradientTape.gradient", check.tape_gradient),
     ("graphsync.runtime.api", "shutdown", check.shutdown),
 ]
 

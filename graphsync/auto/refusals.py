@@ -1,4 +1,4 @@
-"""Scripts that `--auto` or `--check` cannot handle."""
+"""Scripts that `--auto` cannot handle."""
 
 from __future__ import annotations
 
@@ -61,10 +61,8 @@ def eager_gradients(
     if tf_compat.is_eager_outside() and any(
         hasattr(each, "assign") for each in tf.nest.flatten(sources)
     ):
-        report.stop(
-            f"{report.here()}: the script trains eagerly or in a tf.function, and --auto and --check "
-            "see only a Session's runs. Port it with graphsync.reduce_gradients, or with "
-            "DistributedGradientTape under --as-horovod.",
-            2,
+        refuse(
+            "the script trains eagerly or in a tf.function, and --auto sees only a Session's runs. "
+            "Port it with graphsync.reduce_gradients."
         )
     return original(self, target, sources, *args, **kwargs)

@@ -78,7 +78,7 @@ class Guard:
 
     def check_weights(self, sess: Any) -> None:
         """Each check sets the step of the next: soon at first, and never so often that it costs."""
-        if not self._stops or sess not in self._has_trained or meeting.is_inside():
+        if not self._stops or sess not in self._has_trained or not meeting.can_meet():
             return
         began, (last_step, last_time) = time.monotonic(), self._last_check
         mine = comparing.checksums(sess)

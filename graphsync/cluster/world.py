@@ -134,3 +134,10 @@ def abort_launch(status: int) -> None:
     if mpi is not None and mpi.Is_initialized() and not mpi.Is_finalized():
         time.sleep(0.1)  # Launchers drop the output that they have not yet read.
         mpi.COMM_WORLD.Abort(status)
+
+
+def finalize() -> None:
+    """For a process that ends without Python's own exit, in which mpi4py would do this."""
+    mpi: Any = sys.modules.get("mpi4py.MPI")
+    if mpi is not None and mpi.Is_initialized() and not mpi.Is_finalized():
+        mpi.Finalize()

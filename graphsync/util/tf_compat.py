@@ -6,6 +6,7 @@ import contextlib
 import ctypes
 import functools
 import gc
+import importlib
 import itertools
 import os
 import re
@@ -186,6 +187,15 @@ def set_device(op: Operation, device: str) -> None:
 def serial_number(op: Operation) -> int:
     """Its graph's `version` just after it was built."""
     return op._id
+
+
+def record_on_tapes(
+    name: str, outputs: Sequence[Tensor], inputs: Sequence[Tensor], backward: Callable[..., Any]
+) -> None:
+    """A GradientTape goes by an op's type, and so does not see `gradient_override_map`."""
+    module = "record" if VERSION >= (2, 13) else "tape"
+    tapes = importlib.import_module(f"tensorflow.python.eager.{module}")
+    tapes.record_operation(name, list(outputs), list(inputs), backward)
 
 
 def is_in_control_flow(op: Operation) -> bool:

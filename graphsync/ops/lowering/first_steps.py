@@ -37,7 +37,7 @@ class Checks:
         self._forget_checksums()
         return self
 
-    def __call__(self, sess: Any) -> bool:
+    def __call__(self, sess: Any, fetches: Sequence[Any]) -> bool:
         if self._scanned != sess.graph.version:
             self._scanned, self._scans = sess.graph.version, self._scans + 1
             self._scan()
@@ -48,7 +48,8 @@ class Checks:
             self._forget_checksums()
         for reduction, steps in list(self._due.items()):
             posts = reduction.ops[0].record.posts
-            if posts >= steps[0]:
+            # A run of another thread, such as a queue runner's, may end in the middle of a step.
+            if posts >= steps[0] and self._state.step_id.op in provenance.ancestors(fetches):
                 with contextlib.suppress(tf.errors.OpError):  # Some may be uninitialised.
                     self._take_checksums(sess, reduction, posts)
                 self._due[reduction] = [step for step in steps if step > posts]

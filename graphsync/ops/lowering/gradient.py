@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import weakref
 from typing import Any, Callable, List, Sequence
@@ -39,10 +40,12 @@ def with_gradient(
         return wrapped
     # In a graph, tf.custom_gradient would search all of it for variables at every call.
     name = f"GraphsyncGradient{next(_numbers)}"
-    tf.RegisterGradient(name)(_Gradient(backward))
+    gradient = tf.RegisterGradient(name)(_Gradient(backward))
     with tf.get_default_graph().gradient_override_map({"IdentityN": name}):
         for part in filter(None, [[index] for index in which] if apart else [which]):
             joined = tf.identity_n([*(results[i] for i in part), *(inputs[i] for i in part)])
+            op = joined[0].op
+            tf_compat.record_on_tapes(name, joined, op.inputs, functools.partial(gradient, op))
             for index, output in zip(part, joined):
                 wrapped[index] = output
     return wrapped

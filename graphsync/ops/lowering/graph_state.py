@@ -38,7 +38,7 @@ class GraphState:
         self.built: dict[Any, Any] = {}  # Ops that are built once, and found again by a key.
         # What is to happen round a Session's run. Each returns whether it is wanted again.
         self.before_run: list[Callable[[Any, Any], bool]] = []
-        self.after_run: list[Callable[[Any], bool]] = []
+        self.after_run: list[Callable[[Any, Any], bool]] = []
 
     def part(self, group: Group) -> GroupPart:
         if group not in self.parts:

@@ -51,5 +51,5 @@ def _run(run: Callable[[], Any], sess: Any, fetches: Sequence[Any]) -> Any:
         raise
     if state.after_run:
         checks, state.after_run = state.after_run, []  # They run the Session themselves.
-        state.after_run += [check for check in checks if check(sess)]
+        state.after_run += [check for check in checks if check(sess, fetches)]
     return results
