@@ -37,7 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser, contenders: str, sets: list[s
 
 
 def compare(
-    args: argparse.Namespace, launcher: Sequence[str], ranks: int, **environment: str
+    args: argparse.Namespace, launcher: Sequence[str], ranks: int, script: str = __file__, **environment: str
 ) -> dict[str, dict[str, list[float]]]:
     """Milliseconds a step in each turn, by contender and workload."""
     names = args.contenders
@@ -48,7 +48,7 @@ def compare(
     with contextlib.ExitStack() as stack:
         ask = {
             name: stack.enter_context(
-                teams.team([*launcher, __file__, "--as-rank", name], ranks, **environment)
+                teams.team([*launcher, script, "--as-rank", name], ranks, **environment)
             )
             for name in names
         }

@@ -88,7 +88,7 @@ class CheckTest(support.TestCase):
 
     @parameterized.parameters(
         ("", "no findings in 6 steps"),
-        ("never", "variables drift apart: weights.*\n.*DistributedGradientTape"),
+        ("never", "ported_tape.py:23: variables drift apart: weights.*\n.*DistributedGradientTape"),
         ("start", "start from different weights"),
         ("batches", "the same batches"),
     )

@@ -21,6 +21,8 @@ from graphsync.util import arrays, tf_compat
 needs_compiler = unittest.skipUnless(shutil.which("cc"), "needs a C compiler")
 SOURCES = Path(loader.__file__).with_name("c")
 SANITIZED = "-O2 -g -fsanitize=address,undefined -fno-sanitize-recover=all".split()
+THREAD_SANITIZED = "-O2 -g -fsanitize=thread".split()
+FIXED_ADDRESSES = ["setarch", "-R"]  # ThreadSanitizer cannot start under some kernels' random ones.
 STRICT = "-std=c11 -Wall -Wextra -Wpedantic -Wconversion -Werror".split()
 
 
@@ -35,13 +37,19 @@ class KernelTest(support.TestCase):
         support.run(["cc", *STRICT, *words, "-lm", "-o", output]).succeeded()
         return output
 
+    @parameterized.parameters((SANITIZED, 10**6), (THREAD_SANITIZED, 50000))
     @support.slow
-    def test_a_million_steps_under_the_sanitizers(self):
-        program = self.compile(support.PROGRAMS / "library_soak.c", *SANITIZED)
-        for workers, steps in [(2, 10**6), (3, 50000), (5, 20000)]:
-            self.assertIn(
-                "all sums are right", support.run([program, workers, steps], 300).succeeded()
-            )
+    def test_shared_memory_under_the_sanitizers(self, flags, steps):
+        program = self.compile(support.PROGRAMS / "library_soak.c", *flags)
+        for workers, count in [(2, steps), (3, steps // 20), (5, steps // 50)]:
+            output = support.run([*FIXED_ADDRESSES, program, workers, count], 300).succeeded()
+            self.assertIn("all results are right", output)
+
+    @support.slow
+    def test_the_native_path_under_thread_sanitizer(self):
+        sources = [support.PROGRAMS / "path_soak.c", *SOURCES.glob("*.c")]
+        command = [*FIXED_ADDRESSES, self.compile(*sources, *THREAD_SANITIZED), 20000]
+        self.assertEqual(support.run(command, 300).succeeded().count("calls were native"), 2)
 
     @support.slow
     def test_the_ops_under_the_sanitizers(self):

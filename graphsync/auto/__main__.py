@@ -22,16 +22,20 @@ def _run_script(words: list[str]) -> None:
         runpy.run_path(words[0], run_name="__main__")
 
 
-def main() -> None:
-    modes, *words = sys.argv[1:]
-    is_auto, is_check = "auto" in modes, "check" in modes
+def start(is_auto: bool, is_check: bool) -> tuple[check.Checker | None, Guard | None]:
     if is_auto:
         gs.init()
     checker = check.Checker(is_auto) if is_check else None
     guard = Guard(stops=not is_check) if is_auto else None
     runs.observers[:] = filter(None, [checker, guard])
+    patches.install(is_auto, is_check)
+    return checker, guard
+
+
+def main() -> None:
+    modes, *words = sys.argv[1:]
+    checker, guard = start("auto" in modes, "check" in modes)
     try:
-        patches.install(is_auto, is_check)
         _run_script(words)
     except Refused as refusal:
         report.stop(str(refusal), 2)

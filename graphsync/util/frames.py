@@ -33,8 +33,21 @@ def is_users(path: str) -> bool:
 def user_lines(frame: FrameType | None = None) -> Iterator[str]:
     """As "train.py:41", from the innermost call outwards."""
     for entry, line in traceback.walk_stack(frame or sys._getframe(1)):
-        if is_users(entry.f_code.co_filename):
-            yield f"{os.path.basename(entry.f_code.co_filename)}:{line}"
+        path = entry.f_code.co_filename
+        if "ag__" in entry.f_code.co_freevars:
+            path, line = _before_autograph(entry, line)
+        if is_users(path):
+            yield f"{os.path.basename(path)}:{line}"
+
+
+def _before_autograph(frame: FrameType, line: int) -> tuple[str, int]:
+    """A tf.function runs a rewritten copy of the script, whose caller holds a map of the lines."""
+    place = frame.f_code.co_filename, line
+    for caller, _ in traceback.walk_stack(frame):
+        if caller.f_code.co_name == "converted_call":
+            origin = getattr(caller.f_locals.get("converted_f"), "ag_source_map", {}).get(place)
+            return (origin.loc.filename, origin.loc.lineno) if origin else place
+    return place
 
 
 def label_call(kind: str, name: str | None = None) -> str:

@@ -29,8 +29,9 @@
 #include <time.h>
 #include <unistd.h>
 
-/* One version of each loop for each kind of vector unit; the loader picks. Arm has only one. */
-#if defined(__x86_64__) && defined(__GLIBC__) && !defined(__clang__)
+/* One version of each loop for each kind of vector unit; the loader picks, before
+ * ThreadSanitizer is ready for that. Arm has only one. */
+#if defined(__x86_64__) && defined(__GLIBC__) && !defined(__clang__) && !defined(__SANITIZE_THREAD__)
 #define VECTORIZED __attribute__((target_clones("avx512f", "avx2", "default")))
 #else
 #define VECTORIZED
