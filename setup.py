@@ -1,4 +1,4 @@
-"""Builds graphsync, and its C kernel if there is a compiler."""
+"""Builds graphsync, and its C library if there is a compiler."""
 
 import os
 import re
@@ -8,11 +8,12 @@ from pathlib import Path
 
 from setuptools import Extension, find_packages, setup
 from setuptools.command.build_ext import build_ext
+from wheel.bdist_wheel import bdist_wheel
 
 HERE = Path(__file__).parent
 VERSION = re.search(r'__version__ = "(.+)"', (HERE / "graphsync/__init__.py").read_text()).group(1)
 
-KERNEL = Extension(
+LIBRARY = Extension(
     "graphsync.native.libgraphsync",
     sorted(map(str, Path("graphsync/native/c").glob("*.c"))),
     depends=sorted(map(str, Path("graphsync/native/c").glob("*.h"))),
@@ -41,10 +42,15 @@ def tensorflow_name():
 
 
 class BuildPlainLibrary(build_ext):
-    """The kernel is loaded by ctypes, so its name carries no Python version."""
+    """The library is loaded by ctypes, so its name carries no Python version."""
 
     def get_ext_filename(self, name):
         return os.path.join(*name.split(".")) + ".so"
+
+
+class WheelForAnyPython(bdist_wheel):
+    def get_tag(self):
+        return "py3", "none", super().get_tag()[2]
 
 
 setup(
@@ -53,10 +59,11 @@ setup(
     description="Distributes TensorFlow 1 graph code without a rewrite",
     long_description=(HERE / "README.md").read_text(encoding="utf-8"),
     long_description_content_type="text/markdown",
+    license="Apache-2.0",
     packages=find_packages(include=["graphsync", "graphsync.*"]),
     package_data={"graphsync": ["py.typed", "native/c/*.h", "horovod/stand_in/horovod/*.py"]},
-    ext_modules=[KERNEL] if sys.platform == "linux" else [],
-    cmdclass={"build_ext": BuildPlainLibrary},
+    ext_modules=[LIBRARY] if sys.platform == "linux" else [],
+    cmdclass={"build_ext": BuildPlainLibrary, "bdist_wheel": WheelForAnyPython},
     python_requires=">=3.7",
     install_requires=[
         f"{tensorflow_name()}>=1.15",

@@ -37,7 +37,11 @@ def add_arguments(parser: argparse.ArgumentParser, contenders: str, sets: list[s
 
 
 def compare(
-    args: argparse.Namespace, launcher: Sequence[str], ranks: int, script: str = __file__, **environment: str
+    args: argparse.Namespace,
+    launcher: Sequence[str],
+    ranks: int,
+    script: str = __file__,
+    **environment: str,
 ) -> dict[str, dict[str, list[float]]]:
     """Milliseconds a step in each turn, by contender and workload."""
     names = args.contenders

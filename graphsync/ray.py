@@ -8,9 +8,9 @@ from typing import Any
 
 from graphsync.cluster.addresses import reserve_port
 from graphsync.cluster.layout import Layout
+from graphsync.cluster.options import Options
 from graphsync.engine import reports
 from graphsync.runtime import api
-from graphsync.runtime.options import Options
 from graphsync.util.checks import check_whole
 from graphsync.util.deadline import Deadline
 from graphsync.util.errors import SetupError

@@ -60,7 +60,9 @@ class UneditedTest(support.TestCase):
             ("saver.save", "only the chief writes this checkpoint"),
             ("simple_save", "only the chief writes this export"),
         ]:
-            self.assertRegex(output, f"{support.line_of(UNEDITED / 'feed_dict.py', words)}: {change}")
+            self.assertRegex(
+                output, f"{support.line_of(UNEDITED / 'feed_dict.py', words)}: {change}"
+            )
         self.assertIn("the effective batch size is 12, of which the chief has 6", output)
 
     @parameterized.named_parameters((script.stem, script) for script in SCRIPTS)

@@ -84,7 +84,9 @@ class CheckTest(support.TestCase):
         right = self.create_tempfile("right.py", text).full_path
         self.assertIn("no findings", check(right).succeeded())
         text = text.replace("hvd.BroadcastGlobalVariablesHook(0)", "")
-        self.assertIn("different weights", check(self.create_tempfile("wrong.py", text).full_path).output)
+        self.assertIn(
+            "different weights", check(self.create_tempfile("wrong.py", text).full_path).output
+        )
 
     @parameterized.parameters(
         ("", "no findings in 6 steps"),

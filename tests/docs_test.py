@@ -1,7 +1,9 @@
 """The manual: its examples run, its messages exist, and it leaves no public name out."""
 
 import ast
+import inspect
 import re
+import textwrap
 from pathlib import Path
 
 import support
@@ -11,7 +13,7 @@ import graphsync as gs
 from graphsync import testing
 from graphsync.runtime import api
 
-PAGES = [support.ROOT / "README.md", *sorted((support.ROOT / "docs").glob("*.md"))]
+PAGES = sorted([*support.ROOT.glob("*.md"), *support.ROOT.glob("docs/*.md")])
 
 
 def examples(page):
@@ -29,13 +31,24 @@ class DocsTest(support.TestCase):
         ]
         self.assertGreater(len(programs), 5)
         for page, text in programs:
-            gs.shutdown()
-            api.forget()
-            tf.reset_default_graph()
-            try:
-                exec(compile(text, str(page), "exec"), {})
-            except SystemExit as served:
-                self.assertEqual((served.code, gs.is_ps()), (0, True))
+            self.run_as_a_script(text, page, {})
+
+    @testing.multiprocess(3)
+    def test_every_public_name_has_an_example_that_runs(self):
+        for name in gs.__all__:
+            text = textwrap.dedent(inspect.getdoc(getattr(gs, name)).partition("Example:\n")[2])
+            self.assertRegex(text, rf"\b{name.lower()}\b|\.{name}\b")
+            start = "" if re.search(r"(?m)^gs\.init\(", text) else "gs.init()\n"
+            self.run_as_a_script(start + text, name, {"gs": gs, "tf": tf})
+
+    def run_as_a_script(self, text, name, names):
+        gs.shutdown()
+        api.forget()
+        tf.reset_default_graph()
+        try:
+            exec(compile(text, str(name), "exec"), names)
+        except SystemExit as served:
+            self.assertEqual((served.code, gs.is_ps()), (0, True))
 
     def test_the_example_of_a_test_passes(self):
         (text,) = examples(support.ROOT / "docs" / "testing.md")

@@ -1,7 +1,7 @@
 """The stand-in for Horovod, against Horovod itself.
 
-horovod_results.json holds what Horovod 0.28.1 computes for programs/horovod_script.py on two
-ranks. Where Horovod is installed, a test checks that it still does.
+The files in horovod_results/ hold what Horovod 0.28.1 computes on two ranks, for the programs of the same
+names. Where Horovod is installed, tests check that it still does.
 """
 
 import importlib.util
@@ -9,45 +9,55 @@ import json
 import unittest
 from pathlib import Path
 
+import numpy as np
 import support
 import tensorflow.compat.v1 as tf
+from absl.testing import parameterized
 
 import graphsync as gs
 import graphsync.horovod as hvd
 from graphsync import testing
 from graphsync.runtime import api
+from graphsync.util import tf_compat
 
-SCRIPT = support.PROGRAMS / "horovod_script.py"
-RECORDED = json.loads((support.ROOT / "tests" / "horovod_results.json").read_text())
 needs_horovod = unittest.skipUnless(importlib.util.find_spec("horovod"), "needs Horovod")
+needs_tf2 = unittest.skipUnless(tf_compat.VERSION >= (2, 11), "needs TensorFlow 2's optimizers")
+RESULTS = support.ROOT / "tests" / "horovod_results"
+STAND_IN = support.python("-m", "graphsync", "run", "-n", 2, "--as-horovod")
 
 
 class DifferentialTest(support.TestCase):
-    def assertComputesAsRecorded(self, command):
+    def assertComputesAsRecorded(self, launcher, name, env=None):
         folder = Path(self.create_tempdir())
-        support.run([*command, folder], 240).succeeded()
-        for rank, recorded in enumerate(RECORDED):
+        support.run([*launcher, support.PROGRAMS / f"{name}.py", folder], 240, env=env).succeeded()
+        for rank, recorded in enumerate(json.loads((RESULTS / f"{name}.json").read_text())):
             results = json.loads((folder / f"{rank}.json").read_text())
-            self.assertEqual(set(results) | {"estimator"}, set(recorded))
+            self.assertEqual(set(results) - {"estimator"}, set(recorded) - {"estimator"})
             for key, result in results.items():
                 with self.subTest(key, rank=rank):
                     tf.nest.assert_same_structure(result, recorded[key])
-                    for ours, theirs in zip(
-                        tf.nest.flatten(result), tf.nest.flatten(recorded[key])
-                    ):
+                    for ours, theirs in zip(*map(tf.nest.flatten, (result, recorded[key]))):
                         if isinstance(theirs, float):
-                            self.assertClose(ours, theirs)
+                            self.assertClose(ours, theirs, 1e-4)
                         else:
                             self.assertEqual(ours, theirs)
 
-    def test_the_stand_in(self):
-        self.assertComputesAsRecorded(
-            support.python("-m", "graphsync", "run", "-n", 2, "--as-horovod", SCRIPT)
-        )
+    def test_graph_mode(self):
+        self.assertComputesAsRecorded(STAND_IN, "horovod_script")
 
+    @needs_tf2
+    def test_eager_mode_and_the_newest_keras(self):
+        self.assertComputesAsRecorded(STAND_IN, "horovod_eager", {"TF_USE_LEGACY_KERAS": "0"})
+
+    @unittest.skipUnless(importlib.util.find_spec("tf_keras"), "needs tf-keras")
+    @support.slow
+    def test_keras_2_beside_keras_3(self):
+        self.assertComputesAsRecorded(STAND_IN, "horovod_eager")
+
+    @parameterized.parameters("horovod_script", "horovod_eager")
     @needs_horovod
-    def test_horovod(self):
-        self.assertComputesAsRecorded(support.mpirun(2, SCRIPT))
+    def test_horovod(self, name):
+        self.assertComputesAsRecorded(support.mpirun(2), name)
 
     @needs_horovod
     def test_signatures(self):
@@ -56,15 +66,78 @@ class DifferentialTest(support.TestCase):
 
 class StandInTest(support.TestCase):
     def test_what_is_missing_says_what_to_use(self):
-        for name, advice in [
-            ("Adasum", "hvd.Average"),
-            ("elastic", "--max-restarts"),
-            ("x", "own API"),
-        ]:
+        for name, advice in [("elastic", "--max-restarts"), ("x", "own API")]:
             self.assertRaisesRegex(NotImplementedError, f"no {name}.*{advice}", getattr, hvd, name)
             self.assertFalse(hasattr(hvd, name))
-        self.assertRaisesRegex(NotImplementedError, "one group", hvd.allgather, 1, process_set=[0])
         self.assertRaisesRegex(ValueError, "only one", hvd.allreduce, 1, average=True, op=hvd.Sum)
+
+    @testing.multiprocess()
+    def test_join_is_an_op_in_a_graph(self):
+        total, join = hvd.allreduce(tf.constant(4.0)), hvd.join()
+        with tf.Session() as sess:
+            # Horovod's average counts the workers that have joined, as zeros.
+            self.assertEqual(
+                [sess.run(total) for _ in range(1 + hvd.rank())], [4, 2][: 1 + hvd.rank()]
+            )
+            self.assertEqual(sess.run(join), 1)
+
+    @parameterized.parameters(([[2, 0], [0, 4]], [2, 4]), ([[2, 0], [4, 0]], [3, 0]))
+    @testing.multiprocess()
+    def test_adasum_adds_orthogonal_updates_and_averages_parallel_ones(self, slopes, wanted):
+        weights = tf.Variable([0.0, 0.0])
+        optimizer = hvd.DistributedOptimizer(tf.train.GradientDescentOptimizer(1.0), op=hvd.Adasum)
+        train_op = optimizer.minimize(-tf.reduce_sum(weights * slopes[hvd.rank()]))
+        with tf.Session() as sess:
+            sess.run(tf.global_variables_initializer())
+            for step in (1, 2):
+                sess.run(train_op)
+                self.assertClose(sess.run(weights) / step, wanted)
+
+    @unittest.skipIf(tf_compat.VERSION > (2, 15), "Keras 3 has no graph mode")
+    @testing.multiprocess()
+    def test_keras_in_graph_mode(self):
+        x, y = (np.random.RandomState(n).normal(size=(8, n)) for n in (3, 2))
+
+        def fit(wrap, rows, start, callbacks):
+            tf.keras.backend.clear_session()
+            initializer = tf.keras.initializers.Constant(start)
+            layer = tf.keras.layers.Dense(2, kernel_initializer=initializer, input_shape=[3])
+            model = tf.keras.Sequential([layer])
+            optimizers = getattr(tf.keras.optimizers, "legacy", tf.keras.optimizers)
+            model.compile(wrap(optimizers.SGD(0.1, momentum=0.5)), "mse")
+            history = model.fit(x[rows], y[rows], 8, 3, 0, callbacks).history
+            return model.get_weights()[0], history["loss"]
+
+        wanted = fit(lambda optimizer: optimizer, slice(None), 1.0, [])
+        callbacks = hvd.keras.callbacks
+        both = [callbacks.BroadcastGlobalVariablesCallback(0), callbacks.MetricAverageCallback()]
+        found = fit(hvd.keras.DistributedOptimizer, slice(hvd.rank(), None, 2), 1.0, both)
+        for pair in zip(found, wanted):
+            self.assertClose(*pair)
+
+    @support.slow
+    def test_horovodruns_command_line_and_timeline(self):
+        folder = Path(self.create_tempdir())
+        script = folder / "train.py"
+        script.write_text("import horovod.tensorflow as hvd; hvd.init(); hvd.allgather_object(1)")
+        run = support.python(
+            "-m", "graphsync", "run", "--as-horovod", "-np", 2, "-H", "localhost:2"
+        )
+        tuning = [
+            "--fusion-threshold-mb",
+            32,
+            "--autotune",
+            "--mpi-args=--bind-to none",
+            "--autotune",
+        ]
+        command = [*run, *tuning, "--timeline-filename", folder / "flag.json", "python", script]
+        output = support.run(command).succeeded()
+        self.assertEqual(output.count("ignoring --fusion-threshold-mb, --autotune, which"), 1)
+        env = {"HOROVOD_TIMELINE": str(folder / "variable.json")}
+        support.run([*run, "python", script], env=env).succeeded()
+        for name in ("flag.json", "variable.json"):
+            self.assertIn("allgather", (folder / name).read_text())
+        self.assertIn("--max-restarts", support.run([*run, "--min-np", 1, script]).output)
 
     @testing.multiprocess()
     def test_it_can_start_again_with_fewer_ranks(self):

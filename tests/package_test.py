@@ -1,8 +1,9 @@
-"""Installing, from a wheel and from a git URL, and training outside the checkout."""
+"""Installing from the wheel, the sdist and a git URL, and training outside the checkout."""
 
+import functools
 import shutil
 import sys
-import zipfile
+import tempfile
 from pathlib import Path
 
 import support
@@ -10,41 +11,51 @@ from absl.testing import parameterized
 
 from graphsync import testing
 
-WHERE = "import graphsync.native.loader as k; print(k.__file__, k.find()[1])"
+WHERE = """
+import graphsync.horovod.stand_in.horovod, graphsync.native.loader as k
+print(k.__file__, k.find()[1])
+"""
+
+
+@functools.lru_cache(maxsize=None)
+def distributions():
+    folder = tempfile.TemporaryDirectory()
+    support.run([support.ROOT / "launchers" / "dist.sh", folder.name], 400).succeeded()
+    return folder
+
+
+def repository(folder):
+    ignored = shutil.ignore_patterns("*.so", "__pycache__")
+    shutil.copytree(support.ROOT / "graphsync", folder / "graphsync", ignore=ignored)
+    for name in ("setup.py", "pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(support.ROOT / name, folder)
+    git = ["git", "-C", folder, "-c", "user.name=test", "-c", "user.email=test@example.com"]
+    for words in (["init"], ["add", "."], ["commit", "-m", "Test"]):
+        support.run(git + words).succeeded()
+    return f"git+file://{folder}"
 
 
 @support.slow
 class PackageTest(support.TestCase):
-    @parameterized.parameters("wheel", "git, with no compiler")
-    def test_it_installs_and_trains(self, way):
+    @parameterized.named_parameters(
+        ("wheel", "*-py3-none-manylinux*.whl", "false", "passes its self-test"),
+        ("sdist", "*.tar.gz", "cc", "passes its self-test"),
+        ("git", None, "false", "not built"),
+    )
+    def test_it_installs_and_trains(self, pattern, compiler, library):
         folder = Path(self.create_tempdir())
-        source, site = folder / "source", folder / "site"
-        ignored = shutil.ignore_patterns("*.so", "__pycache__")
-        shutil.copytree(support.ROOT / "graphsync", source / "graphsync", ignore=ignored)
-        for name in ("setup.py", "pyproject.toml", "README.md"):
-            shutil.copy(support.ROOT / name, source)
-        pip, env = [sys.executable, "-m", "pip"], {}
-        if way == "wheel":
-            support.run([*pip, "wheel", "--no-deps", "-w", folder, source], 300).succeeded()
-            (package,) = folder.glob("*.whl")
-            self.assertIn(
-                "graphsync/horovod/stand_in/horovod/__init__.py",
-                zipfile.ZipFile(package).namelist(),
-            )
+        if pattern:
+            (package,) = Path(distributions().name).glob(pattern)
         else:
-            git = ["git", "-C", source, "-c", "user.name=test", "-c", "user.email=test@example.com"]
-            for words in (["init"], ["add", "."], ["commit", "-m", "Test"]):
-                support.run(git + words).succeeded()
-            package, env = f"git+file://{source}", {"CC": "false"}
-        support.run(
-            [*pip, "install", "--no-deps", "--target", site, package], 300, env=env
-        ).succeeded()
+            package = repository(folder / "source")
+        site = folder / "site"
+        install = [sys.executable, "-m", "pip", "install", "--no-deps", "--target", site, package]
+        support.run(install, 300, env={"CC": compiler}).succeeded()
+        self.assertNotEmpty(list(site.glob("graphsync-*-info/**/LICENSE")))
 
         outside = {"cwd": folder, "env": {"PYTHONPATH": str(site)}}
         output = support.run(support.python("-c", WHERE), **outside).succeeded()
-        self.assertRegex(
-            output, f"{site}.*" + ("passes its self-test" if way == "wheel" else "not built")
-        )
+        self.assertRegex(output, f"{site}.*{library}")
         train = [support.ROOT / "examples" / "train.py", "--steps=100"]
         command = support.python(site / "bin" / "graphsync", "run", "-n", 2, *train)
         self.assertRegex(support.run(command, **outside).succeeded(), r"test accuracy: 0\.[89]")

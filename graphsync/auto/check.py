@@ -135,7 +135,7 @@ def _gather(facts: findings.Facts) -> list[findings.Facts]:
 def tape_gradient(
     original: Any, self: Any, target: Any, sources: Any, *args: Any, **kwargs: Any
 ) -> Any:
-    """Outside a Session, this is what marks a step. In a tf.function it becomes part of the graph."""
+    """Outside a Session, this marks a step. In a tf.function it becomes part of the graph."""
     gradients = original(self, target, sources, *args, **kwargs)
     everything = zip(tf.nest.flatten(sources), tf.nest.flatten(gradients))
     pairs = [(v, g) for v, g in everything if hasattr(v, "assign") and g is not None]

@@ -61,7 +61,8 @@ def have_the_same_data(workers: Sequence[Sequence[tuple[Any, ...]]]) -> bool:
     told = [each for each in gradients if None not in each]
     if told and all(len(each) == 1 for each in told):
         return True
-    values, is_shared = collections.defaultdict(set), collections.defaultdict(lambda: True)
+    values = collections.defaultdict(set)
+    is_shared: dict[str, bool] = collections.defaultdict(lambda: True)
     for step in steps:
         for name, value in step[0][1].items():
             values[name].add(value)

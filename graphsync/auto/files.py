@@ -121,7 +121,7 @@ def as_the_chief_sees_it(original: Any, *args: Any, **kwargs: Any) -> Any:
     """So that all workers resume, or none, whether or not they share the chief's files."""
     with meeting.inside():
         is_ours = gs.is_chief()
-        result = original(*args, **kwargs) if is_ours else None
+        result: Any = original(*args, **kwargs) if is_ours else None
     is_state = hasattr(result, "SerializeToString")
     everyone = meeting.meet(
         "newest checkpoint", (is_state, result.SerializeToString() if is_state else result)
@@ -147,7 +147,7 @@ def make_folder(original: Any, path: Any, *args: Any, **kwargs: Any) -> None:
 
 
 def delete_tree(original: Any, path: Any, *args: Any, **kwargs: Any) -> None:
-    """Many scripts begin by emptying their folder. A late worker must not do that to the chief's."""
+    """Many scripts begin by emptying their folder. A late worker must not empty the chief's."""
     callers = [sys._getframe(depth).f_code for depth in (2, 3)]
     caller = callers[callers[0].co_name == "delete_recursively"]
     if (

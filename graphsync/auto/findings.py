@@ -88,12 +88,12 @@ def _find(workers: Sequence[Facts]) -> Iterator[tuple[str, str, str]]:
             r for r, facts in enumerate(workers) if path in map(os.path.abspath, facts.checkpoints)
         ]
         if len(writers) > 1:
+            who = reports.name_workers(writers)
             yield (
-                *(
-                    line,
-                    f"several workers write one checkpoint: {reports.name_workers(writers)} save {path}",
-                ),
-                "Save under `if gs.is_chief():`, and give a checkpoint_dir or model_dir to the chief alone.",
+                line,
+                f"several workers write one checkpoint: {who} save {path}",
+                "Save under `if gs.is_chief():`, and give a checkpoint_dir or model_dir to the "
+                "chief alone.",
             )
             break
     for line, why in [facts.gpu_obstacle for facts in workers if facts.gpu_obstacle][:1]:
@@ -116,8 +116,8 @@ def _in_training(workers: Sequence[Facts]) -> Iterator[tuple[str, str, str]]:
         yield (
             first.start_line or first.step_line,
             f"the workers start from different weights: {_some(at_start)}",
-            "Call gs.initialize(sess) in place of the initializer, or add gs.InitBarrierHook(); with "
-            "Horovod's names, broadcast the variables.",
+            "Call gs.initialize(sess) in place of the initializer, or add gs.InitBarrierHook(); "
+            "with Horovod's names, broadcast the variables.",
         )
     if first.never:
         yield (
@@ -150,7 +150,8 @@ def report(workers: Sequence[Facts]) -> int:
     """Prints the findings, and returns the exit status."""
     found, steps = list(_find(workers)), max(len(facts.samples) for facts in workers)
     lines = [f"{line}: {what}\n  Fix: {fix}" for line, what, fix in found]
-    summary = f"{len(found) or 'no'} finding{'s' * (len(found) != 1)} in {steps} steps on {len(workers)} worker(s)"
+    summary = f"{len(found) or 'no'} finding{'s' * (len(found) != 1)} in {steps} steps"
+    summary += f" on {len(workers)} worker(s)"
     if not steps or len(workers) == 1:
         summary += ". It needs training steps, on two workers or more, to find much"
     print(*lines, f"graphsync --check: {summary}", sep="\n", flush=True)

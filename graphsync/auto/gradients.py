@@ -33,7 +33,7 @@ def _outermost(name: str, first: Callable[[], Any], nested: Callable[[], Any]) -
 
 
 def backward_pass(original: Any, ys: Any, xs: Any, *args: Any, **kwargs: Any) -> list[Any]:
-    """Under `tf.gradients` and `compute_gradients`. Clipping then sees the whole batch's gradient."""
+    """Under `tf.gradients` and `compute_gradients`, so that clipping sees the whole batch's."""
     compute = functools.partial(original, ys, xs, *args, **kwargs)
 
     def compute_and_average() -> list[Any]:
@@ -64,7 +64,7 @@ def backward_pass(original: Any, ys: Any, xs: Any, *args: Any, **kwargs: Any) ->
 
 def new_optimizer(_: Any, cls: type, *args: Any, **kwargs: Any) -> Any:
     """A subclass may override either method, so they are replaced in each instance."""
-    optimizer = object.__new__(cls)
+    optimizer: Any = object.__new__(cls)
     if not issubclass(cls, gs.DistributedOptimizer):
         for name in ("compute_gradients", "apply_gradients"):
             vars(optimizer)[name] = functools.partial(_through_ours, optimizer, name)

@@ -102,6 +102,5 @@ def copy_from_chief(
         if saver is not None:
             initialize.copy_saveables(group, sess, saver, was_restored=True)
     if not is_quiet:
-        report.say(
-            f"every worker gets the chief's variables after this {'restore' if saver else 'initializer'}"
-        )
+        what = "restore" if saver else "initializer"
+        report.say(f"every worker gets the chief's variables after this {what}")

@@ -72,8 +72,8 @@ class Guard:
             and comparing.have_the_same_data(list(zip(*self._samples)))
         ):
             report.stop(
-                f"{self._line}: all workers compute the same gradients, or get the same batches, so "
-                f"the job would only repeat one worker's work. {comparing.SHARD_FIX}"
+                f"{self._line}: all workers compute the same gradients, or get the same batches, "
+                f"so the job would only repeat one worker's work. {comparing.SHARD_FIX}"
             )
 
     def check_weights(self, sess: Any) -> None:
@@ -93,8 +93,8 @@ class Guard:
             names = comparing.differing(gs.allgather_object(mine)) or list(mine)
             variable = next(v for v in comparing.trained(sess.graph) if v.op.name == names[0])
             report.stop(
-                f"{report.line_of(variable.op)}: {', '.join(names[:5])} differs between the workers "
-                f"after step {self._steps}. The script changes it from each worker's own data or "
-                "random numbers. Pass that change through graphsync.allreduce; or if the variable "
-                "may differ, make it with trainable=False."
+                f"{report.line_of(variable.op)}: {', '.join(names[:5])} differs between the "
+                f"workers after step {self._steps}. The script changes it from each worker's own "
+                "data or random numbers. Pass that change through graphsync.allreduce; or if the "
+                "variable may differ, make it with trainable=False."
             )

@@ -62,9 +62,9 @@ def _examine(args: argparse.Namespace) -> Iterator[Finding]:
         f"TensorFlow {tf.__version__}{'' if tf_compat.is_tested() else ' (untested)'}, "
         f"NumPy {np.__version__}",
     )
-    memory, cards = _shared_memory(), len(tf.config.experimental.list_physical_devices("GPU"))
-    nccl = [_nccl()] if cards else []
-    yield from (memory, _kernel(), _gpus(cards), *nccl, _proxies())
+    memory, count = _shared_memory(), len(tf.config.experimental.list_physical_devices("GPU"))
+    nccl = [_nccl()] if count else []
+    yield from (memory, _kernel(), _gpus(count), *nccl, _proxies())
     has_nccl = bool(nccl) and not nccl[0].fix
     if has_nccl and not args.quick:
         yield _transport()
@@ -77,9 +77,9 @@ def _examine(args: argparse.Namespace) -> Iterator[Finding]:
     yield from findings
     if not args.quick and not any(finding.fix for finding in findings):
         for backend in (
-            ["shm"] * (not memory.fix) + ["mpi", "grpc"] + ["nccl"] * has_nccl * (cards > 1)
+            ["shm"] * (not memory.fix) + ["mpi", "grpc"] + ["nccl"] * has_nccl * (count > 1)
         ):
-            yield from _job(mpirun, backend, cards if backend == "nccl" else 2)
+            yield from _job(mpirun, backend, count if backend == "nccl" else 2)
 
 
 def _run(command: Sequence[str], **environment: str) -> tuple[bool, str]:
@@ -156,7 +156,7 @@ def _gpus(usable: int) -> Finding:
         return Finding("GPUs", f"{usable}, driver {found.driver if found else 'unknown to NVML'}")
     if found:
         fix = "Install a TensorFlow for this CUDA driver: pip install 'tensorflow[and-cuda]'."
-        return Finding("GPUs", f"driver {found.driver}, but TensorFlow can use no card", fix)
+        return Finding("GPUs", f"driver {found.driver}, but TensorFlow can use no GPU", fix)
     return Finding("GPUs", "none, so NCCL is not used")
 
 
@@ -171,7 +171,7 @@ def _transport() -> Finding:
     command = [sys.executable, "-m", "graphsync.transport.nccl_check"]
     worked, output = _run(command)
     if worked:
-        return Finding("NCCL alone", "right results, on every card")
+        return Finding("NCCL alone", "right results, on every GPU")
     return Finding("NCCL alone", _cause(output), f"For every result, run: {' '.join(command)}")
 
 
@@ -192,5 +192,5 @@ def _job(mpirun: Mpirun, backend: str, workers: int) -> Iterator[Finding]:
         return
     result = json.loads(answer[1])
     yield Finding(subject, f"{workers} workers, right sum, {result['rate']:.2f} GB/s of gradients")
-    for rank, cards in enumerate(result["cards"]):
-        yield from (Finding("", f"worker {rank}: {card}") for card in cards)
+    for rank, described in enumerate(result["gpus"]):
+        yield from (Finding("", f"worker {rank}: {gpu}") for gpu in described)

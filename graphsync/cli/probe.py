@@ -33,9 +33,9 @@ def main(backend: str) -> None:
             seconds = (time.perf_counter() - began) / _STEPS
     if not is_right:
         gs.abort("the sum is wrong")
-    cards = gs.allgather_object(gpu_kernels.describe_gpus())
+    gpus = gs.allgather_object(gpu_kernels.describe_gpus())
     if gs.is_chief():
-        print(f"\n{MARK}{json.dumps({'cards': cards, 'rate': 4 * _VALUES / seconds / 1e9})}\n")
+        print(f"\n{MARK}{json.dumps({'gpus': gpus, 'rate': 4 * _VALUES / seconds / 1e9})}\n")
 
 
 if __name__ == "__main__":

@@ -16,7 +16,7 @@ from typing import Any
 from graphsync.cli import horovodrun, hosts, script, task
 from graphsync.cluster import addresses
 from graphsync.cluster.mpirun import Mpirun, find_mpirun
-from graphsync.runtime.options import NUM_PS_VARIABLE
+from graphsync.cluster.options import NUM_PS_VARIABLE
 from graphsync.util.errors import SetupError
 
 # These describe this machine or this login, and would mislead a task elsewhere.

@@ -1,6 +1,6 @@
 """Gives a worker the GPU of its local rank, unless the script has chosen one.
 
-Whatever makes devices first fixes which card is "GPU:0" for the whole process, and by default opens
+Whatever makes devices first fixes which GPU is "GPU:0" for the whole process, and by default opens
 them all. That may be a Session deep inside the script, or the eager context, which a Saver or a
 `Dataset.map` starts before the script has shown its config. So the choice is made at those moments.
 """
@@ -30,7 +30,7 @@ def install(local_rank: int, local_size: int) -> None:
 
 
 def configure(config: Any, graph: Graph | None = None) -> None:
-    """Fills in the worker's card, if the config names none. This starts CUDA."""
+    """Fills in the worker's GPU, if the config names none. This starts CUDA."""
     options, count = config.gpu_options, config.device_count.get("GPU", 1)
     if _place is None or count == 0:
         return
@@ -42,11 +42,11 @@ def configure(config: Any, graph: Graph | None = None) -> None:
         if not chosen:
             config.device_count["GPU"] = 0
     if 0 < len(physical) < _place[1] and not options.per_process_gpu_memory_fraction:
-        options.allow_growth = True  # Or the first to come takes all of a card that may be shared.
+        options.allow_growth = True  # Or the first to come takes all of a GPU that may be shared.
 
 
 def _choose(wants_many: bool = False) -> str:
-    """A visible_device_list, which is empty for no card."""
+    """A visible_device_list, which is empty for no GPU."""
     assert _place is not None
     if _fixed is not None:
         return _fixed
@@ -56,7 +56,7 @@ def _choose(wants_many: bool = False) -> str:
     is_virtual = any(map(settings.get_virtual_device_configuration, visible))
     if visible == physical and not (wants_many or is_settled or is_virtual):
         visible = physical[_place[0] % max(1, len(physical)) :][:1]
-    return ",".join(str(physical.index(card)) for card in visible)
+    return ",".join(str(physical.index(gpu)) for gpu in visible)
 
 
 def _names_a_second_gpu(graph: Graph | None) -> bool:
@@ -77,7 +77,7 @@ def _make_devices(make: Callable[[Any], Any], given: Any, graph: Graph | None) -
     config = tf.ConfigProto()
     config.CopyFrom(tf_compat.default_session_config() if given is None else given)
     if given is None and not config.gpu_options.experimental.virtual_devices:
-        config.gpu_options.visible_device_list = ""  # It lists all cards, which is no choice.
+        config.gpu_options.visible_device_list = ""  # It lists all GPUs, which is no choice.
         del config.device_count["GPU"]
     is_ours = not config.gpu_options.visible_device_list
     configure(config, graph)
@@ -86,11 +86,11 @@ def _make_devices(make: Callable[[Any], Any], given: Any, graph: Graph | None) -
     except tf.errors.OpError as error:
         if _REMAPPED not in error.message:
             raise
-        if is_ours:  # The script has opened the cards before init.
+        if is_ours:  # The script has opened the GPUs before init.
             return make(given)
         raise SetupError(
             f"visible_device_list={config.gpu_options.visible_device_list!r} comes too late: "
-            "TensorFlow has opened another GPU already. Choose the card right after init(), with "
+            "TensorFlow has opened another GPU already. Choose the GPU right after init(), with "
             "tf.config.set_visible_devices or CUDA_VISIBLE_DEVICES."
         ) from error
     fix(config)
@@ -121,7 +121,7 @@ def _list_local_devices(list_devices: Callable[[Any], Any], config: Any) -> Any:
 
 
 def _start_eager(start: Callable[[], None], needs_gpu: bool) -> None:
-    """A graph-mode script that is yet to choose gets an eager context that opens no card."""
+    """A graph-mode script that is yet to choose gets an eager context that opens no GPU."""
     global _eager_has_no_gpu, _fixed
     settings = tf.config.experimental
     physical = settings.list_physical_devices("GPU")
@@ -143,6 +143,6 @@ def check_same_gpus(config: Any, server_config: Any) -> None:
     if asked.replace(" ", "") not in ("", fixed.replace(" ", "") or "0"):
         raise SetupError(
             f"the config asks for visible_device_list={asked!r}, but this task's TensorFlow server "
-            f"has started with {fixed!r}. With a ps or servers=True, choose the card before "
+            f"has started with {fixed!r}. With a ps or servers=True, choose the GPU before "
             "init(), with CUDA_VISIBLE_DEVICES or tf.config.set_visible_devices."
         )

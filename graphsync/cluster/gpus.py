@@ -27,7 +27,7 @@ SHARING_FIX = (
 
 
 class Gpus(NamedTuple):
-    """A process's view of its host's cards. The lists of UUIDs are None if NVML does not tell."""
+    """A process's view of its host's GPUs. The lists of UUIDs are None if NVML does not tell."""
 
     driver: str
     installed: Sequence[str] | None
@@ -35,7 +35,7 @@ class Gpus(NamedTuple):
 
 
 def find() -> Gpus | None:
-    """None if the host has no card, or CUDA_VISIBLE_DEVICES hides them all."""
+    """None if the host has no GPU, or CUDA_VISIBLE_DEVICES hides them all."""
     try:
         nvml = ctypes.CDLL("libnvidia-ml.so.1")
     except OSError:
@@ -87,17 +87,17 @@ def _visible(installed: list[str] | None, setting: str | None) -> list[str] | No
     return visible
 
 
-def sharing(cards: Sequence[str | None]) -> str | None:
-    """Given each worker's card, if it is known: which workers share one."""
+def sharing(uuids: Sequence[str | None]) -> str | None:
+    """Given each worker's GPU, if it is known: which workers share one."""
     owners: dict[str, int] = {}
-    for rank, card in enumerate(cards):
-        if card is not None and owners.setdefault(card, rank) != rank:
-            return f"workers {owners[card]} and {rank} share a GPU. {SHARING_FIX}"
+    for rank, uuid in enumerate(uuids):
+        if uuid is not None and owners.setdefault(uuid, rank) != rank:
+            return f"workers {owners[uuid]} and {rank} share a GPU. {SHARING_FIX}"
     return None
 
 
 def lack(views: Sequence[Gpus | None], hosts: Sequence[str]) -> str | None:
-    """Why no choice of cards would give each worker its own."""
+    """Why no choice of GPUs would give each worker its own."""
     by_host: dict[str, list[Any]] = {}
     for rank, (view, host) in enumerate(zip(views, hosts)):
         if view is None:
@@ -113,7 +113,7 @@ def lack(views: Sequence[Gpus | None], hosts: Sequence[str]) -> str | None:
 
 
 def sharing_by_default(views: Sequence[Gpus | None], hosts: Sequence[str]) -> str | None:
-    """Which workers will share a card, unless the script chooses others."""
+    """Which workers will share a GPU, unless the script chooses others."""
     seen = [view and view.visible for view in views]
     local_ranks = [hosts[:rank].count(host) for rank, host in enumerate(hosts)]
     return sharing([s[n % len(s)] if s else None for s, n in zip(seen, local_ranks)])

@@ -7,14 +7,14 @@ from typing import Any, Sequence
 
 from graphsync.cluster import addresses, gpu_choice, host, server
 from graphsync.cluster.layout import Layout
-from graphsync.runtime.options import Options
+from graphsync.cluster.options import Options
 from graphsync.util.errors import SetupError
 from graphsync.util.log import logger
 from graphsync.util.tf_compat import Graph, tf
 
 
 class TaskServer:
-    """What this task has of its host: a share of the cores, a card, and perhaps a server."""
+    """What this task has of its host: a share of the cores, a GPU, and perhaps a server."""
 
     def __init__(self, layout: Layout, options: Options, infos: Sequence[host.HostInfo]) -> None:
         """`infos` has every task's, workers first."""
@@ -84,7 +84,7 @@ class TaskServer:
         return self._port.getsockname()[1]
 
     def target(self) -> str:
-        """Starts the server if need be. That is put off, as the script may yet choose a card."""
+        """Starts the server if need be. That is put off, as the script may yet choose a GPU."""
         layout = self._layout
         if self._server is None:
             if layout.tasks == [layout.me] and not layout.addresses:

@@ -61,8 +61,8 @@ def _check_launcher(launcher: Launcher, size: int, library: str) -> None:
         raise SetupError(
             f"{launcher.name} started {launcher.size or 'several'} processes, but MPI sees {size}, "
             f"so each would train alone ({launcher.seen}). The launcher and mpi4py come from "
-            f"different MPIs: mpi4py uses {library}. Use that MPI's mpirun, or reinstall mpi4py for "
-            "the launcher's. Under srun, add --mpi=pmix."
+            f"different MPIs: mpi4py uses {library}. Use that MPI's mpirun, or reinstall mpi4py "
+            "for the launcher's. Under srun, add --mpi=pmix."
         )
     if launcher.size is None and size == 1:  # If there are others, they have raised that error.
         message = "graphsync: %s started this process (%s), but MPI sees no other, so it runs alone"

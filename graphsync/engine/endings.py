@@ -67,8 +67,8 @@ class Endings:
         rank, finished = self._transport.rank, self._finished
         is_first = all(earlier in finished for earlier in range(rank))
         if finished and is_first and not self._refused and request.steps is not None:
-            names = map(self._members.name, [finished, [rank]])
-            logger.warning("graphsync: %s", reports.cut_short(*names, steps=request.steps))
+            who, me = map(self._members.name, [finished, [rank]])
+            logger.warning("graphsync: %s", reports.cut_short(who, me, request.steps))
         if len(self._refused) < _MOST_REFUSALS:
             self._refused.add(request.step_id or request.asked)
             if len(self._refused) < _MOST_REFUSALS:

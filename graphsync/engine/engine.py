@@ -276,7 +276,7 @@ class Engine:
             request.nudge()
 
     def _enter_rows(self, round: Round, heard: Heard) -> tuple[list[Row], list[tuple[int, Row]]]:
-        """The rows that are now complete; and those that are ambiguous, with the worker at fault."""
+        """The rows that are now complete; and the ambiguous ones, with the worker at fault."""
         complete, ambiguous = [], []
         for rank, message in heard.messages:
             for index, (key, *fields) in enumerate(message.descriptions):

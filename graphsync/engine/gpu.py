@@ -1,6 +1,6 @@
 """Runs agreed requests whose buffers are on GPUs: through NCCL, or else through the host.
 
-A script may choose its card at any time before its first step. So each request tells which card it
+A script may choose its GPU at any time before its first step. So each request tells which GPU it
 is on, and all workers draw the same conclusion from that.
 """
 
@@ -149,8 +149,9 @@ class GpuRouter:
             obstacle = gpus.sharing(gpu_ids)
             if None in gpu_ids:
                 obstacle = (
-                    f"the Session of {self._engine.members.name([gpu_ids.index(None)])} has no GPU. Let it have one "
-                    '(`graphsync doctor` checks that TensorFlow can), or pass backend="host"'
+                    f"the Session of {self._engine.members.name([gpu_ids.index(None)])} has no "
+                    "GPU. Let it have one (`graphsync doctor` checks that TensorFlow can), or pass "
+                    'backend="host"'
                 )
             self._ways[gpu_ids] = obstacle or self._connect(gpu)  # type: ignore[arg-type]
         way = self._ways[gpu_ids]

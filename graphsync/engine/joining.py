@@ -26,7 +26,8 @@ def serve(
     joined = [rank for rank in sorted(joins.entries) if rank not in row.entries]
     if len({entry.signature for entry in row.entries.values()}) > 1:
         views = share(request and (request.label, request.terms()))
-        those = reports.Members(*([each[rank] for rank in active] for each in members))
+        columns: list[Any] = [[each[rank] for rank in active] for each in members]
+        those = reports.Members(*columns)
         return errors.MismatchError(reports.mismatch(those, *zip(*filter(None, views))))
     mine = None
     if request is not None and transport.rank == active[0]:

@@ -164,6 +164,6 @@ def cannot_serve(members: Members, label: str, active: Sequence[int], joined: Se
     return (
         f"{label} is run by {members.name(active)}, and cannot be served by "
         f"{members.name(joined)}, in join(). A worker that has joined serves allreduce, allgather, "
-        "gradients and another's broadcast; the chief cannot serve an update of a ps. Run it before "
-        "the first worker joins, or after join() has returned."
+        "gradients and another's broadcast; the chief cannot serve an update of a ps. Run it "
+        "before the first worker joins, or after join() has returned."
     )

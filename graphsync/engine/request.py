@@ -69,7 +69,7 @@ class Transfer(abc.ABC):
         """Moves the data and returns the results. All workers call it together."""
 
     def stand_in(self, layout: Any, joined: Sequence[int]) -> Any:
-        """A picklable function that gives a worker that has joined its request; None if it cannot."""
+        """A picklable function that makes the request of a worker that has joined, if any can."""
         return None
 
     def among(self, count: int) -> Transfer:

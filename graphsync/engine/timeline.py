@@ -57,7 +57,7 @@ class Recorder:
             self._native_path.record(0)
 
     def events(self) -> list[Event]:
-        """The engine's, and then the native path's: only within each do all workers share one order."""
+        """The engine's, then the native path's: only within each do the workers share an order."""
         origin, native = self._origin, self._native_path.events() if self._native_path else []
         return [*self._events, *((n, a - origin, b - origin, c - origin) for n, a, b, c in native)]
 

@@ -58,7 +58,7 @@ class DistributedOptimizer(gs.DistributedOptimizer):
             process_set=process_set,
         )
 
-    @functools.wraps(__init__)
+    @functools.wraps(__init__)  # type: ignore[misc]
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         optimizer = args[0] if args else kwargs.get("optimizer")
         if isinstance(optimizer, tf.train.Optimizer) or not hasattr(optimizer, "get_config"):

@@ -22,7 +22,7 @@ class ProcessSet:
         if hasattr(ranks_or_comm, "Get_group"):
             self.mpi_comm = ranks_or_comm
             return
-        given = list(ranks_or_comm) if isinstance(ranks_or_comm, Iterable) else [None]
+        given: list[Any] = list(ranks_or_comm) if isinstance(ranks_or_comm, Iterable) else [None]
         if not all(isinstance(rank, int) for rank in given):
             raise ValueError(f"a ProcessSet takes ranks or an mpi4py Comm, not {ranks_or_comm!r}")
         self.ranks = sorted(given)

@@ -66,7 +66,7 @@ def DistributedGradientTape(
     scale_local_gradients: bool = True,
 ) -> Any:
     """A tape with what `gradtape` has recorded, whose gradients are reduced."""
-    tape = object.__new__(_distributed(type(gradtape)))
+    tape = object.__new__(_distributed(gradtape.__class__))
     vars(tape).update(vars(gradtape))
     tape._graphsync_reducer = Reducer(
         *(compression, sparse_as_dense, op, gradient_predivide_factor, groups, process_set),

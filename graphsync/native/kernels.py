@@ -96,7 +96,7 @@ def _register(library: Any) -> None:
 
 
 def trial() -> None:
-    """Takes tensors through the ops, and negates them in the fallback. Raises if that goes wrong."""
+    """Takes tensors through the ops, and negates them in the fallback. Raises if that fails."""
     library = loader.find()[0]
     _register(library)
     memory = arrays.aligned_bytes(path.memory_bytes(library, 2))

@@ -64,7 +64,7 @@ class Plan:
         return [ranks[place] for ranks in self.hosts] if place < self.stripes else []
 
     def group(self, everyone: Any, opposites: Any, memory: np.ndarray | None) -> loader.Group:
-        """The communicators must be for it alone. A worker that is alone on its host has no memory."""
+        """The communicators must be for it alone. A worker alone on its host has no memory."""
         from mpi4py import MPI
 
         rank, size, hosts, chunk = (

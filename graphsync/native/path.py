@@ -125,7 +125,7 @@ class NativePath:
     ) -> None:
         self.bucket_bytes = bucket_bytes  # The same on all workers.
         self._library, self._owned = _declare(library), (group, rendezvous)
-        # Called now and then while data is awaited, with whether the wait is new. It raises to end it.
+        # Called now and then during a wait for data, with whether that is new. It raises to end it.
         self.watch: Callable[[bool], None] = lambda is_new: None
         self._watcher = loader.Watcher(lambda is_new: self.watch(is_new))
         group.give_up = self._watcher.callback
@@ -152,7 +152,7 @@ class NativePath:
             del self._labels[record.handle]
 
     def follow_engine(self, rounds: int, places: Iterable[int] | None) -> None:
-        """Ops with these places, or with None all, fall back at once: a worker awaits them there."""
+        """Ops with these places, or with None all, fall back at once: the engine awaits them."""
         flags = set(range(_FLAGS)) if places is None else {place % _FLAGS for place in places}
         self._path.engine_rounds = rounds
         for flag in flags ^ self._flags:
@@ -233,5 +233,5 @@ class Fallback:
 
 
 def _view(address: int, nbytes: int, dtype: Any, shape: Sequence[int]) -> np.ndarray:
-    memory = (ctypes.c_char * nbytes).from_address(address) if nbytes else bytearray()
+    memory: Any = (ctypes.c_char * nbytes).from_address(address) if nbytes else bytearray()
     return np.ndarray(shape, dtype, memory)

@@ -133,7 +133,7 @@ def gather_objects(group: Group, obj: Any, kind: str | None = None, **options: A
 
 
 def _join(transport: Transport, mine: np.ndarray, parts: Sequence[Any]) -> np.ndarray:
-    """Joins the workers' parts of one array, and fetches those of which only the length has come."""
+    """Joins the workers' parts of one array, and fetches those that have come as a length."""
     if not any(isinstance(part, int) for part in parts):
         return np.concatenate(parts)
     lengths = [part if isinstance(part, int) else len(part) for part in parts]

@@ -48,8 +48,8 @@ def allreduce(
     if op == "sum" and operands.are_tensors and provenance.is_reduced_gradient(operands.values):
         group.warn_once(
             "second sum",
-            f"{frames.label_call('allreduce', name)} sums a gradient that has been reduced already, "
-            "and so multiplies it by the number of workers. Leave that call out.",
+            f"{frames.label_call('allreduce', name)} sums a gradient that has been reduced "
+            "already, and so multiplies it by the number of workers. Leave that call out.",
         )
     return lower.call(Allreduce(group, op, name), operands)
 

@@ -133,7 +133,7 @@ class LivenessMonitor:
         self.flush()
 
     def watch_for_deaths(self) -> None:
-        """For a thread, in jobs with no launcher to do it. A dead task's port refuses connections."""
+        """For a thread, in jobs with no launcher. A dead task's port refuses connections."""
         last_seen = dict.fromkeys(self._watched, time.monotonic())
         while self._failure is None and not self.others_have_left():
             time.sleep(max(0.5, len(self._watched) / 32))

@@ -59,8 +59,9 @@ class _Check:
         if tensor.dtype != tf.resource and variables.size_of(tensor) > MESSAGE_BYTES:
             like = [v for v in self._too_large if v.shape == tensor.shape] or self._too_large
             raise SetupError(
-                f"{variables.name_of(like[0])} has {variables.size_of(like[0]) / 2**30:.2f} GiB and "
-                f"is on a ps, but TensorFlow cannot send 2 GiB at once ({tensor.name}, to {reader}). "
+                f"{variables.name_of(like[0])} has {variables.size_of(like[0]) / 2**30:.2f} GiB "
+                f"and is on a ps, but TensorFlow cannot send 2 GiB at once ({tensor.name}, to "
+                f"{reader}). "
                 "Split it: tf.get_variable(..., partitioner=tf.variable_axis_size_partitioner(1 << "
                 "30)). Or use it only through tf.nn.embedding_lookup and Saver(sharded=True)."
             )

@@ -23,7 +23,13 @@ _TABLES = {
 
 
 def worker_device() -> str:
-    """This task's device, for what must not go to a ps. Empty if Sessions use no server."""
+    """This task's device, for what must not go to a ps. Empty if Sessions use no server.
+
+    Example:
+        gs.init(num_ps=1)
+        with tf.device(gs.replica_device_setter()), tf.device(gs.worker_device()):
+            assert "/job:worker" in tf.Variable(0.0).device
+    """
     return api.current().group.device
 
 
@@ -37,6 +43,11 @@ def replica_device_setter(
     Args:
         strategy: "balanced" picks the ps that holds the fewest bytes so far, and "round_robin"
             the next one. A callable gets a variable's op and returns a ps's index.
+
+    Example:
+        gs.init(num_ps=1)
+        with tf.device(gs.replica_device_setter()):
+            assert "/job:ps" in tf.Variable(0.0).device
     """
     if not callable(strategy):
         check_choice("strategy", strategy, ("balanced", "round_robin"))
@@ -96,7 +107,13 @@ def keep_local_ops_here(me: Task, graph: Graph) -> None:
 
 
 def describe_placement(graph: Graph | None = None) -> str:
-    """A table of the variables, bytes and share of bytes on each device."""
+    """A table of the variables, bytes and share of bytes on each device.
+
+    Example:
+        with tf.device(gs.replica_device_setter()):
+            tf.Variable(tf.zeros([250]))
+        assert "1,000" in gs.describe_placement()
+    """
     sizes: dict[str, list[int]] = collections.defaultdict(list)
     for task in api.current().layout.ps:
         sizes[task.device] = []

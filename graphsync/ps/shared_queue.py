@@ -18,6 +18,15 @@ def shared_queue(name: str, dtypes: Any, shapes: Any = None, *, capacity: int = 
     Returns:
         In graph mode a `tf.FIFOQueue`, for a Session on `target()` that is made after this call.
         In eager mode an object whose methods run at once.
+
+    Example:
+        gs.init(servers=True)
+        queue = gs.shared_queue("ranks", [tf.int32], [[]])
+        put, take_all = queue.enqueue([gs.rank()]), queue.dequeue_many(gs.size())
+        with gs.Session() as sess:
+            sess.run(put)
+            if gs.is_chief():
+                assert sorted(sess.run(take_all)) == list(range(gs.size()))
     """
     check_whole("capacity", capacity, 1)
     job = api.current()

@@ -24,6 +24,15 @@ def shared_variable(name: str, initial_value: Any) -> Any:
     Returns:
         In graph mode a resource variable, for a Session on `target()` that is made after this
         call. In eager mode an object whose methods run at once.
+
+    Example:
+        gs.init(servers=True)
+        episodes = gs.shared_variable("episodes", 0)
+        count = episodes.assign_add(1)
+        with gs.Session() as sess:
+            sess.run(count)
+            gs.barrier()
+            assert sess.run(episodes) == gs.size()
     """
     job = api.current()
     value = _evaluate(job, initial_value)

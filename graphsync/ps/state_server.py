@@ -25,7 +25,7 @@ def resource_name(kind: str, name: Any) -> str:
 
 @contextlib.contextmanager
 def on_state_server(job: Job) -> Iterator[None]:
-    """Builds ops on the state server, free of the scopes that would change a resource's identity."""
+    """Builds ops on the state server, free of the scopes that change a resource's identity."""
     graph = tf.get_default_graph()
     with graph.control_dependencies(None), graph.name_scope(None), graph.container(""):
         with tf_compat.placed_on(job.layout.state_server.device + "/device:CPU:0"):

@@ -23,6 +23,15 @@ class WeightChannel:
     Args:
         name: The tasks that give the same name share the channel.
         variables: This task's copy of the weights. They match by position, shape and dtype.
+
+    Example:
+        gs.init(servers=True)
+        weight = tf.Variable(float(gs.rank()))
+        channel = gs.WeightChannel("policy", [weight])
+        with gs.Session() as sess:
+            sess.run(weight.initializer)
+            channel.publish(sess) if gs.is_chief() else channel.pull(sess, min_version=1)
+            assert sess.run(weight) == 0
     """
 
     def __init__(self, name: str, variables: Iterable[Variable]) -> None:

@@ -7,9 +7,9 @@ import sys
 from typing import Any, NoReturn, Sequence
 
 from graphsync.cluster import launcher
+from graphsync.cluster.options import Options
 from graphsync.runtime.group import Group
 from graphsync.runtime.job import Job
-from graphsync.runtime.options import Options
 from graphsync.runtime.startup import join
 from graphsync.util import tf_compat
 from graphsync.util.errors import SetupError
@@ -42,7 +42,12 @@ def group_of(given: Any) -> Group:
 
 
 def is_initialized() -> bool:
-    """Whether this process has joined a job and not left it."""
+    """Whether this process has joined a job and not left it.
+
+    Example:
+        if not gs.is_initialized():
+            gs.init()
+    """
     return _job is not None and _owner == os.getpid() and not _job.has_left
 
 
@@ -79,6 +84,10 @@ def init(
         servers: Run Sessions on TensorFlow servers even with no ps, for shared state.
         block_ps: A ps serves inside this call and then exits 0. If False, it returns.
         allow_hosts: Further hosts or networks that may connect to this task's server.
+
+    Example:
+        gs.init(timeout_secs=600)
+        print(f"worker {gs.rank()} of {gs.size()}")
     """
     global _job, _owner
     options = Options(
@@ -118,51 +127,99 @@ def forget() -> None:
 
 
 def shutdown() -> None:
-    """Leaves the job. Workers that go on reducing get an OutOfRangeError. It runs at exit."""
+    """Leaves the job. Workers that go on reducing get an OutOfRangeError. It runs at exit.
+
+    Example:
+        gs.shutdown()
+        assert not gs.is_initialized()
+    """
     if is_initialized():
         current().leave()
 
 
 def abort(message: str) -> NoReturn:
-    """Fails the job. A launcher ends all its tasks; without one, they raise PeerFailedError."""
+    """Fails the job. A launcher ends all its tasks; without one, they raise PeerFailedError.
+
+    Example:
+        loss = gs.allreduce(0.25)
+        if loss > 1000:
+            gs.abort(f"the loss has grown to {loss}")
+    """
     raise current().abort(message)
 
 
 def rank() -> int:
-    """This worker's number, from 0. A ps or an evaluator has none, and raises."""
+    """This worker's number, from 0. A ps or an evaluator has none, and raises.
+
+    Example:
+        files = ["a", "b", "c", "d"][gs.rank() :: gs.size()]
+        assert gs.allreduce(len(files), "sum") == 4
+    """
     return current().group.rank()
 
 
 def size() -> int:
-    """The number of workers."""
+    """The number of workers.
+
+    Example:
+        assert gs.allreduce(1, "sum") == gs.size()
+    """
     return current().group.size()
 
 
 def local_rank() -> int:
-    """This worker's number among the workers on its host."""
+    """This worker's number among the workers on its host.
+
+    Example:
+        if gs.local_rank() == 0:
+            print("downloading the data to this host")
+        gs.barrier()
+    """
     rank()
     return current().task_server.local_rank
 
 
 def local_size() -> int:
-    """The number of workers on this worker's host."""
+    """The number of workers on this worker's host.
+
+    Example:
+        input_threads = max(1, 16 // gs.local_size())
+    """
     rank()
     return current().task_server.local_size
 
 
 def is_chief() -> bool:
-    """Whether this is worker 0, which restores and writes checkpoints."""
+    """Whether this is worker 0, which restores and writes checkpoints.
+
+    Example:
+        checkpoint_dir = "checkpoints" if gs.is_chief() else None
+    """
     return current().layout.rank == 0
 
 
 def is_ps() -> bool:
-    """Whether this task is a parameter server."""
+    """Whether this task is a parameter server.
+
+    Example:
+        gs.init(num_ps=1, block_ps=False)
+        if not gs.is_ps():
+            assert gs.rank() < gs.size()
+    """
     layout = current().layout
     return layout.me in layout.ps
 
 
 def workers_done() -> bool:
-    """Whether every worker has left. Raises PeerFailedError if the job has failed instead."""
+    """Whether every worker has left. Raises PeerFailedError if the job has failed instead.
+
+    Example:
+        import time
+
+        gs.init(num_ps=1, block_ps=False)
+        while gs.is_ps() and not gs.workers_done():
+            time.sleep(0.1)
+    """
     job = current()
     job.check()
     if job.liveness is not None:
@@ -171,20 +228,40 @@ def workers_done() -> bool:
 
 
 def backend() -> str:
-    """What carries gradients: "local", "shm", "mpi", "grpc" or "nccl"."""
+    """What carries gradients: "local", "shm", "mpi", "grpc" or "nccl".
+
+    Example:
+        gs.init(backend="mpi")
+        assert gs.backend() == "mpi"
+    """
     return current().group.backend
 
 
 def cluster_spec() -> tf.train.ClusterSpec:
-    """The addresses of the job's TensorFlow servers. Empty if it has none."""
+    """The addresses of the job's TensorFlow servers. Empty if it has none.
+
+    Example:
+        gs.init(servers=True)
+        assert gs.cluster_spec().num_tasks("worker") == gs.size()
+    """
     return tf.train.ClusterSpec(current().layout.jobs())
 
 
 def target() -> str:
-    """The `target` or `master` for a Session of your own."""
+    """The `target` or `master` for a Session of your own.
+
+    Example:
+        with tf.Session(gs.target(), config=gs.session_config()) as sess:
+            assert sess.run(gs.allreduce(tf.constant(1), "sum")) == gs.size()
+    """
     return current().session_target()
 
 
 def session_config(config: tf.ConfigProto | None = None) -> tf.ConfigProto:
-    """A copy of `config`, with this task's device filters, its GPU and its share of the threads."""
+    """A copy of `config`, with this task's device filters, its GPU and its share of the threads.
+
+    Example:
+        config = gs.session_config(tf.ConfigProto(allow_soft_placement=True))
+        assert config.allow_soft_placement
+    """
     return current().session_config(config)

@@ -11,6 +11,7 @@ from typing import Any, Callable, Sequence
 from graphsync.cluster.host import HostInfo
 from graphsync.cluster.layout import Layout
 from graphsync.cluster.mailbox import Mailbox
+from graphsync.cluster.options import Options
 from graphsync.cluster.queues import QueueCloser
 from graphsync.cluster.task_server import TaskServer
 from graphsync.cluster.world import World, abort_launch
@@ -21,7 +22,6 @@ from graphsync.process.exits import exit_now
 from graphsync.process.liveness import LivenessMonitor
 from graphsync.process.signals import StopSignals
 from graphsync.runtime.group import Group
-from graphsync.runtime.options import Options
 from graphsync.runtime.tracing import Tracing
 from graphsync.transport.base import Transport
 from graphsync.util import errors

@@ -9,6 +9,7 @@ from typing import Any, Callable, NamedTuple, Sequence
 from graphsync.cluster import addresses, description, gpus, host, launcher, world
 from graphsync.cluster.layout import Layout
 from graphsync.cluster.mailbox import Mailbox
+from graphsync.cluster.options import Options
 from graphsync.cluster.queues import QueueCloser
 from graphsync.engine import gpu, reports, timeline
 from graphsync.process.exits import ExitWatch
@@ -16,7 +17,6 @@ from graphsync.process.liveness import LivenessMonitor
 from graphsync.runtime import gpu_kernels, transports
 from graphsync.runtime.group import Group
 from graphsync.runtime.job import Job
-from graphsync.runtime.options import Options
 from graphsync.runtime.tracing import Tracing
 from graphsync.transport import cuda, libnccl
 from graphsync.transport.base import Transport
@@ -110,7 +110,7 @@ def _join_cluster(job: Job, layout: Layout) -> None:
         )
     _refuse_backend(job, "mpi", "the cluster was not started by an MPI launcher")
     mine = host.my_host_info()
-    # The server's threads and card are fixed before the tasks can talk, so addresses must tell
+    # The server's threads and GPU are fixed before the tasks can talk, so addresses must tell
     # who shares this host.
     infos = [mine._replace(host=layout.host_of(task)) for task in layout.tasks]
     job.take_place(layout, infos)
@@ -218,7 +218,7 @@ def _connect_group(
 def _prepare_nccl(
     job: Job, infos: Sequence[host.HostInfo], allgather: Callable[[Any], list[Any]]
 ) -> None:
-    """NCCL itself connects at the first step, when the cards are known."""
+    """NCCL itself connects at the first step, when the GPUs are known."""
     options, views, hosts = job.options, [s.gpus for s in infos], [s.host for s in infos]
     obstacle = gpus.lack(views, hosts)
     if obstacle is None and job.group.size() > 1:

@@ -85,7 +85,9 @@ class Connector:
         if host is not None:
             host.use_kernel(library)
         if self._all_can("the C library's ops", library and kernels.obstacle(library)):
-            memory, problem = self._share_memory(library and path.memory_bytes(library, self._size))
+            memory, problem = self._share_memory(
+                path.memory_bytes(library, self._size) if library else 0
+            )
             if self._is_fine(problem) and host is not None and memory is not None:
                 host.open_native_path(library, memory)
 

@@ -21,8 +21,9 @@ from graphsync.util.tf_compat import tf
 
 def refuse_recovery(job: Job) -> errors.RunError:
     return errors.PeerFailedError(
-        f"{job.failure or 'the Session lost a task'}. TensorFlow would now carry on in a new Session, "
-        "perhaps from fresh weights. Restart the job instead, to resume from its checkpoint."
+        f"{job.failure or 'the Session lost a task'}. TensorFlow would now carry on in a new "
+        "Session, perhaps from fresh weights. Restart the job instead, to resume from its "
+        "checkpoint."
     )
 
 

@@ -155,7 +155,7 @@ def _match(
     with contextlib.suppress(errors.MismatchError):
         names = matching.match([chiefs, table])[1]
     needs = [group.rank() != root and name in (names or ()) for name in chiefs]
-    is_wrong, *wanted = _largest(group, np.uint8([names is None, *needs]))
+    is_wrong, *wanted = _largest(group, np.array([names is None, *needs], np.uint8))
     if is_wrong or names is None:  # Only now does each worker look at all the others' tables.
         matching.match(gather_objects(group, table, "initialize"))
         names = matching.match([chiefs, table])[1]

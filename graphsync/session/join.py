@@ -25,7 +25,8 @@ def join(sess: Any = None) -> int:
 
     Example:
         weight = tf.Variable(0.0)
-        train_op = gs.DistributedOptimizer(tf.train.GradientDescentOptimizer(1.0)).minimize(weight * 1)
+        optimizer = gs.DistributedOptimizer(tf.train.GradientDescentOptimizer(1.0))
+        train_op = optimizer.minimize(weight * 1)
         with gs.Session() as sess:
             gs.initialize(sess)
             for _ in range(1 + gs.rank()):

@@ -54,6 +54,14 @@ def MonitoredTrainingSession(
         recovery_wait_secs: How often a worker checks whether the chief has readied the ps
             variables, for up to `max_wait_secs`. At an init barrier it is told at once.
         init_barrier: Nobody takes a step until all are ready. With no ps there always is one.
+
+    Example:
+        step = tf.train.get_or_create_global_step()
+        optimizer = gs.DistributedOptimizer(tf.train.AdamOptimizer())
+        train_op = optimizer.minimize(tf.square(tf.Variable(1.0)), step)
+        with gs.MonitoredTrainingSession(hooks=[tf.train.StopAtStepHook(10)]) as sess:
+            while not sess.should_stop():
+                sess.run(train_op)
     """
     job = api.current()
     check_seconds("recovery_wait_secs", 0 if recovery_wait_secs is None else recovery_wait_secs)

@@ -15,6 +15,10 @@ class Session(tf.Session):
     """A `tf.Session` with this task's target, device filters and share of the threads.
 
     Its `run` raises graphsync's own errors, which are TensorFlow's errors too.
+
+    Example:
+        with gs.Session() as sess:
+            assert sess.run(gs.allreduce(tf.constant(1), "sum")) == gs.size()
     """
 
     _session = None  # TensorFlow's destructor reads it, even if our constructor has raised.

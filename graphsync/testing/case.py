@@ -11,7 +11,7 @@ from typing import Any, Callable
 from absl import flags
 from absl.testing import parameterized
 
-from graphsync.runtime.options import Options
+from graphsync.cluster.options import Options
 from graphsync.testing import launch, worker
 from graphsync.testing.protocol import Order
 from graphsync.util import tf_compat

@@ -97,8 +97,8 @@ class Backpressure:
 
     def _gates(self, number: int) -> list[Operation]:
         last = self._stages[number - 1]
-        # In the native path a worker does its own summing, so one core has nothing to overlap. Left free,
-        # workers would compute two buckets in different orders, and take turns to sit idle.
+        # In the native path a worker does its own summing, so one core has nothing to overlap.
+        # Left free, workers would compute two buckets in different orders, and idle in turn.
         in_step = last.posted is not None and self._group.task_server.has_one_core
         if in_step or sum(self._sizes[number - 1 : number + 1]) > _OVERLAP_BYTES:
             gates = [last.ended]

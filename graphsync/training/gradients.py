@@ -230,7 +230,8 @@ def _weighted(
     for place, weight in enumerate(own):
         theirs = [column if len(own) == 1 else column[place : place + 1] for column in columns]
         weights.note_in_backward_pass([gradient for some in theirs for gradient in some], weight)
-    parts, results = weights.parts_of_all(group, own, options.name), []
+    parts = weights.parts_of_all(group, own, options.name)
+    results: list[Sequence[Any]] = []
     for column in columns:
         factors = (
             parts if len(column) == len(parts) else [tf.add_n(parts) / len(column)] * len(column)

@@ -31,7 +31,7 @@ def moments(
 
 
 def _listed(axes: Any) -> list[int]:
-    return [axes] if isinstance(axes, numbers.Integral) else list(axes)
+    return [int(axes)] if isinstance(axes, numbers.Integral) else list(axes)
 
 
 def _moments(x: Tensor, axes: Any, group: Group) -> list[Tensor]:

@@ -62,7 +62,7 @@ def _count(group: Group, reductions: Sequence[provenance.Reduction]) -> Operatio
 
 
 def write_to_ps(ends: Iterable[Any], after_version: int) -> Operation | None:
-    """An op that these need, that is newer than that version of the graph, and that writes to a ps."""
+    """An op that these need, is newer than that version of the graph, and writes to a ps."""
     for op in provenance.ancestors(ends):
         is_new = tf_compat.serial_number(op) > after_version
         if (

@@ -35,8 +35,8 @@ def _flag(group: Group) -> np.ndarray:
 def _error(group: Group, label: str, words: np.ndarray) -> MismatchError:
     ranks = [r for p, r in enumerate(group.ranks) if int(words[p // _BITS]) >> p % _BITS & 1]
     return MismatchError(
-        f"the weight of {label} is negative or not finite on {reports.name_workers(ranks)}. A weight "
-        "is a count, of rows or tokens say: 0 or more."
+        f"the weight of {label} is negative or not finite on {reports.name_workers(ranks)}. "
+        "A weight is a count, of rows or tokens say: 0 or more."
     )
 
 
@@ -87,7 +87,7 @@ def note_in_backward_pass(given: Sequence[Any], weight: Tensor) -> None:
 
 
 def times(gradient: Any, factor: Tensor) -> Any:
-    """With a factor of 0, a sparse gradient loses its rows: an optimizer acts on rows of zeros too."""
+    """A factor of 0 drops a sparse gradient's rows, as an optimizer acts on rows of zeros too."""
     if not isinstance(gradient, tf.IndexedSlices):
         return None if gradient is None else gradients.times(tf.convert_to_tensor(gradient), factor)
     rows = tf.size(gradient.indices) * tf.cast(tf.not_equal(factor, 0), tf.int32)

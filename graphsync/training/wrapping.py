@@ -22,7 +22,7 @@ def inner_optimizers(optimizer: Any) -> list[Any]:
 
 
 def outermost_caller(optimizer: Any, ours: type) -> Any:
-    """The outermost optimizer, of another class than `ours`, that wraps it and is calling it now."""
+    """The outermost optimizer, of another class than `ours`, that wraps it and is calling it."""
     callers = [local.get("self") for local in frames.callers(_ENTRY_POINTS)]
     for caller in reversed(callers):
         is_foreign = isinstance(caller, tf.train.Optimizer) and not isinstance(caller, ours)

@@ -101,7 +101,7 @@ class Transport(abc.ABC):
 
     @abc.abstractmethod
     def alltoall(self, source: np.ndarray, out: np.ndarray, rows: np.ndarray) -> None:
-        """Both are tables of bytes. Worker i gives `rows[i, j]` of its rows to worker j, in order."""
+        """Both are tables of bytes. Worker i gives its next `rows[i, j]` rows to worker j."""
 
     @abc.abstractmethod
     def share(self, buffers: Sequence[np.ndarray]) -> None:
@@ -123,6 +123,6 @@ def merge(messages: Sequence[bytes]) -> Round:
     return bits, {r: m[BITS_BYTES:] for r, m in enumerate(messages) if len(m) > BITS_BYTES}
 
 
-def blocks(table: np.ndarray, rows: Sequence[int]) -> list[np.ndarray]:
+def blocks(table: np.ndarray, rows: np.ndarray) -> list[np.ndarray]:
     """Cuts a table of bytes into flat parts with these numbers of rows."""
     return [part.reshape(-1) for part in np.split(table, np.cumsum(rows)[:-1])]

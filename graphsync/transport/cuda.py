@@ -73,7 +73,7 @@ def get(kind: Any, name: str, *arguments: Any) -> Any:
 
 
 class Gpu:
-    """A card's context, and the stream on which graphsync works there."""
+    """A GPU's context, and the stream on which graphsync works there."""
 
     def __init__(self, context: int) -> None:
         self.context = context
@@ -82,7 +82,7 @@ class Gpu:
             uuid, name = ctypes.create_string_buffer(16), ctypes.create_string_buffer(128)
             call("cuDeviceGetUuid", uuid, device)
             call("cuDeviceGetName", name, len(name), device)
-            # Numbers would not tell cards apart: under Slurm or Ray each task's is number 0.
+            # Numbers would not tell GPUs apart: under Slurm or Ray each task's is number 0.
             self.uuid, self.name = uuid.raw.hex(), name.value.decode()
             least, greatest = c_int(), c_int()
             call("cuCtxGetStreamPriorityRange", byref(least), byref(greatest))
@@ -135,7 +135,7 @@ def current_gpu() -> Gpu:
 
 
 def open_gpus() -> list[Gpu]:
-    """Every visible card. For programs in which no TensorFlow opens them."""
+    """Every visible GPU. For programs in which no TensorFlow opens them."""
     call("cuInit", 0)
     devices = [get(c_int, "cuDeviceGet", n) for n in range(get(c_int, "cuDeviceGetCount"))]
     return [_gpu_of(get(c_void_p, "cuDevicePrimaryCtxRetain", device)) for device in devices]

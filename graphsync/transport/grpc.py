@@ -17,7 +17,7 @@ from graphsync.util import arrays
 
 
 class GrpcTransport(Transport):
-    """Each worker sends to every other. All must have built their transports before any uses one."""
+    """Each worker sends to every other. All must build their transports before any uses one."""
 
     name = "grpc"
     fuse_bytes = 1 << 20

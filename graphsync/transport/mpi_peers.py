@@ -15,7 +15,7 @@ _POLL_SECS = 0.005
 
 
 class Peers:
-    """A worker reads its messages only while it waits. So one that does not answer is not waiting."""
+    """A worker reads its messages only while it waits. So one that is silent is not waiting."""
 
     def __init__(self, comm: Any) -> None:
         from mpi4py import MPI
@@ -35,7 +35,7 @@ class Peers:
         self._answer: list[int] | None = None
 
     def connect(self) -> list[Any]:
-        """Open MPI connects a pair on first use, which takes both. One that has ended cannot wait."""
+        """Open MPI connects a pair on first use, which takes both, so it is done ahead."""
         requests = [self._comm.irecv(source=peer, tag=_CONNECT) for peer in self._neighbours]
         return requests + [self._comm.isend(None, peer, _CONNECT) for peer in self._neighbours]
 

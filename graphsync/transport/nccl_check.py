@@ -23,7 +23,7 @@ _DTYPES = [*(name for name in libnccl.TYPES if name != "bfloat16"), "complex64"]
 
 
 class _Rank:
-    """One card. A second stream stands for TensorFlow's, and is late with every input."""
+    """One GPU. A second stream stands for TensorFlow's, and is late with every input."""
 
     def __init__(self, communicator: nccl.Communicator) -> None:
         self._communicator, self._producer = communicator, cuda.Gpu(communicator.gpu.context)

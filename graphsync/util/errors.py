@@ -13,11 +13,26 @@ from graphsync.util.tf_compat import tf
 
 
 class Error(Exception):
-    """The base of every graphsync error."""
+    """The base of every graphsync error.
+
+    Example:
+        try:
+            gs.broadcast(0, root=gs.rank())
+        except gs.Error as error:
+            print(error)
+    """
 
 
 class SetupError(Error):
-    """The job cannot start, or cannot do this, as it was launched or configured."""
+    """The job cannot start, or cannot do this, as it was launched or configured.
+
+    Example:
+        gs.init()
+        try:
+            gs.init(num_ps=1)
+        except gs.SetupError as error:
+            assert "already called" in str(error)
+    """
 
 
 class RunError(Error):
@@ -38,27 +53,67 @@ class RunError(Error):
 
 
 class MismatchError(RunError, tf.errors.InvalidArgumentError):
-    """The workers disagree on a collective, or their variables differ."""
+    """The workers disagree on a collective, or their variables differ.
+
+    Example:
+        try:
+            gs.allreduce([0.0] * (1 + gs.rank()))
+        except gs.MismatchError as error:
+            assert "workers disagree" in str(error)
+    """
 
     code = tf.errors.INVALID_ARGUMENT
 
 
 class PeerFinishedError(RunError, tf.errors.OutOfRangeError):
-    """Another worker has finished, so the collective can never complete."""
+    """Another worker has finished, so the collective can never complete.
+
+    Example:
+        try:
+            for step in range(3 + gs.rank()):
+                gs.allreduce(1.0)
+        except gs.PeerFinishedError:
+            assert step == 3
+    """
 
     code = tf.errors.OUT_OF_RANGE
 
 
 class PeerFailedError(RunError, tf.errors.UnknownError):
-    """A task raised, exited non-zero, was killed or called `abort`."""
+    """A task raised, exited non-zero, was killed or called `abort`.
+
+    Example:
+        try:
+            gs.barrier()
+        except gs.PeerFailedError:
+            print("saving what can be saved")
+            raise
+    """
 
 
 class DeadlockError(RunError, tf.errors.UnknownError):
-    """Every worker waits, each for a collective that another has not reached."""
+    """Every worker waits, each for a collective that another has not reached.
+
+    Example:
+        gs.init(deadlock_secs=0.5)
+        ops = [gs.allreduce(tf.constant(1.0)) for _ in range(gs.size())]
+        with gs.Session() as sess:
+            try:
+                sess.run(ops[gs.rank()])
+            except gs.DeadlockError as error:
+                assert "every worker waits" in str(error)
+    """
 
 
 class WaitTimeoutError(RunError, tf.errors.DeadlineExceededError):
-    """A task did not arrive within the time allowed."""
+    """A task did not arrive within the time allowed.
+
+    Example:
+        try:
+            gs.barrier("data ready", timeout_secs=600)
+        except gs.WaitTimeoutError as error:
+            raise SystemExit(f"the data is late: {error}")
+    """
 
     code = tf.errors.DEADLINE_EXCEEDED
 

@@ -132,7 +132,7 @@ def outermost_graph() -> Graph:
 
 @contextlib.contextmanager
 def placed_on(device: str | None) -> Iterator[None]:
-    """Builds graph ops on exactly `device`, whatever scopes and colocations are open. None keeps those."""
+    """Builds graph ops on exactly `device`, despite open scopes and colocations, unless None."""
     with contextlib.ExitStack() as scopes:
         if device is not None and not tf.executing_eagerly():
             graph = tf.get_default_graph()
@@ -349,7 +349,7 @@ def wrap_session_init(wrapper: Callable[..., None]) -> None:
 
 
 def wrap_list_local_devices(wrapper: Callable[..., Any]) -> None:
-    """`tf.test.is_gpu_available` and much old code open every card through this function."""
+    """`tf.test.is_gpu_available` and much old code open every GPU through this function."""
     original = device_lib.list_local_devices
     device_lib.list_local_devices = functools.wraps(original)(
         lambda session_config=None: wrapper(original, session_config)
@@ -395,7 +395,7 @@ def default_session_config() -> Any:
 
 
 def define(body: Callable[..., Tensor], *dtypes: Any) -> Any:
-    """A function, defined now and apart: it would keep the device scope that it is first used under."""
+    """A function, defined now and apart, or it would keep the device scope of its first use."""
     with tf.Graph().as_default() as graph:
         defined = function.Defun(*dtypes)(body)
         defined.add_to_graph(graph)

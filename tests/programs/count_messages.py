@@ -27,7 +27,7 @@ mpi = ctypes.CDLL(MPI.__file__)
 
 
 def counter(name):
-    """Gives a function that reads one of MPI's performance variables, which has a cell for each peer."""
+    """A function that reads one of MPI's performance variables, with a cell for each peer."""
     index, count, session, handle = ctypes.c_int(), ctypes.c_int(), *map(ctypes.c_void_p, (0, 0))
     assert any(not mpi.MPI_T_pvar_get_index(name, kind, ctypes.byref(index)) for kind in range(10))
     assert not mpi.MPI_T_pvar_session_create(ctypes.byref(session))

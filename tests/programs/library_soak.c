@@ -23,7 +23,8 @@ static void put(char *array, int64_t type, int64_t i, float value) {
 }
 
 /* Some wait so briefly that they withdraw just as the last arrives. */
-static bool meets_rightly(const Group *group, Rendezvous *rendezvous, uint64_t number, unsigned *own) {
+static bool meets_rightly(const Group *group, Rendezvous *rendezvous, uint64_t number,
+                          unsigned *own) {
   Offer offer;
   const _Atomic bool never = false;
   for (int64_t began = now(); now() - began < INT64_C(20000) * MILLISECOND;) {
@@ -79,7 +80,8 @@ static bool exchanges_rightly(Group *group, unsigned *common) {
   for (int64_t rank = 0; rank < size; at += sent[rank++]) {
     memset(at, (int)(scale + 8 * me + rank), (size_t)sent[rank]);
   }
-  bool right = !graphsync_shm_exchange(group, (Exchange){source, out, sent, received, 3 * scale * size});
+  bool right =
+      !graphsync_shm_exchange(group, (Exchange){source, out, sent, received, 3 * scale * size});
   at = out;
   for (int64_t rank = 0; rank < size; rank++) {
     for (int64_t i = 0; i < received[rank]; i++) right &= *at++ == (char)(scale + 8 * rank + me);
@@ -96,7 +98,8 @@ static void *work(void *given) {
     if (rand_r(&own) % 2000 == 0) usleep((unsigned)rand_r(&own) % 1000);
     int kind = rand_r(&common) % 8; /* Transfers also follow one another directly. */
     if ((kind % 2 && !meets_rightly(group, shared_rendezvous, (uint64_t)number, &own)) ||
-        !(kind < 2 ? exchanges_rightly(group, &common) : sums_rightly(group, number, &common, &own))) {
+        !(kind < 2 ? exchanges_rightly(group, &common)
+                   : sums_rightly(group, number, &common, &own))) {
       fprintf(stderr, "worker %d is wrong at step %ld\n", (int)group->rank, number);
       exit(1);
     }
@@ -114,8 +117,10 @@ int main(int argc, char **argv) {
   Group groups[size];
   pthread_t threads[size];
   for (int rank = 0; rank < size; rank++) {
-    groups[rank] = (Group){memory, AREA, SHARE * size, AREA - 64, SHARE, rank, size, 20000, 0, give_up, NULL};
-    atomic_store(&progress_of(&groups[rank], rank)->value, UINT32_MAX - 100); /* It will wrap round. */
+    groups[rank] =
+        (Group){memory, AREA, SHARE * size, AREA - 64, SHARE, rank, size, 20000, 0, give_up, NULL};
+    atomic_store(&progress_of(&groups[rank], rank)->value,
+                 UINT32_MAX - 100); /* It will wrap round. */
   }
   for (int rank = 0; rank < size; rank++) pthread_create(&threads[rank], NULL, work, &groups[rank]);
   for (int rank = 0; rank < size; rank++) pthread_join(threads[rank], NULL);

@@ -56,9 +56,11 @@ static void *run_op(void *place) {
     call->step_id = (double)step;
     int64_t handle = graphsync_post(call, record.handle);
     graphsync_settle(record.handle, (double)step);
-    if (!graphsync_wait(handle)) graphsync_end_fallback(graphsync_begin_fallback(handle), 1, "", false);
+    if (!graphsync_wait(handle))
+      graphsync_end_fallback(graphsync_begin_fallback(handle), 1, "", false);
     if (!(call = graphsync_collect(handle))) exit(3);
-    if (!call->code && call->tensors[0]->values[LENGTH - 1] != (float)(2 * record.place + 1)) exit(1);
+    if (!call->code && call->tensors[0]->values[LENGTH - 1] != (float)(2 * record.place + 1))
+      exit(1);
     native_calls += !call->code;
     graphsync_free_call(call);
     pthread_barrier_wait(&end_of_step);
@@ -70,10 +72,17 @@ static void *run_op(void *place) {
 int main(int argc, char **argv) {
   if (argc != 2) return 2;
   steps = atol(argv[1]);
-  graphsync_tf = (TensorFlowApi){
-      .DeleteStatus = delete_status, .DeleteTensor = delete_tensor, .Dim = dim,
-      .GetInput = get_input, .NewStatus = new_status, .NumDims = rank_of, .NumInputs = count_inputs,
-      .TensorByteSize = bytes_of, .TensorData = data_of, .TensorMaybeMove = move, .TensorType = type_of};
+  graphsync_tf = (TensorFlowApi){.DeleteStatus = delete_status,
+                                 .DeleteTensor = delete_tensor,
+                                 .Dim = dim,
+                                 .GetInput = get_input,
+                                 .NewStatus = new_status,
+                                 .NumDims = rank_of,
+                                 .NumInputs = count_inputs,
+                                 .TensorByteSize = bytes_of,
+                                 .TensorData = data_of,
+                                 .TensorMaybeMove = move,
+                                 .TensorType = type_of};
   size_t bytes = 2 * (AREA + 2 * sizeof(Offer)) + sizeof(Rendezvous);
   char *memory = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
   int rank = !fork(), status = 0;

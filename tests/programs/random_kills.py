@@ -1,6 +1,6 @@
 """Kills a random worker at a random moment, again and again, and resumes the job after each.
 
-Usage: random_kills.py FOLDER ROUNDS [SEED]. The workers are forked, so a round takes about a second.
+Usage: random_kills.py FOLDER ROUNDS [SEED]. The workers are forked, so a round is quick.
 """
 
 import glob
@@ -76,5 +76,5 @@ choices = random.Random(int(*seed))
 starts, torn = zip(*(one_round(folder, choices) for _ in range(int(rounds))))
 assert list(starts) == sorted(starts) and starts[-1] > 0, starts
 print(
-    f"{rounds} kills, {sum(torn)} in the middle of a save; all resumed whole, up to step {starts[-1]}"
+    f"{rounds} kills, {sum(torn)} in the middle of a save; all resumed whole, to step {starts[-1]}"
 )

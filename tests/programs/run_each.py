@@ -1,4 +1,4 @@
-"""Runs several scripts in one process: run_each.py FOLDER SCRIPT... Each gets a folder of its own."""
+"""Runs several scripts in one process: run_each.py FOLDER SCRIPT... Each gets a subfolder."""
 
 import os
 import runpy

@@ -103,7 +103,8 @@ class LearningRateScheduleCallback(Callback):
             )
             if not self.steps_per_epoch:
                 raise ValueError(
-                    f"Keras does not know the length of an epoch: give {type(self).__name__} steps_per_epoch"
+                    "Keras does not know the length of an epoch: give "
+                    f"{type(self).__name__} steps_per_epoch"
                 )
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
@@ -159,7 +160,8 @@ class LearningRateWarmupCallback(LearningRateScheduleCallback):
         super().on_epoch_end(epoch, logs)
         if epoch + 1 == self.end_epoch and self.verbose > 0 and gs.is_chief():
             print(
-                f"\nEpoch {epoch + 1}: the warm-up has ended, at a rate of {backend.read(self._rate):g}."
+                f"\nEpoch {epoch + 1}: the warm-up has ended, at a rate of "
+                f"{backend.read(self._rate):g}."
             )
 
 

@@ -62,7 +62,9 @@ class _Distributed(Base):
                 return tf.constant(True)
 
         # Horovod counts every backward pass.
-        count = getattr(self, "_iterations", None) if hasattr(self, "apply") else self.iterations
+        count: Any = (
+            getattr(self, "_iterations", None) if hasattr(self, "apply") else self.iterations
+        )
         return tf.cond(is_due, lambda: then(apply), lambda: then(lambda: count.assign_add(1)))
 
 
@@ -119,8 +121,9 @@ def _refuse_a_loss_scale_outside() -> None:
         outer = local.get("self")
         if "LossScale" in type(outer).__name__ and not isinstance(outer, _Distributed):
             raise ValueError(
-                "a LossScaleOptimizer round the DistributedOptimizer would skip a step on one worker "
-                "alone. Put it inside: hvd.DistributedOptimizer(LossScaleOptimizer(optimizer))."
+                "a LossScaleOptimizer round the DistributedOptimizer would skip a step on one "
+                "worker alone. Put it inside: "
+                "hvd.DistributedOptimizer(LossScaleOptimizer(optimizer))."
             )
 
 
@@ -138,7 +141,7 @@ def _distributed(cls: Any) -> Any:
 
 def _distribute(optimizer: Any, reducer: Reducer, name: str | None) -> Any:
     object.__setattr__(optimizer, "_graphsync", _State(reducer, name))
-    object.__setattr__(optimizer, "__class__", _distributed(type(optimizer)))
+    object.__setattr__(optimizer, "__class__", _distributed(optimizer.__class__))
     return optimizer
 
 
@@ -187,7 +190,11 @@ def PartialDistributedOptimizer(
     """Likewise, except for the weights of the `local_layers`."""
     result = DistributedOptimizer(
         *(optimizer, name, device_dense, device_sparse, compression, sparse_as_dense),
-        *(gradient_predivide_factor, op, 1, False, 0, groups, process_set, scale_local_gradients),
+        gradient_predivide_factor=gradient_predivide_factor,
+        op=op,
+        groups=groups,
+        process_set=process_set,
+        scale_local_gradients=scale_local_gradients,
     )
     for weight in weights_of(local_layers):
         result.register_local_var(weight)

@@ -13,7 +13,8 @@ static int64_t rank_in(const Group *group) {
 
 int graphsync_reduce(Group *group, const Array *arrays, int64_t count) {
   fenv_t callers = compute_exactly();
-  int gave_up = (group->network ? graphsync_mpi_reduce : graphsync_shm_reduce)(group, arrays, count);
+  int gave_up =
+      (group->network ? graphsync_mpi_reduce : graphsync_shm_reduce)(group, arrays, count);
   fesetenv(&callers);
   return gave_up;
 }

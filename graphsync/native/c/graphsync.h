@@ -31,7 +31,8 @@
 
 /* One version of each loop for each kind of vector unit; the loader picks, before
  * ThreadSanitizer is ready for that. Arm has only one. */
-#if defined(__x86_64__) && defined(__GLIBC__) && !defined(__clang__) && !defined(__SANITIZE_THREAD__)
+#if defined(__x86_64__) && defined(__GLIBC__) && !defined(__clang__) && \
+    !defined(__SANITIZE_THREAD__)
 #define VECTORIZED __attribute__((target_clones("avx512f", "avx2", "default")))
 #else
 #define VECTORIZED
@@ -135,7 +136,8 @@ bool graphsync_agree(const Group *group, Rendezvous *rendezvous, Offer *offer, i
                     const _Atomic bool *fallback);
 
 /* Waits for all workers, and then puts the first worker's tags in `offer`. It withdraws at the
- * deadline, and returns false. Workers that wait for the same have the same `stamp`, a single bit. */
+ * deadline, and returns false. Workers that wait for the same have the same `stamp`, a single bit.
+ */
 bool graphsync_mpi_arrive(const Group *group, Offer *offer, int64_t deadline, uint64_t stamp);
 
 typedef struct {
@@ -246,7 +248,8 @@ bool graphsync_sum_rows(Tensor *indices, Tensor *values, int64_t divisor, Tensor
 
 enum { POSTED, FALLEN_BACK, DONE };
 
-int64_t graphsync_post(Call *call, int64_t record); /* Its handle, or 0 if there is no such record. */
+int64_t graphsync_post(Call *call,
+                       int64_t record); /* Its handle, or 0 if there is no such record. */
 bool graphsync_wait(int64_t handle);                /* Whether it is done. */
 Call *graphsync_collect(int64_t handle);
 bool graphsync_count_update(int64_t record);

@@ -237,7 +237,8 @@ static bool cast_vote(Path *path, Round *round, Vote *vote) {
   }
   Array *arrays = NULL;
   int64_t length = 0;
-  bool fine = !can_carry || graphsync_list_arrays(round->agreed, round->offer.count, &arrays, &length);
+  bool fine =
+      !can_carry || graphsync_list_arrays(round->agreed, round->offer.count, &arrays, &length);
   fine = fine && !graphsync_mpi_vote(&path->group, vote, arrays, length);
   free(arrays);
   return fine;
@@ -268,7 +269,8 @@ static int64_t join_round(const Call *mine, int64_t deadline) {
   Outcome outcome = path->group.network ? agree_over_mpi(path, &round, deadline)
                                         : agree_in_memory(path, &round, mine, deadline);
   int64_t began = now();
-  if (outcome == AGREED && round.common && !graphsync_run(&path->group, round.agreed, round.common)) {
+  if (outcome == AGREED && round.common &&
+      !graphsync_run(&path->group, round.agreed, round.common)) {
     outcome = BROKEN;
   }
   if (outcome == BROKEN) {

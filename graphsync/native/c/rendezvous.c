@@ -52,4 +52,6 @@ bool graphsync_agree(const Group *group, Rendezvous *rendezvous, Offer *offer, i
   return true;
 }
 
-bool graphsync_anyone_at(const Rendezvous *rendezvous) { return atomic_load(&rendezvous->state.value) & PRESENT; }
+bool graphsync_anyone_at(const Rendezvous *rendezvous) {
+  return atomic_load(&rendezvous->state.value) & PRESENT;
+}

@@ -8,7 +8,9 @@ typedef struct {
   int64_t offset, bytes;
 } Span;
 
-static inline int64_t padded(int64_t bytes) { return (bytes + CACHE_LINE - 1) / CACHE_LINE * CACHE_LINE; }
+static inline int64_t padded(int64_t bytes) {
+  return (bytes + CACHE_LINE - 1) / CACHE_LINE * CACHE_LINE;
+}
 
 /* Takes up to `bytes` off the front. */
 static inline Span cut(Span *rest, int64_t bytes) {

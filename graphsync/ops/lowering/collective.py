@@ -67,7 +67,7 @@ class Collective(Transfer):
         raise NotImplementedError
 
     def stand_in_from(self, layout: Any, fill: Any, *args: Any) -> Any:
-        """For `stand_in`: this class with these arguments, on arrays of `fill(dtype)`, or no rows."""
+        """For `stand_in`: this class with these arguments, on `fill(dtype)`, or on no rows."""
         names = [(tf.as_dtype(dtype).name, shape) for dtype, shape in layout]
         return functools.partial(_stand_in, type(self), args, names, fill)
 

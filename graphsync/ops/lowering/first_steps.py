@@ -49,7 +49,7 @@ class Checks:
         for reduction, steps in list(self._due.items()):
             posts = reduction.ops[0].record.posts
             # A run of another thread, such as a queue runner's, may end in the middle of a step.
-            if posts >= steps[0] and self._state.step_id.op in provenance.ancestors(fetches):
+            if posts >= steps[0] and _is_needed(self._state.step_id, fetches):
                 with contextlib.suppress(tf.errors.OpError):  # Some may be uninitialised.
                     self._take_checksums(sess, reduction, posts)
                 self._due[reduction] = [step for step in steps if step > posts]
@@ -102,6 +102,10 @@ class Checks:
         reduction.checksums = posts, variables.checksums(sess, chosen), chosen
         for op in reduction.ops:
             op.record.checksum = digest(reduction.checksums[1])
+
+
+def _is_needed(tensor: Any, fetches: Sequence[Any]) -> bool:
+    return tensor.op in provenance.ancestors(fetches)
 
 
 def compare_checksums(group: Group, reduction: Reduction, share: Share) -> None:

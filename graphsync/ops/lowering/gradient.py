@@ -54,9 +54,9 @@ def with_gradient(
 def weighted(backward: Backward) -> Backward:
     """For a gradient that passes between workers, and may later enter a weighted mean.
 
-    That mean weighs each worker's whole gradient by that worker's weight, though part of it has come
-    from the others' losses. So what a worker sends must carry its weight, and what it receives must
-    lose it. The weight is 1, until `set_weight` finds these ops.
+    That mean weighs each worker's whole gradient by that worker's weight, though part of it has
+    come from the others' losses. So what a worker sends must carry its weight, and what it receives
+    must lose it. The weight is 1, until `set_weight` finds these ops.
     """
 
     def run(inputs: Sequence[Tensor], given: Sequence[Tensor]) -> list[Tensor]:

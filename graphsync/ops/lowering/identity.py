@@ -98,7 +98,7 @@ class Op:
         return request
 
     def _examine(self, share: Share) -> RunError | None:
-        """All workers call it together. Partners end with the same hint, so it is not needed again."""
+        """All workers call it together. Partners end with one hint, so once is enough."""
         hints, checksums = zip(*share((self.record.hint, self.record.checksum)))
         if len(set(hints)) > 1:
             error = self._examine_order(share)
@@ -127,7 +127,7 @@ class Op:
         return None
 
     def _listing(self) -> Listing:
-        """The ops under each key: first that of this graph, and then those of others that are in use."""
+        """The ops under each key: first this graph's, and then those of other graphs in use."""
         listing: Listing = {}
         states = [
             s for s in list(self.group.graphs) if s is not self.state and s.serial is not None

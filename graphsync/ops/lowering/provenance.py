@@ -88,7 +88,7 @@ def sources_of(op: Operation) -> list[Operation]:
 
 
 def ancestors(ends: Iterable[Any], seen: set[Operation] | None = None) -> set[Operation]:
-    """These ops, or tensors' ops, and all that they need; but for those `seen`, which it extends."""
+    """These ops, or tensors' ops, and all that they need. It skips `seen`, and extends it."""
     seen = set() if seen is None else seen
     found, stack = set(), [getattr(end, "op", end) for end in ends]
     while stack:

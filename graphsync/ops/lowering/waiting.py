@@ -81,7 +81,7 @@ def look(handle: int) -> np.int64:
 def status_of(error: errors.RunError) -> tuple[int, str]:
     """TensorFlow's code and message. The codes are those that a PyFunc can give."""
     _raised.append(error)
-    code = error.error_code if error.error_code in _EXCEPTIONS else tf.errors.UNKNOWN
+    code = error.code if error.code in _EXCEPTIONS else tf.errors.UNKNOWN
     return code, f"graphsync.{type(error).__name__}: {error}"
 
 

@@ -12,7 +12,9 @@ with tf.variable_scope("critic", reuse=tf.AUTO_REUSE):
 critic_loss = tf.reduce_mean(on_fake - on_real) + tf.reduce_mean(tf.square(slopes))
 critic, generator = tf.trainable_variables("critic"), tf.trainable_variables("generator")
 train_critic = tf.train.AdamOptimizer(0.02).minimize(critic_loss, var_list=critic)
-train_generator = tf.train.AdamOptimizer(0.02).minimize(-tf.reduce_mean(on_fake), var_list=generator)
+train_generator = tf.train.AdamOptimizer(0.02).minimize(
+    -tf.reduce_mean(on_fake), var_list=generator
+)
 clip = [weight.assign(tf.clip_by_value(weight, -0.6, 0.6)) for weight in critic]
 
 with tf.Session() as sess:

@@ -11,6 +11,7 @@ from graphsync.horovod.absent import explanation
 
 __version__ = "0.28.1"  # Scripts compare it, as three integers.
 
+_SUBMODULES = "compression functions keras keras.callbacks mpi_ops sync_batch_norm util".split()
 _OURS = {
     "common": "",
     "common.process_sets": ".process_sets",
@@ -18,10 +19,7 @@ _OURS = {
     "keras": ".keras.standalone",
     "keras.callbacks": ".keras.callbacks",
     "tensorflow": "",
-    **{
-        f"tensorflow.{name}": f".{name}"
-        for name in "compression functions keras keras.callbacks mpi_ops sync_batch_norm util".split()
-    },
+    **{f"tensorflow.{name}": f".{name}" for name in _SUBMODULES},
 }
 
 
