@@ -172,9 +172,9 @@ class GraphTest(support.TestCase):
     def test_autograph_leaves_our_code_alone(self):
         engine, callers = api.current().group.engine, []
 
-        def spy(message, offer=engine.transport.offer):
+        def spy(*message, offer=engine.transport.offer):
             callers.extend(frame.filename for frame in traceback.extract_stack())
-            offer(message)
+            offer(*message)
 
         self.enter_context(mock.patch.object(engine.transport, "offer", spy))
         with support.eager_mode():
@@ -183,7 +183,7 @@ class GraphTest(support.TestCase):
             def total(value):
                 return gs.allreduce(value, "sum")
 
-            self.assertEqual(total(tf.constant(1.0)).numpy(), 2)
+            self.assertEqual(total(tf.constant(1)).numpy(), 2)
         self.assertNotEmpty(callers)
         self.assertEmpty([name for name in callers if "autograph" in name])
 

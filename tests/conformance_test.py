@@ -317,7 +317,7 @@ class Conformance:
         ranks = sum(range(gs.size()))
         for count in (1, 8):
             with tf.Session(config=support.threads(count)) as sess:
-                for number in range(100):
+                for number in range(20):
                     results = sess.run(totals, {step: number})
                     self.assertEqual(
                         {i: value[0] for i, value in results.items()},

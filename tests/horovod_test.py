@@ -1,7 +1,7 @@
 """The stand-in for Horovod, against Horovod itself.
 
-The files in horovod_results/ hold what Horovod 0.28.1 computes on two ranks, for the programs of the same
-names. Where Horovod is installed, tests check that it still does.
+The files in horovod_results/ hold what Horovod 0.28.1 computes on two ranks, for the programs of
+the same names. Where Horovod is installed, tests check that it still does.
 """
 
 import importlib.util

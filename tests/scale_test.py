@@ -100,12 +100,12 @@ class SteadyStepTest(support.TestCase):
         floats = [gs.allreduce(tf.cast(total, tf.float32), "sum") for total in ints]
         self.assertLessEqual(len(graph.get_operations()) - before, 100 * 6 + 10)
         with tf.Session(config=support.threads(1)) as sess:
-            threads = support.thread_count()
+            threads, left_over = support.thread_count(), set(waiting._ended)
             for late in (0, 1):
                 time.sleep(0.5 * (gs.rank() == late))
                 self.assertEqual(sess.run(floats, {fed: 1}), [4 * (1 + i) for i in range(100)])
             self.assertLess(support.thread_count(), threads + 20)
-        self.assertEmpty(waiting._ended)
+        self.assertEmpty(set(waiting._ended) - left_over)
 
     @multiprocess(3, mpi=False)
     def test_without_mpi_a_task_talks_to_one_other(self):

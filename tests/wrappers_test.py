@@ -260,6 +260,20 @@ class OnceTest(support.TestCase):
             ValueError, "Wrap it once", summing, gs.DistributedOptimizer(SGD(1.0))
         )
 
+    def test_what_a_smaller_group_has_reduced_is_reduced_again(self):
+        part = [gs.group([0]), gs.group([1])][gs.rank()]
+        w = tf.Variable(0.0)
+        (own,) = tf.gradients(w * [2.0, 10.0][gs.rank()], w)
+        partial = [gs.allreduce(own, group=part), *gs.reduce_gradients([own], group=part)]
+        updates = [gs.DistributedOptimizer(SGD(1.0)).apply_gradients([(g, w)]) for g in partial]
+        means = gs.reduce_gradients(partial)
+        with gs.Session() as sess:
+            gs.initialize(sess)
+            self.assertClose(sess.run(means), [6, 6])
+            for update in updates:
+                sess.run(update)
+            self.assertClose(sess.run(w), -12)
+
     def test_a_second_sum_by_hand_gets_a_warning(self):
         [(reduced, _)] = gs.DistributedOptimizer(SGD(1.0)).compute_gradients(tf.Variable(1.0) * 2)
         with support.warnings(self, "sums a gradient that has been reduced"):

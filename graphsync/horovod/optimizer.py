@@ -88,6 +88,7 @@ class DistributedOptimizer(gs.DistributedOptimizer):
 
     def _apply(self, apply: Any, grads_and_vars: Any, *args: Any, **kwargs: Any) -> Operation:
         pairs = list(grads_and_vars)
+        kwargs.pop("reduced", None)
         present = [
             (values_of(gradient), owner) for gradient, owner in pairs if gradient is not None
         ]
@@ -97,7 +98,7 @@ class DistributedOptimizer(gs.DistributedOptimizer):
             if source.backprop and self._group.size() > 1 and not self._reducer.is_local(owner):
                 fix = "As in Horovod, only the optimizer's compute_gradients averages: use that."
                 first_steps.warn_of_own_gradient(self._group, owner, fix)
-        return super()._apply(apply, pairs, *args, **{**kwargs, "reduced": True})
+        return super()._apply(apply, pairs, *args, reduced=True, **kwargs)
 
     def _find_schedule(self, gradients: Sequence[Any]) -> Tensor | None:
         found = provenance.schedule_of([values_of(g) for g in gradients if g is not None])

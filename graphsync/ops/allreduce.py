@@ -45,7 +45,11 @@ def allreduce(
     operands, group = Operands(value, "allreduce"), api.group_of(group)
     for dtype in {item.dtype for item in operands.values}:
         check_dtype(dtype, op)
-    if op == "sum" and operands.are_tensors and provenance.is_reduced_gradient(operands.values):
+    if (
+        op == "sum"
+        and operands.are_tensors
+        and provenance.is_reduced_gradient(operands.values, group)
+    ):
         group.warn_once(
             "second sum",
             f"{frames.label_call('allreduce', name)} sums a gradient that has been reduced "

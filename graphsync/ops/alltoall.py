@@ -57,9 +57,7 @@ def alltoall(
             tf.cast(given[0], tf.int32) if given else tf.fill([group.size()], rows // group.size())
         )
     results = _build(group, name, value, splits)
-    provenance.mark(
-        results, provenance.Reduction(by_hand=() if tf.executing_eagerly() else [value])
-    )
+    provenance.mark(results, provenance.Reduction(group, () if tf.executing_eagerly() else [value]))
     return results
 
 

@@ -113,7 +113,7 @@ def reduce_all(
         i for i, g in enumerate(gradients) if isinstance(tf_compat.components(g)[0], _COMPUTED)
     ]
     if tensors and not even_if_reduced:
-        flags = provenance.settled([values_of(gradients[index]) for index in tensors])
+        flags = provenance.settled([values_of(gradients[index]) for index in tensors], group)
         done = {i: tf_compat.components(gradients[i])[0] for i, flag in zip(tensors, flags) if flag}
         if done:
             rest = [None if index in done else g for index, g in enumerate(gradients)]
@@ -198,7 +198,7 @@ def _reduce_columns(
     given_weights: Sequence[Any],
 ) -> list[Any]:
     """Each column holds one gradient from each replica, or one for all. So do the weights."""
-    reduction = provenance.Reduction()
+    reduction = provenance.Reduction(group)
     with tf_compat.placed_on(group.device), tf.name_scope("reduce_gradients"):
         if options.weight is not None:
             columns, options = (

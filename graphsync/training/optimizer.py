@@ -235,7 +235,9 @@ class DistributedOptimizer(tf.train.Optimizer):
         if self._options.sparse_as_dense:
             gradients = [None if g is None else tf.convert_to_tensor(g) for g in gradients]
         if not even_if_reduced:
-            flags = iter(provenance.settled([values_of(g) for g in gradients if g is not None]))
+            flags = iter(
+                provenance.settled([values_of(g) for g in gradients if g is not None], self._group)
+            )
             pending = [gradient is not None and not next(flags) for gradient in gradients]
         weight = self._options.weight if any(pending) else None
         results, self._is_due = self._accumulator.add(
@@ -387,9 +389,12 @@ class DistributedOptimizer(tf.train.Optimizer):
         pending = [gradient is not None and not reduced for gradient in gradients]
         if reduced is None:
             present = [index for index, wanted in enumerate(pending) if wanted]
-            sources, _ = provenance.trace([values_of(gradients[index]) for index in present])
-            for index, source in zip(present, sources):
-                pending[index] = self._needs_reducing(source, owners[index])
+            values = [values_of(gradients[index]) for index in present]
+            sources, _ = provenance.trace(values, self._group)
+            for index, source, done in zip(
+                present, sources, provenance.settled(values, self._group)
+            ):
+                pending[index] = not done and self._needs_reducing(source, owners[index])
         is_accumulated = self._is_accumulated(gradients, pending)
         self._computed_eagerly = False
         if is_accumulated:
@@ -411,8 +416,6 @@ class DistributedOptimizer(tf.train.Optimizer):
 
     def _needs_reducing(self, source: provenance.Sources, owner: Variable) -> bool:
         own = source.local or source.backprop
-        if source.reduced and not own:
-            return False
         if self._options.op == "mean":
             return True  # The mean of equal values is that value.
         name = variables.name_of(owner)

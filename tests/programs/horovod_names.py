@@ -29,5 +29,6 @@ for name in set(dir(theirs)) - set(INCIDENTAL.split()):
     else:
         if callable(mine):
             original = theirs.mpi_ops._basics.init if name == "init" else getattr(theirs, name)
-            assert arguments(mine) == arguments(original), name
+            hidden = [("args", None), ("kwargs", None)]  # Behind a decorator.
+            assert arguments(original) in (arguments(mine), hidden), name
 assert arguments(ours.mpi_ops._allreduce) == arguments(theirs.mpi_ops._allreduce)

@@ -56,28 +56,28 @@ def weighted(backward: Backward) -> Backward:
 
     That mean weighs each worker's whole gradient by that worker's weight, though part of it has
     come from the others' losses. So what a worker sends must carry its weight, and what it receives
-    must lose it. The weight is 1, until `set_weight` finds these ops.
+    must lose it. Both pass through identities, until `set_weight` finds those.
     """
 
     def run(inputs: Sequence[Tensor], given: Sequence[Tensor]) -> list[Tensor]:
         if tf.executing_eagerly() or not tf_compat.is_outside_control_flow():
             return backward(inputs, given)
-        with tf.control_dependencies(None), tf.name_scope("graphsync_weight"):
-            weight = tf.identity(tf.constant(1.0, tf.float64))
-            inverse = tf.div_no_nan(tf.constant(1.0, tf.float64), weight)
-        state_of(weight.graph).gradient_scales[weight.op] = None
-        results = backward(inputs, [times(gradient, weight) for gradient in given])
-        return [times(gradient, inverse) for gradient in results]
+        sent = [tf.identity(gradient) for gradient in given]
+        received = [tf.identity(gradient) for gradient in backward(inputs, sent)]
+        for tensors, is_sent in [(sent, True), (received, False)]:
+            state_of().unweighted.update((tensor.op, is_sent) for tensor in tensors)
+        return received
 
     return run
 
 
 def set_weight(gradients: Sequence[Tensor], weight: Tensor) -> None:
-    scales = state_of(weight.graph).gradient_scales
-    for op in scales and provenance.ancestors(gradients) & set(scales):
-        if scales[op] is None:
-            scales[op] = weight
-            tf_compat.replace_input(op, weight)
+    unweighted = state_of(weight.graph).unweighted
+    found = unweighted and provenance.ancestors(gradients) & set(unweighted)
+    for op in sorted(found, key=tf_compat.serial_number):
+        factor = weight if unweighted.pop(op) else tf.div_no_nan(tf.ones_like(weight), weight)
+        with tf.colocate_with(op):
+            tf_compat.replace_input(op, times(op.inputs[0], factor))
 
 
 def times(tensor: Tensor, factor: Tensor) -> Tensor:

@@ -28,7 +28,7 @@ class GraphState:
         self.group: Group | None = None  # The job's, once its runs are watched.
         self.parts: dict[Group, GroupPart] = {}
         self.ops: list[Any] = []  # The collectives of all groups.
-        self.gradient_scales: dict[Any, Any] = {}  # See gradient.py.
+        self.unweighted: dict[Any, bool] = {}  # See gradient.py.
         self.step_id: Tensor | None = None
         self.own_ops_after: Any = None  # See backpressure.py.
         self.origins: dict[tuple[Any, int], Any] = {}  # Collectives' outputs in this very graph.

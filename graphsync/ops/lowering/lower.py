@@ -26,7 +26,9 @@ def call(collective: Collective, operands: Operands) -> Any:
     values = operands.values
     if not operands.are_tensors:
         return operands.like_given(now(collective, values))
-    collective.reduction = provenance.Reduction(by_hand=() if tf.executing_eagerly() else values)
+    collective.reduction = provenance.Reduction(
+        collective.group, () if tf.executing_eagerly() else values
+    )
     results = differentiable(collective, values)
     provenance.mark(results, collective.reduction)
     return operands.like_given(results)

@@ -8,6 +8,7 @@ import re
 from typing import Any, Iterable, NamedTuple, Sequence
 
 from graphsync.ops.lowering.graph_state import state_of
+from graphsync.runtime.group import Group
 from graphsync.util import tf_compat
 from graphsync.util.tf_compat import Operation, Tensor, tf
 
@@ -21,7 +22,8 @@ _SHAPE_ONLY = {"Shape", "Size", "Rank", "ZerosLike", "OnesLike"}
 class Reduction:
     """One call of the reducer or of a collective, and how often its results have been applied."""
 
-    def __init__(self, by_hand: Sequence[Tensor] | None = None) -> None:
+    def __init__(self, group: Group | None = None, by_hand: Sequence[Tensor] | None = None) -> None:
+        self.group = group
         self.by_hand = by_hand  # The inputs, if the script has called a collective itself.
         self.updates = ctypes.c_int64()  # The native path reads it too.
         self.given: Sequence[Tensor] = by_hand or ()  # What it reduces.
@@ -29,6 +31,12 @@ class Reduction:
         self.variables: list[Any] = []  # Those that it trains.
         self.is_due: Tensor | None = None  # If it reduces on some passes only: whether on this.
         self.checksums: Any = None  # Of those variables, and the step at which they were taken.
+
+    def covers(self, group: Group | None) -> bool:
+        """What a smaller group has reduced is, to a larger one, still each worker's own."""
+        if group is None or self.group in (None, group):
+            return True
+        return self.group is not None and set(group.ranks) <= set(self.group.ranks)
 
 
 class Sources(NamedTuple):
@@ -58,11 +66,11 @@ def _origin(tensor: Tensor) -> Any:
     return state_of(tensor.graph).origins.get(_key(tensor))
 
 
-def settled(tensors: Sequence[Tensor]) -> list[bool]:
+def settled(tensors: Sequence[Tensor], group: Group) -> list[bool]:
     """For each: whether it is a gradient that has been reduced, by the reducer or by hand."""
     if not tf.executing_eagerly() and not any(state_of(t.graph).origins for t in tensors):
         return [False] * len(tensors)
-    sources, reductions = trace(tensors)
+    sources, reductions = trace(tensors, group)
     given = [tensor for reduction in reductions for tensor in reduction.by_hand or ()]
     were_gradients = any(source.backprop for source in trace(given)[0])
     return [
@@ -76,11 +84,11 @@ def schedule_of(tensors: Sequence[Tensor]) -> Tensor | None:
     return next((r.is_due for r in trace(tensors)[1] if r.is_due is not None), None)
 
 
-def is_reduced_gradient(tensors: Sequence[Tensor]) -> bool:
+def is_reduced_gradient(tensors: Sequence[Tensor], group: Group) -> bool:
     """Whether one of them comes from the reducer alone."""
     if not tf.executing_eagerly() and not state_of().reduced_variables:
         return False
-    return any(s.reduced and not (s.local or s.backprop) for s in trace(tensors)[0])
+    return any(s.reduced and not (s.local or s.backprop) for s in trace(tensors, group)[0])
 
 
 def sources_of(op: Operation) -> list[Operation]:
@@ -100,12 +108,17 @@ def ancestors(ends: Iterable[Any], seen: set[Operation] | None = None) -> set[Op
     return found
 
 
-def trace(tensors: Sequence[Tensor]) -> tuple[list[Sources], list[Reduction]]:
+def trace(
+    tensors: Sequence[Tensor], group: Group | None = None
+) -> tuple[list[Sources], list[Reduction]]:
     """The sources of each tensor, and all the reductions among them."""
     if tf.executing_eagerly():
         origins = [getattr(tensor, "_graphsync_origin", None) for tensor in tensors]
         kinds = [
-            origin and ("reducer" if origin.by_hand is None else "by hand") for origin in origins
+            ("reducer" if origin.by_hand is None else "by hand")
+            if origin and origin.covers(group)
+            else None
+            for origin in origins
         ]
         sources = [Sources(k == "reducer", k == "by hand", k is None, False) for k in kinds]
         return sources, []
@@ -120,7 +133,9 @@ def trace(tensors: Sequence[Tensor]) -> tuple[list[Sources], list[Reduction]]:
             continue
         seen.add(key)
         origin = _origin(tensor)
-        if isinstance(origin, Reduction):
+        if isinstance(origin, Reduction) and not origin.covers(group):
+            seeds["local"].append(key)
+        elif isinstance(origin, Reduction):
             seeds["reduced" if origin.by_hand is None else "allreduced"].append(key)
             reductions[origin] = None
         if origin is not None or (op.type == "ReadVariableOp" and _origin(op.inputs[0]) == SHARED):
