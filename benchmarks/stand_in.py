@@ -20,7 +20,8 @@ Step = Callable[[], Any]
 
 def collective(name: str, count: int, hvd: Any, _: Any) -> Step:
     values = tf.Variable(tf.random.uniform([count]))
-    return tf.function(lambda: getattr(hvd, name)(values * 2)).get_concrete_function()
+    call = getattr(hvd, name, tf.identity)
+    return tf.function(lambda: call(values * 2)).get_concrete_function()
 
 
 def _mnist() -> tuple[Any, tf.Tensor, tf.Tensor]:

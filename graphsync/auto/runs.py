@@ -23,6 +23,14 @@ _SAMPLES = 4  # Of a reduction's gradients.
 observers: list[Any] = []
 
 
+class _Steps:
+    done = 0
+    unobserved = 0  # Until that many are done, a step that has been seen before is only counted.
+
+
+steps = _Steps()
+
+
 class Plan:
     """What the runs with certain fetches and feeds do."""
 
@@ -150,6 +158,10 @@ def plan_of(graph: Any, ends: Sequence[Any], fed: Sequence[Any] = ()) -> Plan:
 def do_run(
     original: Any, sess: Any, handle: Any, targets: Any, fetches: Any, feeds: Any, *rest: Any
 ) -> Any:
+    key, known = tuple(map(id, targets + fetches)), vars(sess).setdefault("_graphsync_steps", {})
+    if steps.done < steps.unobserved and key in known:
+        steps.done += 1
+        return original(sess, handle, targets, fetches, feeds, *rest)
     if handle is not None or meeting.is_inside():
         return original(sess, handle, targets, fetches, feeds, *rest)
 
@@ -157,6 +169,8 @@ def do_run(
         return original(sess, handle, targets, [*fetches, *more], feeds, *rest)
 
     run = Run(sess, plan_of(sess.graph, [*targets, *fetches], feeds), fetches, feeds, go)
+    if run.plan.is_training and len(known) < _MOST_PLANS:
+        known[key] = targets + fetches
     proceed = run.go
     for observer in reversed(observers):
         proceed = functools.partial(observer, run, proceed)

@@ -9,15 +9,16 @@ from typing import Any, Callable
 
 import graphsync as gs
 from graphsync.auto import comparing, files, meeting, report, runs, sessions
+from graphsync.auto.runs import steps
 from graphsync.engine.request import digest
 
-_COST_SHARE = 1 / 200  # Of the training's time, for the checks.
+_COST_SHARE = 1 / 1000  # Of the training's time, for the checks.
 
 
 class Guard:
     def __init__(self, stops: bool) -> None:
         self._stops = stops and gs.size() > 1
-        self._steps, self._next_check, self._last_check = 0, 1, (0, time.monotonic())
+        self._next_check, self._last_check = 1, (0, time.monotonic())
         self._samples: list[list[Any]] = []  # For each step, every worker's.
         self._has_trained: weakref.WeakSet[Any] = weakref.WeakSet()
         self._line = ""
@@ -34,21 +35,23 @@ class Guard:
             self._has_trained.add(sess)
             if meeting.meet("first step") is not None:
                 sessions.copy_from_chief(sess, None, is_quiet=True)
-        is_early = self._steps < comparing.FIRST_STEPS
+        is_early = steps.done < comparing.FIRST_STEPS
         run.wants_sample |= is_early
         results = proceed()
-        self._steps += 1
+        steps.done += 1
         if is_early:
             self._line = self._line or report.here()
             self._compare_data(meeting.meet("first steps", comparing.sample(run)))
-        if self._steps >= self._next_check:
+        if steps.done >= self._next_check:
             self.check_weights(sess)
+        if self._stops and not is_early:
+            steps.unobserved = self._next_check - 1
         return results
 
     def finish(self) -> None:
-        if self._samples and self._steps < comparing.FIRST_STEPS:
+        if self._samples and steps.done < comparing.FIRST_STEPS:
             self._stop_if_unsharded()
-        if not self._steps:
+        if not steps.done:
             report.say("the script has run no training step, so nothing was averaged", "at the end")
 
     def _compare_data(self, samples: list[Any] | None) -> None:
@@ -62,7 +65,7 @@ class Guard:
                 report.say(
                     f"the effective batch size is {sum(rows)}, of which the chief has {rows[0]}"
                 )
-        if self._steps == comparing.FIRST_STEPS:
+        if steps.done == comparing.FIRST_STEPS:
             self._stop_if_unsharded()
 
     def _stop_if_unsharded(self) -> None:
@@ -82,19 +85,19 @@ class Guard:
             return
         began, (last_step, last_time) = time.monotonic(), self._last_check
         mine = comparing.checksums(sess)
-        step_secs = (began - last_time) / max(1, self._steps - last_step)
+        step_secs = (began - last_time) / max(1, steps.done - last_step)
         interval = (time.monotonic() - began) / _COST_SHARE / max(step_secs, 1e-6)
-        everyone = meeting.meet("weights", (self._steps, digest(list(mine.values())), interval))
-        self._last_check = self._steps, time.monotonic()
-        steps, digests, intervals = zip(*everyone or [(self._steps, 0, 0)])
-        if self._steps >= self._next_check:
-            self._next_check = self._steps + int(min(self._steps, max(10, intervals[0])))
-        if len(set(steps)) == 1 and len(set(digests)) > 1:
+        everyone = meeting.meet("weights", (steps.done, digest(list(mine.values())), interval))
+        self._last_check = steps.done, time.monotonic()
+        counts, digests, intervals = zip(*everyone or [(steps.done, 0, 0)])
+        if steps.done >= self._next_check:
+            self._next_check = steps.done + int(min(steps.done, max(10, intervals[0])))
+        if len(set(counts)) == 1 and len(set(digests)) > 1:
             names = comparing.differing(gs.allgather_object(mine)) or list(mine)
             variable = next(v for v in comparing.trained(sess.graph) if v.op.name == names[0])
             report.stop(
                 f"{report.line_of(variable.op)}: {', '.join(names[:5])} differs between the "
-                f"workers after step {self._steps}. The script changes it from each worker's own "
+                f"workers after step {steps.done}. The script changes it from each worker's own "
                 "data or random numbers. Pass that change through graphsync.allreduce; or if the "
                 "variable may differ, make it with trainable=False."
             )

@@ -38,7 +38,7 @@ class _Path(ctypes.Structure):
 
 class GraphRecord(ctypes.Structure):
     _fields_ = [
-        *((name, c_int64) for name in ("number", "posts")),
+        ("number", c_int64),
         ("step_id", c_double),
         *((name, c_int64) for name in ("run_posts", "expected")),
     ]

@@ -247,18 +247,9 @@ def edit_on_export(graph: Graph, edit: Callable[[Any], None]) -> None:
     graph._graphsync_edits.add(edit)
 
 
-def wrap_session_run(wrapper: Callable[..., Any]) -> None:
-    """Makes every Session's runs go through `wrapper(run, session, fetches)`."""
-    original = BaseSession._do_run
-
-    @functools.wraps(original)
-    def do_run(
-        self: Any, handle: Any, targets: Any, fetches: Any, *args: Any, **kwargs: Any
-    ) -> Any:
-        run = functools.partial(original, self, handle, targets, fetches, *args, **kwargs)
-        return wrapper(run, self, [*targets, *fetches])
-
-    BaseSession._do_run = do_run
+def wrap_session_run(wrap: Callable[[Any], Any]) -> None:
+    """Replaces `run(session, handle, targets, fetches, feeds, ...)` in all Sessions."""
+    BaseSession._do_run = functools.wraps(BaseSession._do_run)(wrap(BaseSession._do_run))
 
 
 def has_open_session(graph: Graph) -> bool:

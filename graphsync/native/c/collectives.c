@@ -66,29 +66,36 @@ static bool allgather(Group *group, Call *call) {
   return fine;
 }
 
+static bool reducescatter_over_mpi(Group *group, Array array, const int64_t *sent) {
+  int64_t size = size_of(group), received[size];
+  array.bytes = sent[rank_in(group)];
+  char *scratch = malloc((size_t)(size * array.bytes) + 1), *parts[size];
+  if (!scratch) return false;
+  for (int64_t rank = 0; rank < size; rank++) {
+    received[rank] = array.bytes, parts[rank] = scratch + rank * array.bytes;
+  }
+  if (!exchange(group, (Exchange){array.source, scratch, sent, received, sent[0]})) return false;
+  graphsync_combine(array, parts, size, -1);
+  free(scratch);
+  return true;
+}
+
 static bool reducescatter(Group *group, Call *call) {
-  int64_t size = size_of(group), me = rank_in(group), sent[size], received[size];
+  int64_t size = size_of(group), me = rank_in(group), sent[size];
   const int64_t *shape = call->shapes;
-  for (int64_t i = 0; i < call->count; i++, shape += 1 + *shape) {
+  fenv_t callers = compute_exactly();
+  bool fine = true;
+  for (int64_t i = 0; fine && i < call->count; i++, shape += 1 + *shape) {
     int64_t rows = rows_of(shape), row_bytes = row_bytes_of(&call->arrays[i], shape);
-    if (!graphsync_allocate_result(call, i, rows / size + (me < rows % size))) return false;
     for (int64_t rank = 0; rank < size; rank++) {
       sent[rank] = (rows / size + (rank < rows % size)) * row_bytes;
     }
-    Array piece = call->arrays[i];
-    piece.bytes = sent[me];
-    char *scratch = malloc((size_t)(size * piece.bytes) + 1), *parts[size];
-    if (!scratch) return false;
-    for (int64_t rank = 0; rank < size; rank++) {
-      received[rank] = piece.bytes, parts[rank] = scratch + rank * piece.bytes;
-    }
-    if (!exchange(group, (Exchange){piece.source, scratch, sent, received, sent[0]})) return false;
-    fenv_t callers = compute_exactly();
-    graphsync_combine(piece, parts, size, -1);
-    fesetenv(&callers);
-    free(scratch);
+    fine = graphsync_allocate_result(call, i, rows / size + (me < rows % size)) &&
+           (group->network ? reducescatter_over_mpi(group, call->arrays[i], sent)
+                           : !graphsync_shm_reducescatter(group, call->arrays[i], sent));
   }
-  return true;
+  fesetenv(&callers);
+  return fine;
 }
 
 /* Its arrays are the rows and their splits, and its results the rows and the splits received. */

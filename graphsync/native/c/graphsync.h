@@ -38,7 +38,7 @@
 #define VECTORIZED
 #endif
 
-enum { INTERFACE_VERSION = 4, CACHE_LINE = 64, MILLISECOND = 1000 * 1000 };
+enum { INTERFACE_VERSION = 5, CACHE_LINE = 64, MILLISECOND = 1000 * 1000 };
 /* As TensorFlow numbers them. */
 enum { FLOAT32 = 1, FLOAT64 = 2, INT32 = 3, INT64 = 9, BFLOAT16 = 14, FLOAT16 = 19 };
 enum { SUM, PRODUCT, MINIMUM, MAXIMUM };
@@ -107,6 +107,8 @@ void graphsync_combine(Array piece, char *const *parts, int64_t size, int64_t me
 /* All workers, two or more, call these together. Nonzero: it gave up. */
 int graphsync_shm_reduce(Group *group, const Array *arrays, int64_t count);
 int graphsync_shm_exchange(Group *group, Exchange exchange);
+/* `sent` has the bytes of each worker's share, of which the first is the longest. */
+int graphsync_shm_reducescatter(Group *group, Array array, const int64_t *sent);
 int graphsync_mpi_reduce(Group *group, const Array *arrays, int64_t count);
 int graphsync_mpi_exchange(Group *group, Exchange exchange);
 int graphsync_reduce(Group *group, const Array *arrays, int64_t count);
@@ -169,7 +171,7 @@ typedef struct {
 } Path;
 
 typedef struct {
-  int64_t number, posts;
+  int64_t number;
   double step_id;               /* Of its latest run. */
   int64_t run_posts, expected; /* In that run; and how many graphsync_settle waits for. */
 } GraphRecord;

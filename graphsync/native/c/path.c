@@ -117,7 +117,6 @@ int64_t graphsync_post(Call *call, int64_t record_handle) {
     uint64_t tag = mix(mix(mix(key, record->context), record->hint), record->checksum);
     tag = mix(mix(mix(tag, (uint64_t)*record->updates), path->epoch), path->failed_runs);
     record->posts++;
-    record->graph->posts++;
     if (record->graph->step_id != call->step_id) record->graph->run_posts = 0;
     record->graph->step_id = call->step_id, record->graph->run_posts++;
     call->tag = mix_in_arrays(tag, call);

@@ -113,22 +113,47 @@ static void copy_part(char *to, const char *from, int64_t left, int64_t most) {
   if (left > 0) memcpy(to, from, (size_t)least(left, most));
 }
 
+/* Puts each peer's part, from byte `at` on, in its share of this worker's slot. Returns where the
+ * worker's own part has got to. */
+static const char *offer_parts(const Group *group, const char *source, const int64_t *sent,
+                               int64_t at) {
+  const char *own = NULL;
+  for (int64_t rank = 0, me = group->rank; rank < group->size; source += sent[rank++]) {
+    char *share = place(group, me, group->side, rank);
+    if (rank == me) own = source + at;
+    else copy_part(share, source + at, sent[rank] - at, group->share_bytes);
+  }
+  return own;
+}
+
 int graphsync_shm_exchange(Group *group, Exchange exchange) {
   const int64_t *sent = exchange.sent, *received = exchange.received;
   int64_t me = group->rank, each = sent ? group->share_bytes : group->slot_bytes;
   for (int64_t at = 0; at < exchange.most_bytes; at += each, group->side ^= 1) {
-    const char *source = exchange.source + at, *own = source;
-    if (!sent) copy_part(place(group, me, group->side, 0), source, received[me] - at, each);
-    for (int64_t rank = 0; sent && rank < group->size; source += sent[rank++]) {
-      if (rank == me) own = source;
-      else copy_part(place(group, me, group->side, rank), source, sent[rank] - at, each);
-    }
+    const char *own = exchange.source + at;
+    if (sent) own = offer_parts(group, exchange.source, sent, at);
+    else copy_part(place(group, me, group->side, 0), own, received[me] - at, each);
     if (publish_and_wait(group)) return 1;
     char *out = exchange.out + at;
     for (int64_t rank = 0; rank < group->size; out += received[rank++]) {
       const char *from = rank == me ? own : place(group, rank, group->side, sent ? me : 0);
       copy_part(out, from, received[rank] - at, each);
     }
+  }
+  return 0;
+}
+
+int graphsync_shm_reducescatter(Group *group, Array array, const int64_t *sent) {
+  char *parts[group->size];
+  for (int64_t at = 0, me = group->rank; at < sent[0]; at += group->share_bytes, group->side ^= 1) {
+    const char *own = offer_parts(group, array.source, sent, at);
+    if (publish_and_wait(group)) return 1;
+    for (int64_t rank = 0; rank < group->size; rank++) {
+      parts[rank] = rank == me ? (char *)own : place(group, rank, group->side, me);
+    }
+    Array piece = array;
+    piece.out += at, piece.bytes = least(group->share_bytes, sent[me] - at);
+    if (piece.bytes > 0) graphsync_combine(piece, parts, group->size, -1);
   }
   return 0;
 }

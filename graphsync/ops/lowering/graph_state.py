@@ -17,6 +17,7 @@ class GroupPart:
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
         self.record = GraphRecord(number=-1)
+        self.step_id = 0.0  # Of the latest run that has posted through Python.
         self.serial: int | None = None  # Among the graphs that have collectives, named or not.
         self.ops: list[Any] = []
         self.names: collections.Counter[str | None] = collections.Counter()

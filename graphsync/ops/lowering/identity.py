@@ -76,10 +76,11 @@ class Op:
         """A graph's number may change until it first runs."""
         return -1 if self.record.is_named else self.state.record.number, self.record.place
 
-    def count_post(self) -> None:
+    def count_post(self, step_id: float) -> None:
         """The native path counts its own."""
         self.record.posts += 1
-        self.state.record.posts += not self.in_dataset
+        if not self.in_dataset:
+            self.state.step_id = step_id
 
     def fill_in(self, request: Request, step_id: float, iteration: Sequence[int] = ()) -> Request:
         record = self.record

@@ -60,7 +60,7 @@ def build(
 
     def post(step_id: float, *values: Any) -> np.int64:
         _thread_state.kept  # noqa: B018
-        op.count_post()
+        op.count_post(float(step_id))
         request = make_request(
             [v if type(v) is np.ndarray else as_array(v) for v in values[loops:]]
         )
