@@ -1,4 +1,4 @@
-"""The C kernel, reducing in place, and falling back to NumPy."""
+"""The C library, reducing in place, and falling back to NumPy."""
 
 import os
 import shutil

@@ -1,5 +1,7 @@
 """Workers with different amounts of data, against one process on all the rows."""
 
+import uuid
+
 import models
 import numpy as np
 import support
@@ -25,9 +27,9 @@ def share(step, rank):
     return slice(*cuts[rank : rank + 2])
 
 
-def normalized(x, ids, normalize):
+def normalized(x, ids, normalize, training=True):
     hidden = tf.matmul(x, models.weights("w", [5, 7]))
-    logits = normalize(hidden, momentum=0.5, training=True) * hidden
+    logits = normalize(hidden, momentum=0.5, training=training) * hidden
     return tf.reduce_mean(tf.nn.sparse_softmax_cross_entropy_with_logits(labels=ids, logits=logits))
 
 
@@ -49,7 +51,7 @@ class Case(support.TestCase):
             return list(map(np.concatenate, zip(*everyones)))
 
         wanted = models.train_alone(build, steps, joint)
-        with tf.Graph().as_default(), tf.container(f"case{gs.broadcast(id(model))}"):
+        with tf.Graph().as_default(), tf.container(f"case{gs.broadcast_object(uuid.uuid4().hex)}"):
             with tf.device(gs.replica_device_setter()):
                 placeholders = models.inputs()
                 train = build(*placeholders, gs.DistributedOptimizer)
@@ -98,6 +100,26 @@ class Training:
             return running_out(step, rank) and in_three_passes(step, rank)
 
         self.assertTrainsAlike(models.perceptron, both, accumulate=3, weight=True)
+
+    def test_a_training_flag_that_is_a_tensor(self):
+        def model(x, ids):
+            return normalized(x, ids, gs.batch_normalization, tf.size(x) >= 0)
+
+        self.addCleanup(tf.disable_control_flow_v2)
+        for choose_control_flow in (tf.disable_control_flow_v2, tf.enable_control_flow_v2):
+            choose_control_flow()
+            self.assertTrainsAlike(
+                model,
+                uneven,
+                alone=lambda x, ids: normalized(x, ids, tf.layers.batch_normalization),
+                weight=True,
+            )
+
+    def test_a_collective_that_the_weight_cannot_reach(self):
+        w = tf.Variable(1.0)
+        loss = tf.cond(w > 0, lambda: gs.allreduce(w * w), lambda: w * 1)
+        with support.warnings(self, "weight= cannot reach"):
+            gs.reduce_gradients(tf.gradients(loss, [w]), weight=2)
 
     def test_batch_normalization_with_weights(self):
         self.assertTrainsAlike(

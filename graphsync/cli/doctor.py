@@ -144,10 +144,10 @@ def _shared_memory() -> Finding:
 def _kernel() -> Finding:
     library, why = loader.find()
     if not library:
-        return Finding("C kernel", f"NumPy does its work, as {why}")
+        return Finding("C library", f"NumPy does its work, as {why}")
     obstacle = kernels.obstacle(library)
     way = f"through Python, as {obstacle}" if obstacle else "directly"
-    return Finding("C kernel", f"in use: {why}; graphs call it {way}")
+    return Finding("C library", f"in use: {why}; graphs call it {way}")
 
 
 def _gpus(usable: int) -> Finding:

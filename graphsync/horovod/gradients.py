@@ -64,8 +64,8 @@ class Reducer:
         def reduce(totals: Sequence[Any], _: Any) -> list[Any]:
             return [scaled(g, self._pass_divisor) for g in self._over_workers(totals, owners, name)]
 
-        device = group_of(self.process_set).device
-        results, self.is_due = self._accumulator.add(device, gradients, owners, reduce)
+        group = group_of(self.process_set)
+        results, self.is_due = self._accumulator.add(group, gradients, owners, reduce)
         return results
 
     def corrections(self, changes: Sequence[Tensor], owners: Sequence[Any], name: str) -> list[Any]:
@@ -77,7 +77,7 @@ class Reducer:
         if self.passes == 1:
             return correct(changes)
         results, is_due = self._accumulator.add(
-            group_of(self.process_set).device, changes, owners, correct
+            group_of(self.process_set), changes, owners, correct
         )
         return [result * tf.cast(is_due, result.dtype) for result in results]
 
@@ -94,9 +94,7 @@ class Reducer:
         for index, (gradient, owner) in enumerate(zip(gradients, owners)):
             if index not in results and gradient is not None:
                 divisor = group.size() if self._scale_local and self.is_local(owner) else 1
-                results[index] = stamp(
-                    scaled(gradient, divisor), Reduction()
-                )  # It is as it should be.
+                results[index] = stamp(scaled(gradient, divisor), Reduction())
         return [results.get(index) for index in range(len(gradients))]
 
     def _reduce(

@@ -6,6 +6,7 @@ from typing import Any, Callable, List, Sequence
 
 from graphsync.ops import variables
 from graphsync.ops.lowering.provenance import Reduction
+from graphsync.runtime.group import Group
 from graphsync.training import weights
 from graphsync.training.gradients import stamp
 from graphsync.util import tf_compat
@@ -24,7 +25,7 @@ class Accumulator:
 
     def add(
         self,
-        device: str,
+        group: Group,
         gradients: Sequence[Any],
         owners: Sequence[Variable],
         reduce: Reduce,
@@ -45,14 +46,14 @@ class Accumulator:
             else object()
         )
         if key not in self._stores:
-            with tf.init_scope(), tf_compat.placed_on(device), tf.name_scope("aggregation"):
+            with tf.init_scope(), tf_compat.placed_on(group.device), tf.name_scope("aggregation"):
                 totals = [_Total(g, owners[index]) for g, index in zip(given, present)]
                 self._stores[key] = _zeros([], tf.int64), _zeros([], tf.float64), totals
         count, weight_total, stores = self._stores[key]
         added, sums = given, []
         if weight is not None:
             weight = weights.as_weight(weight)
-            weights.note_in_backward_pass(given, weight)
+            weights.note_in_backward_pass(group, given, weight)
             added = [weights.times(gradient, weight) for gradient in given]
             # A negative weight must not hide in the sum.
             sums = [

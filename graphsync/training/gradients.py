@@ -229,7 +229,9 @@ def _weighted(
     own = list(map(weights.as_weight, given))
     for place, weight in enumerate(own):
         theirs = [column if len(own) == 1 else column[place : place + 1] for column in columns]
-        weights.note_in_backward_pass([gradient for some in theirs for gradient in some], weight)
+        weights.note_in_backward_pass(
+            group, [gradient for some in theirs for gradient in some], weight
+        )
     parts = weights.parts_of_all(group, own, options.name)
     results: list[Sequence[Any]] = []
     for column in columns:

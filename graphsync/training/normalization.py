@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import numbers
-from typing import Any
+from typing import Any, Sequence
 
 from graphsync.ops import variables
 from graphsync.ops.allreduce import allreduce
+from graphsync.ops.lowering.gradient import weighted, with_gradient
 from graphsync.runtime import api
 from graphsync.runtime.group import Group
 from graphsync.util.tf_compat import Tensor, tf
@@ -34,7 +35,16 @@ def _listed(axes: Any) -> list[int]:
     return [int(axes)] if isinstance(axes, numbers.Integral) else list(axes)
 
 
-def _moments(x: Tensor, axes: Any, group: Group) -> list[Tensor]:
+def _sum(values: Sequence[Tensor], group: Group, enabled: Tensor | None) -> list[Tensor]:
+    """The gradient is attached outside the cond, where a `weight=` can reach it."""
+    if enabled is None:
+        return allreduce(values, "sum", group=group)
+    own = list(map(tf.stop_gradient, values))
+    totals = tf.cond(enabled, lambda: allreduce(own, "sum", group=group), lambda: own, strict=True)
+    return with_gradient(values, totals, weighted(lambda _, given: _sum(given, group, enabled)))
+
+
+def _moments(x: Tensor, axes: Any, group: Group, enabled: Tensor | None = None) -> list[Tensor]:
     """And the count. Two rounds, as a mean of squares loses a small variance to rounding."""
     if not x.dtype.is_floating:
         raise TypeError(f"moments need floats, not {x.dtype.name}")
@@ -43,10 +53,10 @@ def _moments(x: Tensor, axes: Any, group: Group) -> list[Tensor]:
         count = tf.reduce_prod(
             tf.cast(tf.gather(tf.shape(x), axes % tf.rank(x)), x.dtype.base_dtype)
         )
-        total, count = allreduce([tf.reduce_sum(x, axes, keepdims=True), count], "sum", group=group)
+        total, count = _sum([tf.reduce_sum(x, axes, keepdims=True), count], group, enabled)
         count = tf.stop_gradient(count)
         squares = tf.squared_difference(x, tf.stop_gradient(total / count))
-        spread = allreduce(tf.reduce_sum(squares, axes, keepdims=True), "sum", group=group)
+        (spread,) = _sum([tf.reduce_sum(squares, axes, keepdims=True)], group, enabled)
         return [total / count, spread / count, count]
 
 
@@ -127,9 +137,9 @@ def batch_normalization(
             variable("moving_variance", moving_variance_initializer or ones, False),
         ]
 
-        def from_the_batch() -> list[Tensor]:
+        def from_the_batch(enabled: Tensor | None = None) -> list[Tensor]:
             others = [each for each in range(len(lengths)) if each not in kept]
-            mean, variance, count = _moments(inputs, others, group)
+            mean, variance, count = _moments(inputs, others, group, enabled)
             unbiased = variance * count / tf.maximum(count - 1, 1) if is_fused else variance
             return [tf.reshape(value, shape) for value in (mean, variance, unbiased)]
 
@@ -138,9 +148,9 @@ def batch_normalization(
 
         is_training = tf.get_static_value(training) if tf.is_tensor(training) else bool(training)
         if is_training is None:
-            mean, variance, unbiased = tf.cond(
-                tf.cast(training, tf.bool), from_the_batch, from_the_past
-            )
+            enabled = tf.cast(training, tf.bool)
+            current = from_the_batch(enabled)
+            mean, variance, unbiased = tf.cond(enabled, lambda: current, from_the_past)
         else:
             mean, variance, unbiased = from_the_batch() if is_training else from_the_past()
         if trainable and (is_training is None or is_training):

@@ -241,7 +241,7 @@ class DistributedOptimizer(tf.train.Optimizer):
             pending = [gradient is not None and not next(flags) for gradient in gradients]
         weight = self._options.weight if any(pending) else None
         results, self._is_due = self._accumulator.add(
-            self._group.device, gradients, owners, reduce_totals, weight
+            self._group, gradients, owners, reduce_totals, weight
         )
         return results
 

@@ -10,6 +10,7 @@ from graphsync.engine import reports
 from graphsync.ops.allreduce import Allreduce
 from graphsync.ops.lowering import gradient as gradients
 from graphsync.ops.lowering import lower, waiting
+from graphsync.ops.lowering.graph_state import state_of
 from graphsync.runtime.group import Group
 from graphsync.util import frames, tf_compat
 from graphsync.util.errors import MismatchError
@@ -77,8 +78,15 @@ def parts_of_all(group: Group, weights: Sequence[Tensor], name: str | None) -> l
         return [tf.div_no_nan(weight, total) for weight in weights]
 
 
-def note_in_backward_pass(given: Sequence[Any], weight: Tensor) -> None:
+def note_in_backward_pass(group: Group, given: Sequence[Any], weight: Tensor) -> None:
     """For the collectives that these gradients have passed through."""
+    if state_of().has_unweighable and group.size() > 1:
+        group.warn_once(
+            "weight",
+            "weight= cannot reach a gradient that passes through a collective in eager mode, or in "
+            "a tf.cond or a loop, so that part of it is unweighted. Move the collective out of "
+            "there; or leave weight= out, and scale each worker's loss by its share.",
+        )
     values = [getattr(g, "values", g) for g in given if g is not None]
     if not tf.executing_eagerly():
         gradients.set_weight(

@@ -61,6 +61,7 @@ def weighted(backward: Backward) -> Backward:
 
     def run(inputs: Sequence[Tensor], given: Sequence[Tensor]) -> list[Tensor]:
         if tf.executing_eagerly() or not tf_compat.is_outside_control_flow():
+            state_of().has_unweighable = True
             return backward(inputs, given)
         sent = [tf.identity(gradient) for gradient in given]
         received = [tf.identity(gradient) for gradient in backward(inputs, sent)]

@@ -29,6 +29,7 @@ class GraphState:
         self.group: Group | None = None  # The job's, once its runs are watched.
         self.parts: dict[Group, GroupPart] = {}
         self.ops: list[Any] = []  # The collectives of all groups.
+        self.has_unweighable = False
         self.unweighted: dict[Any, bool] = {}  # See gradient.py.
         self.step_id: Tensor | None = None
         self.own_ops_after: Any = None  # See backpressure.py.
