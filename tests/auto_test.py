@@ -66,7 +66,7 @@ class UneditedTest(support.TestCase):
         self.assertIn("the effective batch size is 12, of which the chief has 6", output)
 
     @parameterized.named_parameters((script.stem, script) for script in SCRIPTS)
-    @support.slow
+    @support.exhaustive
     def test_on_its_own_under_mpirun(self, script):
         folder, reference = Path(self.create_tempdir()), Path(self.create_tempdir())
         command = support.mpirun(3, "-m", "graphsync", "exec", "--auto", script, folder)
@@ -75,6 +75,7 @@ class UneditedTest(support.TestCase):
             alone.wait().succeeded()
         self.assertSameFiles(folder, reference)
 
+    @support.slow
     def test_without_the_flag_nothing_is_patched(self):
         text = "import graphsync as gs, sys; gs.init(); print('graphsync.auto' in sys.modules)"
         self.assertEndsWith(support.run(support.python("-c", text)).succeeded(), "False\n")
@@ -91,6 +92,7 @@ class StoppingTest(support.TestCase):
     def test_the_same_batches(self):
         self.assertStops("seeded", 1, r"all workers compute the same.*dataset.shard\(gs.size")
 
+    @support.slow
     def test_drift(self):
         self.assertStops("drift", 1, "centre differs between the workers")
 

@@ -46,7 +46,7 @@ class CheckTest(support.TestCase):
         assert_finds(self, mistakes.split())
 
     @parameterized.parameters("", "start", "never", "twice", "batches", "drift", "checkpoint")
-    @support.slow
+    @support.exhaustive
     def test_one_mistake_or_none(self, mistake):
         assert_finds(self, mistake.split())
 

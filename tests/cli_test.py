@@ -108,6 +108,7 @@ class RunTest(support.TestCase):
                 text = in_process("run", "--dry-run", "-H", "a,b", *flags, ECHO)[1]
                 self.assertEqual(("SETTING" in text, "CUDA_VISIBLE" in text), (True, bool(flags)))
 
+    @support.slow
     def test_the_stand_in_under_plain_mpirun(self):
         text = "import horovod.tensorflow as hvd; hvd.init(); print(hvd.__name__, hvd.size())"
         script = self.create_tempfile("train.py", text).full_path

@@ -426,6 +426,7 @@ class NumpyPairTest(WithoutKernel, support.TestCase):
     pass
 
 
+@support.slow
 @support.everywhere(workers=3)
 class NumpyTest(WithoutKernel, support.TestCase):
     pass
@@ -436,11 +437,13 @@ class MpiTest(ManyWorkers, support.TestCase):
     backend = "mpi"
 
 
+@support.slow
 @support.everywhere(workers=3, backend="grpc", mpi=False)
 class GrpcTest(ManyWorkers, support.TestCase):
     backend = "grpc"
 
 
+@support.slow
 @support.everywhere(workers=3)
 class GpuGraphTest(ManyWorkers, support.TestCase):
     """The graphs that are built for GPUs. Here the Sessions find none, and place them on CPUs."""

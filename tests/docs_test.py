@@ -50,6 +50,7 @@ class DocsTest(support.TestCase):
         except SystemExit as served:
             self.assertEqual((served.code, gs.is_ps()), (0, True))
 
+    @support.slow
     def test_the_example_of_a_test_passes(self):
         (text,) = examples(support.ROOT / "docs" / "testing.md")
         path = self.create_tempfile("reduce_test.py", text).full_path

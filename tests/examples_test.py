@@ -32,6 +32,11 @@ def free_port_range(count):
 
 
 class TrainTest(support.TestCase):
+    def test_two_ranks(self):
+        output = support.run(support.mpirun(2, TRAIN, "--steps=100")).succeeded()
+        self.assertGreater(accuracy(output), 0.8)
+
+    @support.slow
     def test_four_ranks_with_no_flags(self):
         output = support.run(support.mpirun(4, TRAIN), 240).succeeded()
         self.assertRegex(output, r"(?s)4 worker\(s\), gradients by shm.*step +100 .* images/s")
@@ -79,6 +84,7 @@ class TrainTest(support.TestCase):
 
 
 class UsersTest(support.TestCase):
+    @support.slow
     def test_lock_step(self):
         output = support.run(
             support.python(EXAMPLES / "lock_step.py", free_port_range(5))
@@ -88,10 +94,12 @@ class UsersTest(support.TestCase):
             [f"step {s}: worker {w} sees {4 * s + 4}" for s in range(3) for w in range(4)],
         )
 
+    @support.slow
     def test_learner_and_actors(self):
         output = support.run(support.mpirun(2, EXAMPLES / "learner_and_actors.py")).succeeded()
         self.assertIn("actor 1 at version 30 predicts 3.00", output)
 
+    @support.slow
     def test_counter_and_queue(self):
         output = support.run(support.mpirun(3, EXAMPLES / "counter_and_queue.py")).succeeded()
         self.assertIn("6 episodes, with rewards [0, 1, 2, 10, 11, 12]", output)
@@ -110,6 +118,7 @@ class UsersTest(support.TestCase):
         self.assertIn("the effective batch size is 128", output)
         self.assertRegex(output, r"(?s)test accuracy: (0\.9\d+)(.*test accuracy: \1){3}")
 
+    @support.slow
     def test_tf_config_mnist(self):
         with support.free_addresses(3) as addresses, contextlib.ExitStack() as running:
             cluster, tasks = {"worker": addresses[:1], "ps": addresses[1:]}, []

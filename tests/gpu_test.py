@@ -52,17 +52,20 @@ class RigCase(support.TestCase):
 
 @needs_cuda_build
 class TensorFlowTest(RigCase):
+    @support.slow
     def test_collectives(self):
         env = self.environment(MOCK_GPU_CARDS="4")
         program = support.python(support.PROGRAMS / "gpu_cases.py")
         self.assertRegex(support.run(program, 400, env=env).succeeded(), r"Ran \d\d tests.*\s+OK\n")
 
+    @support.slow
     def test_scenarios_under_tf_config(self):
         output = support.run(support.python(SCENARIOS), 400, env=self.environment()).succeeded()
         for name in set(NAMES) - {"no_libnccl"}:
             second = "-9" if name.endswith("_peer") else "0"
             self.assertRegex(output, f"(?s)HELD {name}\n.*ENDED {name} 0 {second}\n")
 
+    @support.slow
     def test_without_nccl(self):
         if importlib.util.find_spec("nvidia") or ctypes.util.find_library("nccl"):
             self.skipTest("this machine has an NCCL of its own")

@@ -46,6 +46,7 @@ class DifferentialTest(support.TestCase):
         self.assertComputesAsRecorded(STAND_IN, "horovod_script")
 
     @needs_tf2
+    @support.slow
     def test_eager_mode_and_the_newest_keras(self):
         self.assertComputesAsRecorded(STAND_IN, "horovod_eager", {"TF_USE_LEGACY_KERAS": "0"})
 

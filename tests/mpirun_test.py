@@ -21,6 +21,7 @@ class EndingTest(support.TestCase):
         ("kill", r"rank 1 |PID \d+"),
         ("abort", "worker 1 aborted the job: out of coffee"),
     )
+    @support.slow
     def test_a_failure_ends_the_job_and_leaves_nothing(self, how, message):
         result = support.run(support.mpirun(2, support.PROGRAMS / "ending.py", how))
         self.assertNotEqual(result.status, 0)
@@ -48,6 +49,7 @@ class StartingTest(support.TestCase):
             self.assertIn(line, output)
         self.assertEqual(output.count("child of size 1"), 4)
 
+    @support.slow
     def test_alone_without_mpi_inside_a_slurm_allocation(self):
         output = support.run(support.python(support.PROGRAMS / "alone.py")).succeeded()
         self.assertIn("0 of 1 by local: -2.0", output)

@@ -11,7 +11,7 @@ from absl.testing import parameterized
 
 import graphsync as gs
 from graphsync import testing
-from graphsync.engine import exchange
+from graphsync.ops.lowering import lower
 from graphsync.testing import multiprocess
 from graphsync.training import buckets
 
@@ -82,15 +82,14 @@ class EqualsOneProcessTest(support.TestCase):
         shards = [[], [1, 1, 1, 1, 4], [4, 2]]
         table = tf.Variable(tf.zeros([100000, 2]))
         ids = tf.placeholder(tf.int32, [None])
-        train = gs.DistributedOptimizer(SGD(1.0), "sum").minimize(
-            tf.reduce_sum(tf.gather(table, ids))
-        )
+        loss = tf.reduce_sum(tf.gather(table, ids))
+        with mock.patch.object(lower, "differentiable", wraps=lower.differentiable) as sending:
+            train = gs.DistributedOptimizer(SGD(1.0), "sum").minimize(loss)
         with gs.Session() as sess:
             gs.initialize(sess)
-            with mock.patch.object(exchange, "pack", wraps=exchange.pack) as sending:
-                sess.run(train, {ids: shards[gs.rank()]})
+            _, (_, rows) = sess.run([train, sending.call_args[0][1]], {ids: shards[gs.rank()]})
             self.assertSame(sess.run(table)[:5, 0], [0, -4, -1, 0, -2])
-        self.assertLen(sending.call_args[0][0][1], len(set(shards[gs.rank()])))
+        self.assertLen(rows, len(set(shards[gs.rank()])))
 
     @parameterized.parameters("inside", "outside")
     @multiprocess()

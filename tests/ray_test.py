@@ -26,6 +26,7 @@ def run_offline(case, program, env=None):
 
 @unittest.skipUnless(importlib.util.find_spec("ray"), "needs Ray")
 class RayTest(support.TestCase):
+    @support.slow
     def test_the_example(self):
         output = run_offline(self, support.ROOT / "examples" / "ray_actors.py")
         self.assertIn("w = [-9.0, -9.0, -9.0, -9.0]", output)

@@ -30,7 +30,10 @@ tf.logging.set_verbosity(tf.logging.ERROR)
 ROOT = Path(__file__).resolve().parent.parent
 PROGRAMS = ROOT / "tests" / "programs"
 eager_mode = context.eager_mode
-slow = unittest.skipUnless(os.environ.get("GRAPHSYNC_SLOW_TESTS"), "set GRAPHSYNC_SLOW_TESTS=1")
+_LEVEL = os.environ.get("GRAPHSYNC_SLOW_TESTS")
+slow = unittest.skipUnless(_LEVEL, "set GRAPHSYNC_SLOW_TESTS=1")
+# For tests that give a launch of its own to each of the cases that a quicker test runs together.
+exhaustive = unittest.skipUnless(_LEVEL == "all", "set GRAPHSYNC_SLOW_TESTS=all")
 
 
 class TestCase(testing.TestCase):

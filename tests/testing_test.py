@@ -13,6 +13,7 @@ hoard = []
 
 
 class TestingTest(support.TestCase):
+    @support.slow
     def test_as_a_script(self):
         """The rest of the suite shows it under pytest."""
         result = support.run(support.python(support.PROGRAMS / "sample_cases.py"))
@@ -32,6 +33,7 @@ class TestingTest(support.TestCase):
     def grow(self):
         hoard.append(b"x" * (400 << 20))
 
+    @support.slow
     def test_processes_are_shared_until_they_have_grown(self):
         with contextlib.redirect_stdout(io.StringIO()) as output:
             # The first gets rid of a process that earlier tests have brought near the limit.

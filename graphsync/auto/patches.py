@@ -30,7 +30,7 @@ BOTH: Table = [
     (_TF + "lib.io.file_io", "delete_recursively_v2", files.delete_tree),
     ("shutil", "rmtree", files.delete_tree),
     (_TF + "summary.writer.event_file_writer", "EventFileWriter.__init__", files.in_scratch_folder),
-    (_TF + "summary.writer.event_file_writer", "EventFileWriter.add_event", files.on_the_writer),
+    (_TF + "summary.writer.writer", "SummaryToEventTransformer._add_event", files.on_the_writer),
     (_TF + "ops.gen_summary_ops", "create_summary_file_writer", files.in_scratch_folder),
     (_TF + "saved_model.builder_impl", "_SavedModelBuilder.__init__", files.in_scratch_folder),
     (

@@ -116,6 +116,9 @@ def reduce_all(
         flags = provenance.settled([values_of(gradients[index]) for index in tensors], group)
         done = {i: tf_compat.components(gradients[i])[0] for i, flag in zip(tensors, flags) if flag}
         if done:
+            sources, _ = provenance.trace(list(map(values_of, done.values())))
+            for index in [index for index, source in zip(done, sources) if not source.reduced]:
+                done[index] = stamp(done[index], provenance.Reduction(group))  # Reduced by hand.
             rest = [None if index in done else g for index, g in enumerate(gradients)]
             fresh = reduce_all(group, rest, owners, options, True)
             return [done.get(index, gradient) for index, gradient in enumerate(fresh)]

@@ -391,10 +391,8 @@ class DistributedOptimizer(tf.train.Optimizer):
             present = [index for index, wanted in enumerate(pending) if wanted]
             values = [values_of(gradients[index]) for index in present]
             sources, _ = provenance.trace(values, self._group)
-            for index, source, done in zip(
-                present, sources, provenance.settled(values, self._group)
-            ):
-                pending[index] = not done and self._needs_reducing(source, owners[index])
+            for index, source in zip(present, sources):
+                pending[index] = self._needs_reducing(source, owners[index])
         is_accumulated = self._is_accumulated(gradients, pending)
         self._computed_eagerly = False
         if is_accumulated:
@@ -416,6 +414,8 @@ class DistributedOptimizer(tf.train.Optimizer):
 
     def _needs_reducing(self, source: provenance.Sources, owner: Variable) -> bool:
         own = source.local or source.backprop
+        if source.reduced and not own:
+            return False
         if self._options.op == "mean":
             return True  # The mean of equal values is that value.
         name = variables.name_of(owner)
