@@ -128,7 +128,7 @@ class StandInTest(support.TestCase):
             "--fusion-threshold-mb",
             32,
             "--autotune",
-            "--mpi-args=--bind-to none",
+            "--mpi-args=-bind-to none --map-by slot",
             "--autotune",
         ]
         command = [*run, *tuning, "--timeline-filename", folder / "flag.json", "python", script]

@@ -11,10 +11,7 @@ from absl.testing import parameterized
 
 from graphsync import testing
 
-WHERE = """
-import graphsync.horovod.stand_in.horovod, graphsync.native.loader as k
-print(k.__file__, k.find()[1])
-"""
+WHERE = "import graphsync.native.loader as k; print(k.__file__, k.find()[1])"
 
 
 @functools.lru_cache(maxsize=None)
@@ -51,6 +48,7 @@ class PackageTest(support.TestCase):
         site = folder / "site"
         install = [sys.executable, "-m", "pip", "install", "--no-deps", "--target", site, package]
         support.run(install, 300, env={"CC": compiler}).succeeded()
+        self.assertTrue((site / "graphsync/horovod/stand_in/horovod/__init__.py").exists())
         self.assertNotEmpty(list(site.glob("graphsync-*-info/**/LICENSE")))
 
         outside = {"cwd": folder, "env": {"PYTHONPATH": str(site)}}

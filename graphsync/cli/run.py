@@ -15,7 +15,7 @@ from typing import Any
 
 from graphsync.cli import horovodrun, hosts, script, task
 from graphsync.cluster import addresses
-from graphsync.cluster.mpirun import Mpirun, find_mpirun
+from graphsync.cluster.mpirun import Mpirun, find_mpirun, unless_given
 from graphsync.cluster.options import NUM_PS_VARIABLE
 from graphsync.util.errors import SetupError
 
@@ -121,7 +121,7 @@ def _command(args: argparse.Namespace, mpirun: Mpirun, settings: dict[str, str])
         )
         counts = hosts.spread(slots, processes)
         processes = sum(counts.values())
-        flags = _host_flags(mpirun, counts, args.interface, settings)
+        flags = _host_flags(mpirun, counts, args, settings)
     if not processes:
         raise SetupError("say how many processes to start: graphsync run -n 4 train.py")
     num_ps = args.num_ps or 0
@@ -132,11 +132,11 @@ def _command(args: argparse.Namespace, mpirun: Mpirun, settings: dict[str, str])
     log_dir = os.path.abspath(os.path.expanduser(args.log_dir)) if args.log_dir else ""
     words = [str(processes - num_ps), "plain" if args.no_tag else "tagged", log_dir, *program]
     wrapper = [sys.executable, "-I", task.__file__, *map(task.encode, words)]
-    return [*mpirun.command(processes), *flags, *args.mpi_arg, *wrapper]
+    return [*mpirun.command(processes, args.mpi_arg), *flags, *args.mpi_arg, *wrapper]
 
 
 def _host_flags(
-    mpirun: Mpirun, counts: dict[str, int], interface: str | None, settings: dict[str, str]
+    mpirun: Mpirun, counts: dict[str, int], args: argparse.Namespace, settings: dict[str, str]
 ) -> list[str]:
     listing = ",".join(f"{host}:{count}" for host, count in counts.items())
     own = [
@@ -145,10 +145,12 @@ def _host_flags(
     forwarded = sorted({*own, *settings})
     if mpirun.vendor != "Open MPI":  # By itself, MPICH would forward everything.
         return ["-hosts", listing, "-wdir", os.getcwd(), "-genvlist", ",".join(forwarded)]
-    flags = ["--host", listing, "--map-by", "slot", "--wdir", os.getcwd()]
-    if interface:
-        flags += ["--mca", "btl_tcp_if_include", interface]
-    elif len(counts) > 1 and not any(name.startswith("OMPI_MCA_btl_tcp_if") for name in os.environ):
+    users = args.mpi_arg
+    flags = ["--host", listing, *unless_given(users, "--map-by", "slot")]
+    flags += unless_given(users, "--wdir", os.getcwd())
+    if args.interface:
+        flags += unless_given(users, "--mca", "btl_tcp_if_include", args.interface)
+    elif len(counts) > 1 and not any("btl_tcp_if" in word for word in [*os.environ, *users]):
         # Open MPI hangs on a bridge that has the same address on every host.
         bridges = {i.name for i in addresses.my_interfaces() if addresses.is_host_only(i)}
         flags += ["--mca", "btl_tcp_if_exclude", ",".join(sorted(bridges | {"lo", "docker0"}))]

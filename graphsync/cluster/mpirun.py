@@ -7,7 +7,7 @@ import re
 import shutil
 import subprocess
 import sys
-from typing import NamedTuple
+from typing import NamedTuple, Sequence
 
 from graphsync.util.errors import SetupError
 
@@ -17,14 +17,23 @@ class Mpirun(NamedTuple):
     vendor: str  # "Open MPI", "MPICH" (or any other with the Hydra launcher) or "unknown".
     version: str
 
-    def command(self, processes: int) -> list[str]:
+    def command(self, processes: int, users: Sequence[str] = ()) -> list[str]:
         """It runs as root, on fewer cores than ranks, and leaves all cores to every rank."""
         flags = []
         if self.vendor == "Open MPI":
-            flags = ["--oversubscribe", "--bind-to", "none"]
+            flags = unless_given(users, "--oversubscribe") + unless_given(
+                users, "--bind-to", "none"
+            )
             if os.geteuid() == 0:
-                flags.append("--allow-run-as-root")
+                flags += unless_given(users, "--allow-run-as-root")
         return [self.path, *flags, "-n", str(processes)]
+
+
+def unless_given(users: Sequence[str], *option: str) -> list[str]:
+    """Open MPI refuses an option that comes twice, so the user's own words replace ours."""
+    given = " " + " ".join(word.lstrip("-").replace("=", " ") for word in users) + " "
+    name = " ".join(option[:2] if option[0] == "--mca" else option[:1]).lstrip("-")
+    return [] if f" {name} " in given else list(option)
 
 
 def find_mpirun(given: str | None = None) -> Mpirun:

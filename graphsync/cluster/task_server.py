@@ -5,7 +5,7 @@ from __future__ import annotations
 import socket
 from typing import Any, Sequence
 
-from graphsync.cluster import addresses, gpu_choice, host, server
+from graphsync.cluster import addresses, gpu_choice, gpus, host, server
 from graphsync.cluster.layout import Layout
 from graphsync.cluster.options import Options
 from graphsync.util.errors import SetupError
@@ -96,7 +96,10 @@ class TaskServer:
             will_run = layout.ps or self._options.servers or len(layout.tasks) == 1
             if layout.me in layout.ps or (self.has_gpus and not will_run):
                 config.device_count["GPU"] = 0
-                config.device_filters.append("/device:CPU:*")  # So it does not even start CUDA.
+                if gpus.usable():
+                    # So that it does not even start CUDA. Every Session on the server gains this
+                    # filter, so it must match no other task.
+                    config.device_filters.append(layout.me.device + "/device:CPU:*")
             gpu_choice.configure(config)
             options = self._options
             self._server = server.start_server(

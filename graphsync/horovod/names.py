@@ -14,5 +14,5 @@ def op_name(
     if tf.executing_eagerly():
         return name or f"Horovod{kind}"
     ends = dict.fromkeys(tensor.name for tensor in [*tensors[:1], *tensors[-1:]])
-    scope = "" if ignore_scope else tf.get_default_graph().get_name_scope()
+    scope = "" if ignore_scope else tf.get_default_graph().get_name_scope() or ""
     return (scope and scope + "/") + (name or "_".join([f"Horovod{kind}", *ends]))

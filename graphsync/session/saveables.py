@@ -25,7 +25,7 @@ def op_of(graph: Graph, saveable: Any) -> Any:
 
 
 def is_iterator(saveable: Any) -> bool:
-    return "Iterator" in type(saveable).__name__
+    return "Iterator" in type(saveable).__name__ or "iterator_ops" in type(saveable).__module__
 
 
 def read(sess: Any, saveable: Any) -> Any:
