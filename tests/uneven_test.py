@@ -117,7 +117,7 @@ class Training:
 
     def test_a_collective_that_the_weight_cannot_reach(self):
         w = tf.Variable(1.0)
-        loss = tf.cond(w > 0, lambda: gs.allreduce(w * w), lambda: w * 1)
+        loss = tf.while_loop(lambda x: x < 9, lambda x: gs.allreduce(x + w), [w * 1])
         with support.warnings(self, "weight= cannot reach"):
             gs.reduce_gradients(tf.gradients(loss, [w]), weight=2)
 

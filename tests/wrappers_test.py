@@ -184,13 +184,15 @@ class OwnMethodsTest(OwnMethods, support.TestCase):
         from tensorflow.contrib.opt import AdamWOptimizer
 
         def build(x, ids, wrap):
-            loss, optimizer = model(x, ids), wrap(AdamWOptimizer(0.1, 0.01, epsilon=1e-3))
+            loss = models.embedding(x, ids, use_resource=True)
+            optimizer = wrap(AdamWOptimizer(0.1, 0.01, epsilon=1e-3))
             first, second = tf.trainable_variables()
             pairs = optimizer.compute_gradients(loss)
-            steps = [
-                optimizer.minimize(loss, decay_var_list=[first]),
-                optimizer.apply_gradients(pairs, None, None, [second]),
-            ]
+            with tf.control_dependencies([loss]):  # Or its decay races with the forward pass.
+                steps = [
+                    optimizer.minimize(loss, decay_var_list=[first]),
+                    optimizer.apply_gradients(pairs, None, None, [second]),
+                ]
             return lambda number: steps[number % 2]
 
         models.assert_equals_one_process(build)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import os
+import re
 import shlex
 import sys
 
@@ -59,7 +60,10 @@ def translate(args: argparse.Namespace, is_open_mpi: bool) -> dict[str, str]:
     if args.unused:
         flags = ", ".join(dict.fromkeys(args.unused))
         print(f"graphsync run: ignoring {flags}, which graphsync has no use for", file=sys.stderr)
-    args.mpi_arg = [*args.mpi_arg, *(word for text in args.mpi_words for word in shlex.split(text))]
+    words = [word for text in args.mpi_words for word in shlex.split(text)]
+    if is_open_mpi:  # Version 5 misreads the likes of -bind-to beside options with two dashes.
+        words = [re.sub(r"^-[a-z][a-z-]{2,}$", r"-\g<0>", word) for word in words]
+    args.mpi_arg = [*args.mpi_arg, *words]
     settings = {}
     if args.timeline_filename:
         settings[timeline.VARIABLE] = os.path.abspath(args.timeline_filename)

@@ -84,7 +84,7 @@ def note_in_backward_pass(group: Group, given: Sequence[Any], weight: Tensor) ->
         group.warn_once(
             "weight",
             "weight= cannot reach a gradient that passes through a collective in eager mode, or in "
-            "a tf.cond or a loop, so that part of it is unweighted. Move the collective out of "
+            "a v2 cond or a loop, so that part of it is unweighted. Move the collective out of "
             "there; or leave weight= out, and scale each worker's loss by its share.",
         )
     values = [getattr(g, "values", g) for g in given if g is not None]
