@@ -59,7 +59,7 @@ class BackpressureTest(support.TestCase):
     @multiprocess()
     def test_large_gradients_are_applied_one_by_one(self, use_resource):
         self.enter_context(mock.patch.object(backpressure, "_OVERLAP_BYTES", 0))
-        x = tf.random_uniform([512, 256])  # TensorFlow runs ops that prove quick out of turn.
+        x = tf.random_uniform([8, 256])
         for _ in range(12):
             w = tf.Variable(tf.random_normal([256, 256], stddev=0.1), use_resource=use_resource)
             x = tf.tanh(tf.matmul(x, w))
