@@ -53,6 +53,7 @@ class UneditedTest(support.TestCase):
             with self.subTest(script.stem):
                 self.assertSameFiles(folder / "auto" / script.stem, folder / "alone" / script.stem)
         self.assertLen(list(folder.glob("auto/feed_dict/*tfevents*")), 1)
+        self.assertEmpty(list(folder.glob("auto/records/.*")))
         for words, change in [
             ("AdamOptimizer", "the gradients of 3 variable.s. are averaged over 2 workers"),
             ("global_variables_initializer", "every worker gets the chief's variables"),
@@ -96,8 +97,22 @@ class StoppingTest(support.TestCase):
     def test_drift(self):
         self.assertStops("drift", 1, "centre differs between the workers")
 
+    @support.slow
+    def test_a_race_with_a_counter_does_not_stop_the_job(self):
+        output = support.run(
+            auto(2, UNPORTED, "race", Path(self.create_tempdir(), "m"))
+        ).succeeded()
+        self.assertIn(f"{support.line_of(UNPORTED, 'The increment')}: this counter", output)
+        first, second = re.findall(r"has trained to (\w+)", output)
+        self.assertEqual(first, second)
+
     @parameterized.parameters(
+        ("race and drift", 1, "centre differs"),
+        ("tokens", 1, "weights differs"),
+        ("rate", 1, "weights differs"),
         ("dropout", 1, "all workers .* get the same batches"),
+        ("callable", 1, "all workers compute the same"),
+        ("keras", 1, "all workers compute the same"),
         ("server", 2, "it starts a tf.train.Server"),
         ("horovod", 2, "it is written for Horovod"),
         ("ported", 2, "it reduces its gradients with graphsync already"),

@@ -12,17 +12,20 @@ import os
 import sys
 from typing import Any, Callable, List, Tuple
 
-from graphsync.auto import check, files, gradients, refusals, runs, sessions
+from graphsync.auto import check, files, gradients, records, refusals, runs, sessions
 
 _TF = "tensorflow.python."
 # Where TensorFlow has moved a module, both places are listed. Some exist only in some releases.
 _CHECKPOINTS = f"{_TF}checkpoint.checkpoint_management {_TF}training.checkpoint_management"
 _OBJECT_CHECKPOINTS = f"{_TF}checkpoint.checkpoint {_TF}training.tracking.util"
+_ADDED = ("__new__", "__exit__", "__del__")  # A class gets these even if it has none of its own.
 
 Table = List[Tuple[str, str, Callable[..., Any]]]  # Modules, names, and what replaces them.
 
 BOTH: Table = [
     (_TF + "client.session", "BaseSession._do_run", runs.do_run),
+    (_TF + "client.session", "BaseSession.make_callable", runs.make_callable),
+    (_TF + "client.session", "BaseSession._make_callable_from_options", runs.callable_from_options),
     (_TF + "training.saver", "Saver.save", files.save),
     (_TF + "training.saver", "Saver.restore", sessions.restore),
     (_OBJECT_CHECKPOINTS, "TrackableSaver.save", files.save_objects),
@@ -47,6 +50,9 @@ AUTO: Table = [
     (_TF + "training.supervisor", "SVSummaryThread.run_loop", sessions.timed_summary),
     (_CHECKPOINTS, "get_checkpoint_state", files.as_the_chief_sees_it),
     (_CHECKPOINTS, "latest_checkpoint", files.as_the_chief_sees_it),
+    (_TF + "lib.io.tf_record", "TFRecordWriter.__init__", records.open_writer),
+    (_TF + "lib.io.tf_record", "TFRecordWriter.flush TFRecordWriter.close", records.publish),
+    (_TF + "lib.io.tf_record", "TFRecordWriter.__exit__ TFRecordWriter.__del__", records.close),
     ("os", "mkdir", files.make_folder),
     ("os", "makedirs", files.make_folder),
     ("os", "_Environ.__setitem__", sessions.set_environment),
@@ -89,9 +95,9 @@ def _import(name: str) -> Any:
 def _replace(module: Any, path: str, replacement: Callable[..., Any]) -> None:
     holder, _, name = path.rpartition(".")
     owner = getattr(module, holder, None) if holder else module
-    if owner is None or not (name in vars(owner) or name == "__new__"):
+    if owner is None or not (name in vars(owner) or name in _ADDED):
         return
-    original, process = getattr(owner, name), os.getpid()
+    original, process = getattr(owner, name, lambda *_: None), os.getpid()
 
     @functools.wraps(original)
     def patched(*args: Any, **kwargs: Any) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 from typing import Any, Callable, Sequence
 
@@ -38,7 +39,7 @@ class Plan:
         self._graph, self._fed = graph, {tensor.op for tensor in fed if len(tensor.op.outputs) == 1}
         self.ops = provenance.ancestors(ends, set(self._fed))
         state, everything = state_of(graph), graph.get_collection(tf.GraphKeys.GLOBAL_VARIABLES)
-        owners = {copy.op: v for v in everything for copy in tf_compat.components(v)}
+        owners = {part.op: v for v in everything for part in tf_compat.components(v)}
         initializers = {tf_compat.components(variable)[0].initializer for variable in everything}
         self.loaded: list[Variable] = []  # Those that it initialises or restores.
         self.updates: list[tuple[Variable, Operation]] = []
@@ -57,6 +58,11 @@ class Plan:
             dict.fromkeys(r for r in found if isinstance(r, provenance.Reduction))
         )
         trained = set(map(id, graph.get_collection(tf.GraphKeys.TRAINABLE_VARIABLES)))
+        self.counters = [  # Old Keras leaves its counter trainable.
+            (variable, op)
+            for variable, op in self.updates
+            if variable.shape.ndims == 0 and variable.op.name not in state.reduced_variables
+        ]
         self.updates = [(variable, op) for variable, op in self.updates if id(variable) in trained]
         self.is_training = any(r.by_hand is None for r in self.reductions) or any(
             "Apply" in op.type or provenance.is_backprop(op) for op in self.ops if self.updates
@@ -130,7 +136,7 @@ class Run:
         tensors, sums = self.plan.inputs(), self.plan.gradients()
         results = self._go([*tensors, *sums])
         count = len(results) - len(tensors) - len(sums)
-        fed = [(_tensor(key), value) for key, value in self._feeds.items()]
+        fed = [(_tensor(self.sess.graph, key), value) for key, value in self._feeds.items()]
         for tensor, value in [*fed, *zip(tensors, results[count:])]:
             value = np.asarray(value)
             if value.ndim and value.size > 1:
@@ -141,33 +147,30 @@ class Run:
         return results[:count]
 
 
-def _tensor(key: Any) -> Tensor:
-    return key.deref() if hasattr(key, "deref") else key
+def _tensor(graph: Any, key: Any) -> Tensor:
+    """A feed's key is a name, a tensor or a reference to one."""
+    return graph.as_graph_element(key.deref() if hasattr(key, "deref") else key)
 
 
 def plan_of(graph: Any, ends: Sequence[Any], fed: Sequence[Any] = ()) -> Plan:
     plans = state_of(graph).built.setdefault("plans", {})
-    key = (*map(id, ends), None, *[id(_tensor(each)) for each in fed])
+    tensors = [_tensor(graph, each) for each in fed]
+    key = (*map(id, ends), None, *map(id, tensors))
     if key not in plans:
         if len(plans) > _MOST_PLANS:
             plans.clear()
-        plans[key] = Plan(graph, ends, list(map(_tensor, fed)))
+        plans[key] = Plan(graph, ends, tensors)
     return plans[key]
 
 
-def do_run(
-    original: Any, sess: Any, handle: Any, targets: Any, fetches: Any, feeds: Any, *rest: Any
-) -> Any:
+def _observe(sess: Any, targets: Any, fetches: Any, feeds: Any, go: Callable[..., Any]) -> Any:
+    """`go` makes the run, with a list of further fetches."""
     key, known = tuple(map(id, targets + fetches)), vars(sess).setdefault("_graphsync_steps", {})
     if steps.done < steps.unobserved and key in known:
         steps.done += 1
-        return original(sess, handle, targets, fetches, feeds, *rest)
-    if handle is not None or meeting.is_inside():
-        return original(sess, handle, targets, fetches, feeds, *rest)
-
-    def go(more: list[Tensor]) -> list[Any]:
-        return original(sess, handle, targets, [*fetches, *more], feeds, *rest)
-
+        return go([])
+    if meeting.is_inside():
+        return go([])
     run = Run(sess, plan_of(sess.graph, [*targets, *fetches], feeds), fetches, feeds, go)
     if run.plan.is_training and len(known) < _MOST_PLANS:
         known[key] = targets + fetches
@@ -175,3 +178,39 @@ def do_run(
     for observer in reversed(observers):
         proceed = functools.partial(observer, run, proceed)
     return proceed()
+
+
+def do_run(
+    original: Any, sess: Any, handle: Any, targets: Any, fetches: Any, feeds: Any, *rest: Any
+) -> Any:
+    def go(more: list[Tensor]) -> list[Any]:
+        return original(sess, handle, targets, fetches + more, feeds, *rest)
+
+    return _observe(sess, targets, fetches, feeds, go) if handle is None else go([])
+
+
+def make_callable(
+    original: Any, sess: Any, fetches: Any, feed_list: Any = None, accept_options: bool = False
+) -> Any:
+    """With feeds, TensorFlow's own goes through `run`. Without, it would go unseen."""
+    own = original(sess, fetches, feed_list, accept_options)
+    return functools.partial(sess.run, fetches, None) if feed_list is None else own
+
+
+def callable_from_options(original: Any, sess: Any, options: Any) -> Any:
+    """This is how Keras runs a graph."""
+    plain, find = original(sess, options), sess.graph.as_graph_element
+    connected = [find(pair.from_tensor).op for pair in options.tensor_connection]
+    targets, fetches = [*map(find, options.target), *connected], list(map(find, options.fetch))
+
+    def call(*values: Any, **kwargs: Any) -> Any:
+        def go(more: list[Tensor]) -> list[Any]:
+            if not more:
+                return plain(*values, **kwargs)
+            wider = copy.deepcopy(options)
+            wider.fetch.extend(tensor.name for tensor in more)
+            return original(sess, wider)(*values, **kwargs)
+
+        return _observe(sess, targets, fetches, dict(zip(options.feed, values)), go)
+
+    return call

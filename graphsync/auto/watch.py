@@ -8,7 +8,7 @@ import weakref
 from typing import Any, Callable
 
 import graphsync as gs
-from graphsync.auto import comparing, files, meeting, report, runs, sessions
+from graphsync.auto import comparing, files, meeting, races, report, runs, sessions
 from graphsync.auto.runs import steps
 from graphsync.engine.request import digest
 
@@ -93,11 +93,25 @@ class Guard:
         if steps.done >= self._next_check:
             self._next_check = steps.done + int(min(steps.done, max(10, intervals[0])))
         if len(set(counts)) == 1 and len(set(digests)) > 1:
-            names = comparing.differing(gs.allgather_object(mine)) or list(mine)
-            variable = next(v for v in comparing.trained(sess.graph) if v.op.name == names[0])
+            self._mend_or_stop(sess, mine)
+
+    def _mend_or_stop(self, sess: Any, mine: dict[str, str]) -> None:
+        names = comparing.differing(gs.allgather_object(mine)) or list(mine)
+        trained = {variable.op.name: variable for variable in comparing.trained(sess.graph)}
+        racing = races.by_variable(sess)
+        drifting = gs.broadcast_object([name for name in names if name not in racing])
+        if drifting:
             report.stop(
-                f"{report.line_of(variable.op)}: {', '.join(names[:5])} differs between the "
-                f"workers after step {steps.done}. The script changes it from each worker's own "
-                "data or random numbers. Pass that change through graphsync.allreduce; or if the "
-                "variable may differ, make it with trainable=False."
+                f"{report.line_of(trained[drifting[0]].op)}: {', '.join(drifting[:5])} differs "
+                f"between the workers after step {steps.done}. The script changes it from each "
+                "worker's own data or random numbers. Pass that change through "
+                "graphsync.allreduce; or if the variable may differ, make it with trainable=False."
+            )
+        sessions.copy_from_chief(sess, [trained[name] for name in names], is_quiet=True)
+        if gs.is_chief():
+            report.say(
+                "this counter is incremented while the updates read it, so the workers' weights "
+                "come to differ a little. They are set to the chief's from time to time. To avoid "
+                "that, increment it under tf.control_dependencies on the updates",
+                report.line_of(racing[names[0]]),
             )
