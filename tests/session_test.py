@@ -114,8 +114,8 @@ class InitializeTest(support.TestCase):
     def test_drift_is_named_and_nan_is_none(self):
         tf.Variable(np.full(3, np.nan if gs.rank() else -np.nan), name="diverged")
         tf.Variable(float(gs.rank()), trainable=False, name="statistic")
-        drifting = tf.Variable([1.0, 2.0], name="drifting")
-        nudge, start = drifting.assign_add([0, 1e-6]), tf.global_variables_initializer()
+        drifting = tf.Variable(tf.ones([200000]), name="drifting")  # It is hashed in pieces.
+        nudge, start = drifting[-1].assign(1 + 1e-6), tf.global_variables_initializer()
         tf.get_default_graph().finalize()
         with tf.Session() as sess:
             sess.run(start)

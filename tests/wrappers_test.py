@@ -66,7 +66,11 @@ class ConformanceTest(support.TestCase):
 
             def build(x, ids, wrap, cls=cls):
                 loss = model(x, ids)
-                return wrap(construct(cls)).minimize(loss, tf.train.get_global_step())
+                optimizer = wrap(construct(cls))
+                # A decoupled weight decay races with the forward pass, in one process too.
+                decays = "weight_decay" in inspect.signature(cls).parameters
+                with tf.control_dependencies([loss] * decays):
+                    return optimizer.minimize(loss, tf.train.get_global_step())
 
             with self.subTest(name):
                 if name[: -len("Optimizer")] in REFUSED:

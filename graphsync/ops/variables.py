@@ -17,7 +17,7 @@ from graphsync.util import arrays, tf_compat
 from graphsync.util.tf_compat import Tensor, Variable, tf
 
 WRITE = re.compile(r"(Resource)?(Sparse)?(Apply|Scatter)|Assign")  # The types of ops.
-_BATCH_BYTES = 16 << 20
+_BATCH_BYTES, _PIECE_LENGTH = 16 << 20, 1 << 16
 _COUNTER = re.compile(r"_(\d+)(?=/|$)")
 
 
@@ -175,17 +175,22 @@ def _session_for(sess: Any, variable: Variable) -> Any:
 
 
 def checksums(sess: Any, var_list: Sequence[Variable]) -> list[str]:
-    return [checksum(value) for batch in batches(var_list) for value in read(sess, batch)]
+    return [each for batch in batches(var_list) for each in map(checksum, read(sess, batch))]
 
 
 def checksum(value: np.ndarray) -> str:
-    shown = reports.describe(value.dtype.name, value.shape)
+    """It goes piece by piece, and so makes no copy of a large value."""
+    total, flat = hashlib.sha1(), value.reshape(-1)
+    for start in range(0, flat.size, _PIECE_LENGTH):
+        total.update(_plain_bytes(flat[start : start + _PIECE_LENGTH]))
+    return f"{reports.describe(value.dtype.name, value.shape)}, checksum {total.hexdigest()[:16]}"
+
+
+def _plain_bytes(value: np.ndarray) -> Any:
     if value.dtype.kind == "O":
-        data: Any = repr(value.tolist()).encode()
-    else:
-        if arrays.is_half(value.dtype):
-            value = value.astype(np.float32)
-        if value.dtype.kind in "fc":  # NaN has many spellings, and zero has two.
-            value = np.where(np.isnan(value), np.nan, value + 0.0)
-        data = arrays.as_bytes(value)
-    return f"{shown}, checksum {hashlib.sha1(data).hexdigest()[:16]}"
+        return repr(value.tolist()).encode()
+    if arrays.is_half(value.dtype):
+        value = value.astype(np.float32)
+    if value.dtype.kind in "fc":  # NaN has many spellings, and zero has two.
+        value = np.where(np.isnan(value), np.nan, value + 0.0)
+    return arrays.as_bytes(value)
