@@ -232,7 +232,7 @@ class GraphTest(support.TestCase):
         self.assertIsNone(reference())
 
     @parameterized.parameters("shm", "mpi")
-    @support.slow
+    @support.exhaustive
     def test_a_tensor_over_2_gib(self, backend):
         support.run(support.mpirun(2, support.PROGRAMS / "huge.py", backend), 300).succeeded()
 

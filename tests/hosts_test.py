@@ -41,6 +41,7 @@ class AcrossHostsTest(support.TestCase):
         self.assertIn("[worker 3] on host1, 2 of 3, with a $b; c", output)
         self.assertRegex(output, "worker 3 was killed by SIGKILL|rank 3 ")
 
+    @support.exhaustive
     def test_a_cut_link_ends_the_job_on_both_sides(self):
         process = self.launch([1, 1], "cut")
         process.wait_for("training")

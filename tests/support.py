@@ -32,7 +32,7 @@ PROGRAMS = ROOT / "tests" / "programs"
 eager_mode = context.eager_mode
 _LEVEL = os.environ.get("GRAPHSYNC_SLOW_TESTS")
 slow = unittest.skipUnless(_LEVEL, "set GRAPHSYNC_SLOW_TESTS=1")
-# For tests that give a launch of its own to each of the cases that a quicker test runs together.
+# For tests that need many gigabytes, or that give a launch to a case which another test has too.
 exhaustive = unittest.skipUnless(_LEVEL == "all", "set GRAPHSYNC_SLOW_TESTS=all")
 
 

@@ -87,14 +87,16 @@ class Plan:
                     s.backprop for s in provenance.trace(chosen)[0]
                 )
                 with tf_compat.unfinalized(self._graph), tf.name_scope("graphsync_sample"):
-                    sums = [
-                        tf.reduce_sum(tf.abs(tf.cast(g, tf.float64))) for g in chosen * is_gradient
-                    ]
-                built["sample", reduction] = sums
+                    built["sample", reduction] = list(map(_magnitude, chosen * is_gradient))
         return [total for reduction in self.reductions for total in built["sample", reduction]]
 
     def _can_fetch(self, tensor: Tensor) -> bool:
         return tensor.op in self.ops and not tf_compat.is_in_control_flow(tensor.op)
+
+
+def _magnitude(gradient: Tensor) -> Tensor:
+    with tf.device(gradient.device):
+        return tf.reduce_sum(tf.abs(tf.cast(gradient, tf.float64)))
 
 
 def _origin(tensor: Tensor) -> Operation:

@@ -16,8 +16,9 @@ numbers = np.random.RandomState(0 if "batches" in mistakes else gs.rank())
 x = tf.placeholder(tf.float32, [None, 4])
 weights = tf.Variable(tf.random_normal([4, 4]), name="weights")
 centre = tf.Variable(tf.zeros([4]), name="centre")  # drift
-loss = tf.reduce_mean(tf.square(tf.matmul(x - centre, weights) - 1))
-pairs = [(tf.gradients(loss, weights)[0], weights)]
+with tf.device("/cpu:0"):  # A simulated GPU would compute nothing, and so the same everywhere.
+    loss = tf.reduce_mean(tf.square(tf.matmul(x - centre, weights) - 1))
+    pairs = [(tf.gradients(loss, weights)[0], weights)]
 if "never" not in mistakes:
     pairs = gs.reduce_gradients(pairs)
 if "twice" in mistakes:
