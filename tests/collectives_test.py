@@ -238,6 +238,11 @@ class GraphTest(support.TestCase):
 
 
 class WaitingTest(support.TestCase):
+    @support.slow
+    def test_a_session_may_be_freed_right_after_a_wait(self):
+        command = support.python(support.PROGRAMS / "quick_release.py")
+        self.assertIn("survived", support.run(command).succeeded())
+
     @multiprocess(deadlock_secs=0.5)
     def test_a_deadlock_shows_each_workers_line(self):
         ops = [gs.allreduce(tf.constant(1.0), name=name) for name in ("loss", "accuracy")]

@@ -121,12 +121,38 @@ def results(handle: Tensor, dtypes: Sequence[tf.DType]) -> list[Tensor]:
 def on_another_thread(values: Sequence[Tensor], function: Any) -> Tensor:
     """Calls a function from scalars to an int64, inside a dataset."""
     dataset = tf.raw_ops.MapDataset(
-        input_dataset=tf.raw_ops.TensorDataset(components=values, output_shapes=[[]] * len(values)),
+        input_dataset=_dataset_of(values),
         other_arguments=[],
         f=function,
         use_inter_op_parallelism=False,
         **_ELEMENT,
     )
+    if tf_compat.VERSION >= (2, 4):
+        return _element_of(dataset)
+    # Here the op's thread releases the function only after the op has ended, and crashes if the
+    # Session is freed meanwhile. A second turn on that thread, with no function, waits for that.
+
+    def graphsync_has_turns(turns: Tensor, dataset: Tensor, result: Tensor) -> Tensor:
+        return turns > 0
+
+    def graphsync_turn(turns: Tensor, dataset: Tensor, result: Tensor) -> Any:
+        result = _element_of(dataset)
+        return turns - 1, _dataset_of([result]), result
+
+    graphsync_turn.__name__ += function.name  # Loops with one body would share one thread.
+    given = [tf.constant(2, tf.int64), dataset, tf.constant(0, tf.int64)]
+    condition, body = (
+        tf_compat.define(each, *[tensor.dtype for tensor in given])
+        for each in (graphsync_has_turns, graphsync_turn)
+    )
+    return tf.raw_ops.While(input=given, cond=condition, body=body, output_shapes=[[]] * 3)[2]
+
+
+def _dataset_of(values: Sequence[Tensor]) -> Tensor:
+    return tf.raw_ops.TensorDataset(components=values, output_shapes=[[]] * len(values))
+
+
+def _element_of(dataset: Tensor) -> Tensor:
     return tf.raw_ops.DatasetToSingleElement(dataset=dataset, **_ELEMENT)[0]
 
 
