@@ -118,17 +118,20 @@ def results(handle: Tensor, dtypes: Sequence[tf.DType]) -> list[Tensor]:
     return tf.raw_ops.PyFunc(input=[handle], token=_token(_hand_over), Tout=[*dtypes] or [tf.int64])
 
 
-def on_another_thread(values: Sequence[Tensor], function: Any) -> Tensor:
-    """Calls a function from scalars to an int64, inside a dataset."""
-    dataset = tf.raw_ops.MapDataset(
-        input_dataset=_dataset_of(values),
-        other_arguments=[],
-        f=function,
-        use_inter_op_parallelism=False,
-        **_ELEMENT,
-    )
+def on_another_thread(function: Any) -> Callable[[Sequence[Tensor]], Tensor]:
+    """What builds a call, inside a dataset, of a function from scalars to an int64."""
+
+    def mapped(values: Sequence[Tensor]) -> Tensor:
+        return tf.raw_ops.MapDataset(
+            input_dataset=_dataset_of(values),
+            other_arguments=[],
+            f=function,
+            use_inter_op_parallelism=False,
+            **_ELEMENT,
+        )
+
     if tf_compat.VERSION >= (2, 4):
-        return _element_of(dataset)
+        return lambda values: _element_of(mapped(values))
     # Here the op's thread releases the function only after the op has ended, and crashes if the
     # Session is freed meanwhile. A second turn on that thread, with no function, waits for that.
 
@@ -140,12 +143,16 @@ def on_another_thread(values: Sequence[Tensor], function: Any) -> Tensor:
         return turns - 1, _dataset_of([result]), result
 
     graphsync_turn.__name__ += function.name  # Loops with one body would share one thread.
-    given = [tf.constant(2, tf.int64), dataset, tf.constant(0, tf.int64)]
     condition, body = (
-        tf_compat.define(each, *[tensor.dtype for tensor in given])
+        tf_compat.define(each, tf.int64, tf.variant, tf.int64)
         for each in (graphsync_has_turns, graphsync_turn)
     )
-    return tf.raw_ops.While(input=given, cond=condition, body=body, output_shapes=[[]] * 3)[2]
+
+    def in_two_turns(values: Sequence[Tensor]) -> Tensor:
+        given = [tf.constant(2, tf.int64), mapped(values), tf.constant(0, tf.int64)]
+        return tf.raw_ops.While(input=given, cond=condition, body=body, output_shapes=[[]] * 3)[2]
+
+    return in_two_turns
 
 
 def _dataset_of(values: Sequence[Tensor]) -> Tensor:
@@ -210,7 +217,7 @@ def _functions(is_pending: Any, is_eager: bool) -> tuple[Any, Any]:
         with tf.control_dependencies([handle]):
             lock = tf.raw_ops.MutexLock(mutex=tf.raw_ops.MutexV2(shared_name="graphsync_wait"))
         with tf.control_dependencies([lock]):
-            handle = on_another_thread([handle], sleep)
+            handle = sleep([handle])
         with tf.control_dependencies([handle]):
             unlock = tf.raw_ops.ConsumeMutexLock(mutex_lock=lock)
         with tf.control_dependencies([unlock]):
@@ -219,7 +226,7 @@ def _functions(is_pending: Any, is_eager: bool) -> tuple[Any, Any]:
     def graphsync_is_pending(handle: Tensor) -> Tensor:
         return is_pending(handle)
 
-    sleep = tf_compat.define(graphsync_sleep, tf.int64)
+    sleep = on_another_thread(tf_compat.define(graphsync_sleep, tf.int64))
     return tf_compat.define(graphsync_is_pending, tf.int64), tf_compat.define(
         graphsync_wait, tf.int64
     )
