@@ -30,10 +30,11 @@ class Shared:
 
     def test_other_variables_stay_on_their_worker(self):
         own = tf.Variable(gs.rank(), collections=[tf.GraphKeys.LOCAL_VARIABLES])
-        total = gs.allreduce(own, "sum")
+        total = gs.allreduce(gs.allreduce(own, "sum"), "max")
         base = gs.shared_variable("base", 10)
         with gs.Session() as sess:
             gs.initialize(sess)
+            time.sleep(0.2 * gs.is_chief())  # The others' ops must wait in their own processes.
             self.assertEqual(sess.run([own + base, total]), [10 + gs.rank(), sum(range(gs.size()))])
 
     def test_another_shape_or_dtype_raises(self):

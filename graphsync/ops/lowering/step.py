@@ -89,7 +89,8 @@ def idle(group: Group) -> Operation:
         with graph.control_dependencies(None), graph.name_scope(None):
             with tf_compat.placed_on(group.cpu_device), graph.name_scope("graphsync_idle"):
                 given = [tf.constant(record, tf.int64), first]
-                done = waiting.on_another_thread(function)(given)
+                with waiting.in_process_of(first):
+                    done = waiting.on_another_thread(function)(given)
                 # Grappler would remove any op without state, and then nothing would be queued.
                 state.built["idle"] = tf.raw_ops.Assert(condition=done >= 0, data=[done])
     return state.built["idle"]

@@ -10,11 +10,12 @@ The loop takes a handle, which is positive while its request is pending and nega
 from __future__ import annotations
 
 import collections
+import contextlib
 import functools
 import itertools
 import threading
 import time
-from typing import Any, Callable, Sequence
+from typing import Any, Callable, ContextManager, Sequence
 
 import numpy as np
 
@@ -101,12 +102,23 @@ def wait(handle: Tensor, is_pending: Tensor) -> Tensor:
     if tf.get_default_graph().building_function:
         return loop(handle, _is_positive)  # No Switch may stand in there.
     # Even a loop that never runs takes 30 microseconds, and sends what follows to another thread.
-    ended, pending = tf.raw_ops.Switch(data=handle, pred=is_pending)
-    return tf.raw_ops.Merge(inputs=[ended, loop(pending, _is_positive)])[0]
+    with in_process_of(handle):
+        ended, pending = tf.raw_ops.Switch(data=handle, pred=is_pending)
+        return tf.raw_ops.Merge(inputs=[ended, loop(pending, _is_positive)])[0]
+
+
+def in_process_of(tensor: Tensor) -> ContextManager[None]:
+    """On a server, old releases give a device with no task to the first task, but for a PyFunc."""
+    graph = tf.get_default_graph()
+    if tf_compat.VERSION >= (2, 4) or graph.building_function or "/task:" in tensor.device:
+        return contextlib.nullcontext()
+    return graph.colocate_with(tensor.op)
 
 
 def loop(handle: Tensor, is_pending: Callable[[Tensor], Tensor]) -> Tensor:
-    return tf_compat.functional_while(handle, *_functions(is_pending, tf_compat.is_eager_outside()))
+    functions = _functions(is_pending, tf_compat.is_eager_outside())
+    with in_process_of(handle):
+        return tf_compat.functional_while(handle, *functions)
 
 
 def _is_positive(handle: Tensor) -> Tensor:
