@@ -136,7 +136,9 @@ class Process:
 
     def __init__(self, command, env=None, cwd=None):
         self._log = tempfile.NamedTemporaryFile()
-        base = dict(os.environ, PYTHONUNBUFFERED="1", TF_CPP_MIN_LOG_LEVEL="2")
+        # Unbuffered, Python writes a line in pieces, and those of several ranks mix. So a program
+        # flushes what must be seen before it exits.
+        base = dict(os.environ, PYTHONUNBUFFERED="", TF_CPP_MIN_LOG_LEVEL="2")
         base["PATH"] = os.path.dirname(sys.executable) + os.pathsep + base["PATH"]
         self.popen = subprocess.Popen(
             [str(word) for word in command],

@@ -54,14 +54,14 @@ if sys.argv[1] == "conform":
     )
     if not result.wasSuccessful():
         sys.exit(1)
-    print(f"passed {result.testsRun} tests")
+    print(f"passed {result.testsRun} tests", flush=True)
 support.rejoin(timeout_secs=4 if sys.argv[1] == "cut" else 60)
 place = f"{socket.gethostname()}, {gs.local_rank()} of {gs.local_size()}"
-print(f"on {place}, with {os.environ['GREETING']}")
+print(f"on {place}, with {os.environ['GREETING']}", flush=True)
 MPI.COMM_WORLD.Barrier()
 for step in range(10**6):
     gs.allreduce(np.ones(100000))
     if step == 5 and gs.rank() == gs.size() - 1:
-        print("training")
+        print("training", flush=True)
         if sys.argv[1] == "conform":
             os.kill(os.getpid(), signal.SIGKILL)

@@ -17,11 +17,13 @@ def main(argv):
         from mpi4py import MPI  # noqa: F401 (MPI is then the script's, not graphsync's)
     gs.init()
     with open("/proc/self/maps") as maps:
-        print(f"pid {os.getpid()} uses {[row for row in maps if '/shm/graphsync' in row]}")
+        print(
+            f"pid {os.getpid()} uses {[row for row in maps if '/shm/graphsync' in row]}", flush=True
+        )
     gs.barrier()
     if gs.is_chief():
         time.sleep(300)
-    print(f"ending at {time.time()}")
+    print(f"ending at {time.time()}", flush=True)
     if how == "raise, with a thread":
         threading.Thread(target=time.sleep, args=(300,)).start()
         raise KeyError("the cause")

@@ -11,7 +11,7 @@ import graphsync as gs
 
 def child():
     gs.init()
-    print(f"child of size {gs.size()}")
+    print(f"child of size {gs.size()}", flush=True)
     sys.exit(1)
 
 
@@ -49,5 +49,8 @@ if __name__ == "__main__":
             child()
         os.wait()
     gs.barrier()
-    print(f"rank {world.rank} of {world.allreduce(1)}: {gs.rank()} of {gs.size()}, total {total}")
+    print(
+        f"rank {world.rank} of {world.allreduce(1)}: {gs.rank()} of {gs.size()}, total {total}",
+        flush=True,
+    )
     MPI.Finalize()

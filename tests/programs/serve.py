@@ -8,5 +8,5 @@ import graphsync as gs
 
 gs.init()
 total = gs.allreduce(np.full(700000, gs.rank() + 1.0), "sum")
-print(f"ready: {set(total.tolist())} by {gs.backend()}, {gs.local_size()} here")
+print(f"ready: {set(total.tolist())} by {gs.backend()}, {gs.local_size()} here", flush=True)
 time.sleep(300)

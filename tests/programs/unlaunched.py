@@ -38,12 +38,13 @@ def train(job, at_step_3=lambda: None, steps=10**6, session=gs.MonitoredTraining
     with session(checkpoint_dir=str(job.folder) if gs.is_chief() else None) as sess:
         for number in range(steps):
             if sess.should_stop():
-                return print(f"stopped after {number} steps")
+                return print(f"stopped after {number} steps", flush=True)
             if number == 3:
                 at_step_3()
             sess.run(step)
         print(
-            f"{gs.rank()} of {gs.size()} by {gs.backend()}: w moved by {sess.run(w) - job.number}"
+            f"{gs.rank()} of {gs.size()} by {gs.backend()}: w moved by {sess.run(w) - job.number}",
+            flush=True,
         )
 
 
@@ -131,7 +132,7 @@ def chief_hosts_after_it_has_finished(job):
         time.sleep(1.5)
         counter = gs.shared_variable("counter", 40)
         with gs.Session() as sess:
-            print(f"rank {gs.rank()} read {sess.run(counter)}")
+            print(f"rank {gs.rank()} read {sess.run(counter)}", flush=True)
 
 
 class Job:
