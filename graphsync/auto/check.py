@@ -18,7 +18,7 @@ from typing import Any, Callable, NoReturn
 import numpy as np
 
 import graphsync as gs
-from graphsync.auto import comparing, files, findings, meeting, report, runs
+from graphsync.auto import comparing, files, findings, meeting, races, report, runs
 from graphsync.cluster import world
 from graphsync.engine.request import END_OF_TRAINING, digest
 from graphsync.ops import variables
@@ -77,6 +77,7 @@ class Checker:
         results = self._results[run.plan] = proceed()
         facts.samples.append(comparing.sample(run))
         facts.weights.append(comparing.checksums(run.sess))
+        facts.races = races.note(run.sess)
         facts.note_gpus(run.sess)
         if len(facts.samples) == STEPS:
             self._done_at = time.monotonic()

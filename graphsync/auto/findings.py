@@ -6,7 +6,7 @@ import os
 from typing import Any, Iterator, Sequence
 
 import graphsync as gs
-from graphsync.auto import comparing, runs
+from graphsync.auto import comparing, races, runs
 from graphsync.auto.report import here, line_of
 from graphsync.cluster import gpus
 from graphsync.engine import reports
@@ -26,6 +26,7 @@ class Facts:
         self.variable_lines: dict[str, str] = {}
         self.never: dict[str, str] = {}  # By the variable's name, the line of its update.
         self.twice: set[str] = set()
+        self.races = races.Races({}, [])
         self.may_differ = self.is_eager = False
         self.gpu_obstacle: tuple[str, str] | None = None
         self.checkpoints: dict[str, str] = {}
@@ -135,7 +136,18 @@ def _in_training(workers: Sequence[Facts]) -> Iterator[tuple[str, str, str]]:
     if comparing.have_the_same_data([facts.samples for facts in workers]):
         yield first.step_line, "every worker gets the same batches", comparing.SHARD_FIX
     drifting = [name for name in at_end if name not in [*at_start, *first.never]]
-    if drifting and not first.may_differ:
+    if first.may_differ:
+        return
+    racing = races.by_variable([facts.races for facts in workers])
+    raced = [name for name in drifting if name in racing]
+    if raced:
+        yield (
+            racing[raced[0]],
+            f"variables drift apart: {_some(raced)}, as {races.CAUSE}",
+            races.FIX,
+        )
+    drifting = [name for name in drifting if name not in racing]
+    if drifting:
         yield (
             first.variable_lines.get(drifting[0], first.step_line),
             f"variables drift apart: {_some(drifting)}, by step {len(history) - 1}",

@@ -6,48 +6,60 @@ the worse. Workers that see different ones end the step with slightly different 
 
 from __future__ import annotations
 
+import collections
 import functools
-from typing import Any
+from typing import Any, NamedTuple, Sequence
 
-import graphsync as gs
-from graphsync.auto import comparing, meeting, runs
+from graphsync.auto import comparing, meeting, report, runs
 from graphsync.ops import variables
+from graphsync.ops.lowering import provenance
 from graphsync.ops.lowering.graph_state import state_of
-from graphsync.ops.lowering.provenance import ancestors
-from graphsync.util.tf_compat import Operation
+
+CAUSE = "this counter is incremented while the updates read it"
+FIX = "Increment it under tf.control_dependencies on the updates."
 
 
-def by_variable(sess: Any) -> dict[str, Operation]:
-    """For each trained variable all of whose updates race, the increment. All workers call it."""
+class Races(NamedTuple):
+    """What one worker sees."""
+
+    counters: dict[str, str]  # Their checksums.
+    # For each update: its variable, and the line of the increment of each counter that it races.
+    updates: list[tuple[str, dict[str, str]]]
+
+
+def note(sess: Any) -> Races:
     plans = [plan for plan in list(state_of(sess.graph).built["plans"].values()) if plan.updates]
     counters = variables.listed([counter for plan in plans for counter, _ in plan.counters])
     with meeting.inside():
-        mine = dict(zip(map(variables.name_of, counters), variables.checksums(sess, counters)))
+        sums = dict(zip(map(variables.name_of, counters), variables.checksums(sess, counters)))
+    return Races(sums, [update for plan in plans for update in _updates(plan)])
+
+
+def by_variable(workers: Sequence[Races]) -> dict[str, str]:
+    """For each trained variable all of whose updates race, the line of an increment."""
     # One that counts a worker's own data is a true cause of drift.
-    unequal = frozenset(comparing.differing(gs.allgather_object(mine)))
+    unequal = set(comparing.differing([races.counters for races in workers]))
     racing, others = {}, set()
-    for plan in plans:
-        increments = _by_reader(plan, unequal)
-        for variable, update in plan.updates:
-            if update in increments:
-                racing[variables.name_of(variable)] = increments[update]
-            else:
-                others.add(variables.name_of(variable))
-    return {name: increment for name, increment in racing.items() if name not in others}
+    for variable, increments in workers[0].updates:
+        lines = [line for counter, line in increments.items() if counter not in unequal]
+        if lines:
+            racing[variable] = lines[0]
+        else:
+            others.add(variable)
+    return {variable: line for variable, line in racing.items() if variable not in others}
 
 
 @functools.lru_cache(maxsize=8)
-def _by_reader(plan: runs.Plan, left_out: frozenset[str]) -> dict[Operation, Operation]:
+def _updates(plan: runs.Plan) -> list[tuple[str, dict[str, str]]]:
     updates = {op for _, op in plan.updates} - {op for _, op in plan.counters}
-    earlier, found = ancestors(updates), {}
+    earlier, users = provenance.ancestors(updates), collections.defaultdict(list)
+    for op in earlier:
+        for tensor in op.inputs:
+            users[tensor.op].append(op)
+    increments: dict[Any, dict[str, str]] = {op: {} for _, op in plan.updates}
     for counter, increment in plan.counters:
-        is_ordered = increment in earlier or updates <= ancestors([increment])
-        if is_ordered or variables.name_of(counter) in left_out:
-            continue
-        stack = [counter.op]
-        while stack:
-            for user in [op for output in stack.pop().outputs for op in output.consumers()]:
-                if user in earlier and user not in found:
-                    found[user] = increment
-                    stack.append(user)
-    return found
+        readers = updates & provenance.downstream([counter.op], users)
+        if readers and increment not in earlier and updates - provenance.ancestors([increment]):
+            for op in readers:
+                increments[op][variables.name_of(counter)] = report.line_of(increment)
+    return [(variables.name_of(variable), increments[op]) for variable, op in plan.updates]

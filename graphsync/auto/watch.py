@@ -98,8 +98,8 @@ class Guard:
     def _mend_or_stop(self, sess: Any, mine: dict[str, str]) -> None:
         names = comparing.differing(gs.allgather_object(mine)) or list(mine)
         trained = {variable.op.name: variable for variable in comparing.trained(sess.graph)}
-        racing = races.by_variable(sess)
-        drifting = gs.broadcast_object([name for name in names if name not in racing])
+        racing = races.by_variable(gs.allgather_object(races.note(sess)))
+        drifting = [name for name in names if name not in racing]
         if drifting:
             report.stop(
                 f"{report.line_of(trained[drifting[0]].op)}: {', '.join(drifting[:5])} differs "
@@ -108,10 +108,8 @@ class Guard:
                 "graphsync.allreduce; or if the variable may differ, make it with trainable=False."
             )
         sessions.copy_from_chief(sess, [trained[name] for name in names], is_quiet=True)
-        if gs.is_chief():
-            report.say(
-                "this counter is incremented while the updates read it, so the workers' weights "
-                "come to differ a little. They are set to the chief's from time to time. To avoid "
-                "that, increment it under tf.control_dependencies on the updates",
-                report.line_of(racing[names[0]]),
-            )
+        report.say(
+            f"{races.CAUSE}, so the workers' weights come to differ a little. They are set to the "
+            f"chief's from time to time. That can be avoided. {races.FIX}",
+            racing[names[0]],
+        )

@@ -155,11 +155,11 @@ def trace(
         for source in inputs:
             users[_key(source)].append(key)
         stack += inputs
-    reached = [_downstream(seeds[field], users) for field in Sources._fields]
+    reached = [downstream(seeds[field], users) for field in Sources._fields]
     return [Sources(*(_key(t) in keys for keys in reached)) for t in tensors], list(reductions)
 
 
-def _downstream(start: Sequence[Any], users: dict[Any, list[Any]]) -> set[Any]:
+def downstream(start: Sequence[Any], users: dict[Any, list[Any]]) -> set[Any]:
     reached, stack = set(start), list(start)
     while stack:
         fresh = set(users.get(stack.pop(), ())) - reached
