@@ -8,6 +8,7 @@ import importlib.util
 import json
 import unittest
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import support
@@ -94,27 +95,59 @@ class StandInTest(support.TestCase):
                 sess.run(train_op)
                 self.assertClose(sess.run(weights) / step, wanted)
 
+    @parameterized.parameters(1, 2)
     @unittest.skipIf(tf_compat.VERSION > (2, 15), "Keras 3 has no graph mode")
     @testing.multiprocess()
-    def test_keras_in_graph_mode(self):
+    def test_keras_in_graph_mode(self, passes):
         x, y = (np.random.RandomState(n).normal(size=(8, n)) for n in (3, 2))
 
-        def fit(wrap, rows, start, callbacks):
+        def fit(wrap, rows, batch_size, callbacks):
             tf.keras.backend.clear_session()
-            initializer = tf.keras.initializers.Constant(start)
-            layer = tf.keras.layers.Dense(2, kernel_initializer=initializer, input_shape=[3])
+            layer = tf.keras.layers.Dense(2, kernel_initializer="ones", input_shape=[3])
             model = tf.keras.Sequential([layer])
             optimizers = getattr(tf.keras.optimizers, "legacy", tf.keras.optimizers)
             model.compile(wrap(optimizers.SGD(0.1, momentum=0.5)), "mse")
-            history = model.fit(x[rows], y[rows], 8, 3, 0, callbacks).history
+            history = model.fit(x[rows], y[rows], batch_size, 3, 0, callbacks).history
             return model.get_weights()[0], history["loss"]
 
-        wanted = fit(lambda optimizer: optimizer, slice(None), 1.0, [])
+        def distribute(optimizer):
+            options = {"backward_passes_per_step": passes, "average_aggregated_gradients": True}
+            wrapped = hvd.keras.DistributedOptimizer(optimizer, **options)
+            return wrapped.from_config(wrapped.get_config())  # A copy keeps the options.
+
+        wanted = fit(lambda optimizer: optimizer, slice(None), 8, [])
         callbacks = hvd.keras.callbacks
         both = [callbacks.BroadcastGlobalVariablesCallback(0), callbacks.MetricAverageCallback()]
-        found = fit(hvd.keras.DistributedOptimizer, slice(hvd.rank(), None, 2), 1.0, both)
+        found = fit(distribute, slice(hvd.rank(), None, 2), 4 // passes, both)
         for pair in zip(found, wanted):
             self.assertClose(*pair)
+
+    @unittest.skipIf(tf_compat.VERSION >= (2, 0), "later, Horovod cannot pair the variables either")
+    @testing.multiprocess()
+    def test_only_the_chief_loads_a_keras_model(self):
+        x, y = (np.random.RandomState(hvd.rank()).normal(size=(4, n)) for n in (3, 2))
+        path = self.create_tempfile("model.h5").full_path
+
+        def build():
+            model = tf.keras.Sequential([tf.keras.layers.Dense(2, input_shape=[3])])
+            optimizer = tf.keras.optimizers.SGD(0.1, momentum=0.5)
+            model.compile(hvd.keras.DistributedOptimizer(optimizer), "mse")
+            return model
+
+        tf.keras.backend.clear_session()
+        saved = build()
+        saved.train_on_batch(x, y)
+        saved.save(path)
+        tf.keras.backend.clear_session()
+        model = build() if hvd.rank() else hvd.keras.load_model(path)
+        model.fit(x, y, 2, 1, 0, [hvd.keras.callbacks.BroadcastGlobalVariablesCallback(0)])
+        self.assertEqual(model.optimizer.get_weights()[0], 3)
+        self.assertSameEverywhere(model.get_weights()[0])
+
+    def test_keras_cannot_accumulate_without_apply_gradients(self):
+        old = mock.Mock(["get_config", "get_updates"])
+        with self.assertRaisesRegex(ValueError, "needs an optimizer with apply_gradients"):
+            hvd.keras.DistributedOptimizer(old, backward_passes_per_step=2)
 
     @support.slow
     def test_horovodruns_command_line_and_timeline(self):

@@ -47,7 +47,7 @@ class Reducer:
         self._is_dense = sparse_as_dense or passes > 1
         self._scale_local, self._pass_divisor = scale_local, passes if average_passes else 1
         self._local: dict[int, Any] = {}
-        self._accumulator = Accumulator(passes)
+        self.accumulator = Accumulator(passes)
 
     def register_local(self, variable: Any) -> None:
         self._local[id(variables.unwrapped(variable))] = variable
@@ -65,7 +65,7 @@ class Reducer:
             return [scaled(g, self._pass_divisor) for g in self._over_workers(totals, owners, name)]
 
         group = group_of(self.process_set)
-        results, self.is_due = self._accumulator.add(group, gradients, owners, reduce)
+        results, self.is_due = self.accumulator.add(group, gradients, owners, reduce)
         return results
 
     def corrections(self, changes: Sequence[Tensor], owners: Sequence[Any], name: str) -> list[Any]:
@@ -76,7 +76,7 @@ class Reducer:
 
         if self.passes == 1:
             return correct(changes)
-        results, is_due = self._accumulator.add(
+        results, is_due = self.accumulator.add(
             group_of(self.process_set), changes, owners, correct
         )
         return [result * tf.cast(is_due, result.dtype) for result in results]

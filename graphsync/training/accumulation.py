@@ -23,6 +23,13 @@ class Accumulator:
         self._passes = passes
         self._stores: dict[Any, Any] = {}
 
+    def variables(self) -> list[Variable]:
+        return [
+            variable
+            for count, weight_total, totals in self._stores.values()
+            for variable in (count, weight_total, *(part for each in totals for part in each.parts))
+        ]
+
     def add(
         self,
         group: Group,
@@ -97,19 +104,19 @@ class _Total:
         shape = tf.TensorShape(owner.shape).as_list()
         if isinstance(like, tf.IndexedSlices):
             rows = [([None, *shape[1:]], like.dtype), ([None], like.indices.dtype)]
-            self._parts = [_zeros(*part) for part in rows]
+            self.parts = [_zeros(*part) for part in rows]
         else:
-            self._parts = [_zeros(shape, variables.dtype_of(owner))]
+            self.parts = [_zeros(shape, variables.dtype_of(owner))]
 
     def add(self, gradient: Any) -> Any:
         if not isinstance(gradient, tf.IndexedSlices):
-            return self._parts[0].assign_add(gradient) + 0
-        longer = [tf.concat([part, new], 0) for part, new in zip(self._parts, _flat([gradient]))]
-        with tf.control_dependencies([part.assign(new) for part, new in zip(self._parts, longer)]):
+            return self.parts[0].assign_add(gradient) + 0
+        longer = [tf.concat([part, new], 0) for part, new in zip(self.parts, _flat([gradient]))]
+        with tf.control_dependencies([part.assign(new) for part, new in zip(self.parts, longer)]):
             return tf.IndexedSlices(*map(tf.identity, longer), gradient.dense_shape)
 
     def clear(self) -> list[Any]:
-        return [part.assign(_empty(part.shape.as_list(), part.dtype)) for part in self._parts]
+        return [part.assign(_empty(part.shape.as_list(), part.dtype)) for part in self.parts]
 
 
 def _converted(gradient: Any) -> Any:

@@ -138,7 +138,8 @@ for key, options in {
     net.set_weights(
         [weight + rank for weight in net.get_weights()] if not options else net.get_weights()
     )
-    net.compile(hvd_keras.DistributedOptimizer(keras.optimizers.SGD(0.1), **options), "mse")
+    optimizer = hvd_keras.DistributedOptimizer(keras.optimizers.SGD(0.1), **options)
+    net.compile(optimizer.from_config(optimizer.get_config()) if options else optimizer, "mse")
     history = net.fit(
         *(ids, targets, 2, 3, 0),
         shuffle=False,

@@ -3,19 +3,25 @@
 from __future__ import annotations
 
 import sys
-from typing import Any
+from typing import Any, Sequence
 
 import numpy as np
 
 from graphsync.ops import variables
 from graphsync.util import tf_compat
-from graphsync.util.tf_compat import tf
+from graphsync.util.tf_compat import Variable, tf
 
 
 def _session() -> Any:
     """Before 2.3 the `keras` package kept a Session of its own."""
     backend = sys.modules.get("keras.backend.tensorflow_backend") or tf.keras.backend
     return backend.get_session()
+
+
+def initialize_later(var_list: Sequence[Variable]) -> None:
+    """Keras's Session initialises only the variables that Keras has been told of."""
+    for variable in filter(tf_compat.is_graph_value, var_list):
+        sys.modules[tf.keras.backend.get_session.__module__].track_variable(variable)
 
 
 def evaluate(op: Any) -> Any:

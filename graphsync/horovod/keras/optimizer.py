@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import functools
+import posixpath
 from typing import Any, Callable, Iterable, Sequence
 
 from graphsync.horovod import mpi_ops, names
 from graphsync.horovod.compression import Compression
 from graphsync.horovod.gradients import Reducer, weights_of
+from graphsync.horovod.keras import backend
 from graphsync.horovod.process_sets import global_process_set
+from graphsync.ops import variables
 from graphsync.util import frames, tf_compat
 from graphsync.util.tf_compat import tf
 
@@ -31,7 +34,12 @@ class _CallableList(list):
 
 class _Distributed(Base):
     _graphsync: _State
+    _graphsync_start: Callable[[], _State]
     _HAS_AGGREGATE_GRAD = True
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        object.__setattr__(self, "_graphsync", type(self)._graphsync_start())
 
     def register_local_var(self, var: Any) -> None:
         """Its gradient is not reduced."""
@@ -43,7 +51,12 @@ class _Distributed(Base):
 
     def _allreduce(self, grads: Sequence[Any], vars: Sequence[Any]) -> list[Any]:
         state, self._graphsync.has_reduced = self._graphsync, True
-        return state.reducer(grads, vars, names.op_name("DistributedOptimizer", state.name))
+        # A worker that has loaded the model builds the step twice, and so under "training_2".
+        scope = variables.without_counters(tf.get_default_graph().get_name_scope() or "")
+        name = names.op_name("DistributedOptimizer", state.name, ignore_scope=True)
+        reduced = state.reducer(grads, vars, posixpath.join(scope, name))
+        backend.initialize_later(state.reducer.accumulator.variables())
+        return reduced
 
     def _reduce_pairs(self, pairs: Iterable[Any]) -> list[Any]:
         gradients, owners = zip(*pairs)
@@ -127,22 +140,18 @@ def _refuse_a_loss_scale_outside() -> None:
             )
 
 
-@functools.lru_cache(maxsize=None)
-def _distributed(cls: Any) -> Any:
-    """It has the name and module of `cls`, so that a saved model opens without graphsync."""
+def _distributed(cls: Any, start: Callable[[], _State]) -> Any:
+    """The class holds the settings, so that a copy by `from_config` has them too.
+
+    It has the name and module of `cls`, so that a saved model opens without graphsync.
+    """
     if issubclass(cls, _Distributed):
-        return cls
-    members: dict[str, Any] = {"__module__": cls.__module__}
+        cls = cls.__bases__[-1]
+    members: dict[str, Any] = {"__module__": cls.__module__, "_graphsync_start": start}
     if isinstance(getattr(cls, "variables", None), property):
         members["variables"] = property(lambda self: _CallableList(cls.variables.fget(self)))
     mix_in = _Keras3 if hasattr(cls, "stateless_apply") else _Keras2
     return type(cls)(cls.__name__, (mix_in, cls), members)
-
-
-def _distribute(optimizer: Any, reducer: Reducer, name: str | None) -> Any:
-    object.__setattr__(optimizer, "_graphsync", _State(reducer, name))
-    object.__setattr__(optimizer, "__class__", _distributed(optimizer.__class__))
-    return optimizer
 
 
 def DistributedOptimizer(
@@ -166,11 +175,20 @@ def DistributedOptimizer(
         raise ValueError("with Keras, op must be hvd.Average or hvd.Sum")
     if not hasattr(optimizer, "get_config"):
         raise TypeError(f"optimizer must be a Keras optimizer, not {optimizer!r}")
-    reducer = Reducer(
-        *(compression, sparse_as_dense, op, gradient_predivide_factor, groups, process_set),
-        *(scale_local_gradients, backward_passes_per_step, average_aggregated_gradients),
-    )
-    return _distribute(type(optimizer).from_config(optimizer.get_config()), reducer, name)
+    if backward_passes_per_step != 1 and not hasattr(optimizer, "apply_gradients"):
+        raise ValueError(
+            "backward_passes_per_step needs an optimizer with apply_gradients, such as those of "
+            "tf.keras: this one would update the weights on every pass"
+        )
+
+    def start() -> _State:
+        reducer = Reducer(
+            *(compression, sparse_as_dense, op, gradient_predivide_factor, groups, process_set),
+            *(scale_local_gradients, backward_passes_per_step, average_aggregated_gradients),
+        )
+        return _State(reducer, name)
+
+    return _distributed(optimizer.__class__, start).from_config(optimizer.get_config())
 
 
 def PartialDistributedOptimizer(
@@ -204,9 +222,15 @@ def PartialDistributedOptimizer(
 def load(keras: Any, path: Any, optimizers: Any, objects: Any, compression: Any) -> Any:
     known = {**{cls.__name__: cls for cls in optimizers or ()}, **(objects or {})}
     model = keras.models.load_model(path, custom_objects=known)
-    if getattr(model, "optimizer", None) is not None:
+    optimizer = getattr(model, "optimizer", None)
+
+    def start() -> _State:
         reducer = Reducer(compression, False, mpi_ops.Average, 1, None, global_process_set, True)
-        _distribute(model.optimizer, reducer, None)
+        return _State(reducer, None)
+
+    if optimizer is not None and not isinstance(optimizer, _Distributed):  # `objects` may wrap it.
+        object.__setattr__(optimizer, "_graphsync", start())
+        object.__setattr__(optimizer, "__class__", _distributed(optimizer.__class__, start))
         for compiled in ("train_function", "_train_function"):  # Loading may have built it already.
             if getattr(model, compiled, None) is not None:
                 setattr(model, compiled, None)
