@@ -150,6 +150,12 @@ class GraphTest(support.TestCase):
             self.assertEqual(tape.gradient(y, x).numpy(), 4 * (gs.rank() + 1))
             gs.broadcast_variables([x], root=1)
             self.assertEqual(x.numpy(), 2)
+
+            def on_both_paths():
+                return [gs.allreduce(x, "sum"), tf.size(gs.allgather(tf.constant(["text"])))]
+
+            total, count = tf.function(on_both_paths, autograph=False)()
+            self.assertEqual([total.numpy(), count.numpy()], [4, 2])
             gs.assert_in_sync(None, [x])
 
     @multiprocess()

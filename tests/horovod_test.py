@@ -144,6 +144,16 @@ class StandInTest(support.TestCase):
         self.assertEqual(model.optimizer.get_weights()[0], 3)
         self.assertSameEverywhere(model.get_weights()[0])
 
+    def test_a_schedule_reads_and_writes_an_eager_rate(self):
+        with support.eager_mode():
+            rate = tf.Variable(1.0, use_resource=True)
+            callback, logs = hvd.keras.callbacks.LearningRateScheduleCallback(1.0, 0.5), {}
+            callback.set_model(mock.Mock(optimizer=mock.Mock([], learning_rate=rate, lr=rate)))
+            callback.on_epoch_begin(1)
+            callback.on_batch_begin(0)
+            callback.on_epoch_end(1, logs)
+            self.assertEqual([rate.numpy(), logs["lr"]], [0.5, 0.5])
+
     def test_keras_cannot_accumulate_without_apply_gradients(self):
         old = mock.Mock(["get_config", "get_updates"])
         with self.assertRaisesRegex(ValueError, "needs an optimizer with apply_gradients"):

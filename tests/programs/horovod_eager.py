@@ -121,6 +121,23 @@ for key, options in {
 
     note(key, [gradients(), tf.function(gradients)()])
 
+
+@tf.function
+def train_step(net, optimizer, is_first):
+    with tf.GradientTape() as tape:
+        loss = tf.reduce_mean(tf.square(net(ids) - targets))
+    tape = hvd.DistributedGradientTape(tape, sparse_as_dense=True)
+    optimizer.apply_gradients(zip(tape.gradient(loss, net.weights), net.weights))
+    if is_first:
+        hvd.broadcast_variables(net.weights, 0)
+
+
+net, optimizer = model(), keras.optimizers.SGD(0.1)
+net.set_weights([weight + rank for weight in net.get_weights()])
+for number in range(3):
+    train_step(net, optimizer, number == 0)
+note("a broadcast in the first step", net.get_weights())
+
 layer = hvd.SyncBatchNormalization(momentum=0.5)
 with_gradient("SyncBatchNormalization", lambda x: layer(x, training=True), numbers(3, 2))
 note("its averages", [layer.moving_mean, layer.moving_variance])

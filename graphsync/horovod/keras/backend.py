@@ -30,7 +30,9 @@ def evaluate(op: Any) -> Any:
 
 def read(value: Any) -> float:
     value = variables.unwrapped(value)
-    return float(_session().run(value) if tf_compat.is_graph_value(value) else np.asarray(value))
+    if tf_compat.is_graph_value(value):
+        return float(_session().run(value))
+    return float(value.numpy() if tf.is_tensor(value) else value)
 
 
 def write(variable: Any, number: float) -> None:

@@ -108,7 +108,10 @@ def wait(handle: Tensor, is_pending: Tensor) -> Tensor:
 
 
 def in_process_of(tensor: Tensor) -> ContextManager[None]:
-    """On a server, old releases give a device with no task to the first task, but for a PyFunc."""
+    """On a server, old releases give a device with no task to the first task, but for a PyFunc.
+
+    An op cannot name its task if it is built before the shared variable that starts the servers.
+    """
     graph = tf.get_default_graph()
     if tf_compat.VERSION >= (2, 4) or graph.building_function or "/task:" in tensor.device:
         return contextlib.nullcontext()
@@ -116,7 +119,8 @@ def in_process_of(tensor: Tensor) -> ContextManager[None]:
 
 
 def loop(handle: Tensor, is_pending: Callable[[Tensor], Tensor]) -> Tensor:
-    functions = _functions(is_pending, tf_compat.is_eager_outside())
+    is_eager = tf_compat.is_eager_outside()  # It hears only of functions that are defined in it.
+    functions = _condition(is_pending, is_eager), _body(is_eager)
     with in_process_of(handle):
         return tf_compat.functional_while(handle, *functions)
 
@@ -215,8 +219,16 @@ def _token(callback: Any) -> str:
 
 
 @functools.lru_cache(maxsize=None)
-def _functions(is_pending: Any, is_eager: bool) -> tuple[Any, Any]:
-    """Eager mode needs functions of its own, as it hears only of those that are defined in it."""
+def _condition(is_pending: Any, is_eager: bool) -> Any:
+    def graphsync_is_pending(handle: Tensor) -> Tensor:
+        return is_pending(handle)
+
+    return tf_compat.define(graphsync_is_pending, tf.int64)
+
+
+@functools.lru_cache(maxsize=None)
+def _body(is_eager: bool) -> Any:
+    """All loops share one: eager mode marks a function, and a graph refuses an unmarked twin."""
 
     def through(callback: Any, handle: Tensor) -> Tensor:
         return tf.raw_ops.PyFunc(input=[handle], token=_token(callback), Tout=[tf.int64])[0]
@@ -235,10 +247,5 @@ def _functions(is_pending: Any, is_eager: bool) -> tuple[Any, Any]:
         with tf.control_dependencies([unlock]):
             return through(look, handle)
 
-    def graphsync_is_pending(handle: Tensor) -> Tensor:
-        return is_pending(handle)
-
     sleep = on_another_thread(tf_compat.define(graphsync_sleep, tf.int64))
-    return tf_compat.define(graphsync_is_pending, tf.int64), tf_compat.define(
-        graphsync_wait, tf.int64
-    )
+    return tf_compat.define(graphsync_wait, tf.int64)
