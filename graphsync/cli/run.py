@@ -79,7 +79,7 @@ def execute(args: argparse.Namespace) -> int:
         print(" ".join(words + [shlex.quote(word) for word in command]))
         return 0
     if args.log_dir:
-        print(f"graphsync run: the tasks' output is in {args.log_dir}", file=sys.stderr)
+        print(f"graphsync run: the tasks' output is in {args.log_dir}", file=sys.stderr, flush=True)
     supervisor = _Supervisor(mpirun)
     status = supervisor.launch(command, settings)
     for restart in range(1, args.max_restarts + 1):
@@ -89,6 +89,7 @@ def execute(args: argparse.Namespace) -> int:
             f"graphsync run: the job failed with status {status}; "
             f"restart {restart} of {args.max_restarts}",
             file=sys.stderr,
+            flush=True,
         )
         status = supervisor.launch(command, settings)
     return status
@@ -108,7 +109,11 @@ def _settings(args: argparse.Namespace) -> dict[str, str]:
         if has_value or name in os.environ:
             settings[name] = value if has_value else os.environ[name]
         else:
-            print(f"graphsync run: -x {name} does nothing, as it is not set", file=sys.stderr)
+            print(
+                f"graphsync run: -x {name} does nothing, as it is not set",
+                file=sys.stderr,
+                flush=True,
+            )
     return {**settings, **script.settings(args, settings)}
 
 
@@ -189,6 +194,7 @@ class _Supervisor:
             print(
                 "graphsync run: a task has failed and mpirun has not ended; killing it",
                 file=sys.stderr,
+                flush=True,
             )
             os.killpg(process.pid, signal.SIGKILL)
         return task.shell_status(process.wait())

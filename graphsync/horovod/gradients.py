@@ -76,9 +76,7 @@ class Reducer:
 
         if self.passes == 1:
             return correct(changes)
-        results, is_due = self.accumulator.add(
-            group_of(self.process_set), changes, owners, correct
-        )
+        results, is_due = self.accumulator.add(group_of(self.process_set), changes, owners, correct)
         return [result * tf.cast(is_due, result.dtype) for result in results]
 
     def _over_workers(
