@@ -5,7 +5,9 @@ import os
 import shutil
 import signal
 import sys
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import support
@@ -15,6 +17,7 @@ from absl.testing import parameterized
 import graphsync as gs
 from graphsync import testing
 from graphsync.testing import multiprocess
+from graphsync.util import tf_compat
 
 
 def counting_model():
@@ -151,6 +154,23 @@ class InitializeTest(support.TestCase):
                 tf.saved_model.simple_save(sess, self.shared_dir + "/export", {"x": x}, {"y": y})
                 command = [sys.executable, support.PROGRAMS / "predict.py", self.shared_dir]
                 self.assertIn("predictions: 198.0 198.0 198.0", support.run(command).succeeded())
+
+
+class ExportTest(support.TestCase):
+    def test_a_thread_may_export_the_graph_while_we_add_to_it(self):
+        """As a Supervisor's does. A new node reaches the C graph before Python's table of nodes."""
+        with tf.Graph().as_default() as graph, ThreadPoolExecutor(1) as thread:
+            exports, add_op = [], graph._add_op
+
+            def export_first(*args):
+                exports.append(thread.submit(graph.as_graph_def, add_shapes=True))
+                wait(exports, 0.2)
+                add_op(*args)
+
+            graph.finalize()
+            with mock.patch.object(graph, "_add_op", export_first), tf_compat.unfinalized(graph):
+                tf.constant(1, name="ours")
+            self.assertEqual([node.name for node in exports[0].result().node], ["ours"])
 
 
 class Monitored:

@@ -145,14 +145,15 @@ def placed_on(device: str | None) -> Iterator[None]:
 @contextlib.contextmanager
 def unfinalized(graph: Graph) -> Iterator[None]:
     """Builds ops at the top level of `graph`, even if it has been finalized."""
-    finalized = graph.finalized
-    graph._unsafe_unfinalize()
-    try:
-        with graph.as_default(), graph.control_dependencies(None):
-            yield
-    finally:
-        if finalized:
-            graph.finalize()
+    with graph._lock:  # Another thread may be exporting it, and would trip over a half-made node.
+        finalized = graph.finalized
+        graph._unsafe_unfinalize()
+        try:
+            with graph.as_default(), graph.control_dependencies(None):
+                yield
+        finally:
+            if finalized:
+                graph.finalize()
 
 
 def raw_session(session: Any) -> Any:
