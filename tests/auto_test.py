@@ -90,6 +90,7 @@ class StoppingTest(support.TestCase):
         self.assertRegex(process.output, f"(?s){line}: {message}")
         self.assertNotIn("has trained", process.output)
 
+    @support.slow
     def test_the_same_batches(self):
         self.assertStops("seeded", 1, r"all workers compute the same.*dataset.shard\(gs.size")
 
@@ -109,17 +110,23 @@ class StoppingTest(support.TestCase):
     @parameterized.parameters(
         ("race and drift", 1, "centre differs"),
         ("tokens", 1, "weights differs"),
-        ("rate", 1, "weights differs"),
         ("dropout", 1, "all workers .* get the same batches"),
         ("callable", 1, "all workers compute the same"),
-        ("keras", 1, "all workers compute the same"),
         ("server", 2, "it starts a tf.train.Server"),
-        ("horovod", 2, "it is written for Horovod"),
-        ("ported", 2, "it reduces its gradients with graphsync already"),
         ("eager", 2, "the script trains eagerly"),
     )
     @support.slow
     def test_further_causes(self, trait, status, message):
+        self.assertStops(trait, status, message)
+
+    @parameterized.parameters(
+        ("rate", 1, "weights differs"),
+        ("keras", 1, "all workers compute the same"),
+        ("horovod", 2, "it is written for Horovod"),
+        ("ported", 2, "it reduces its gradients with graphsync already"),
+    )
+    @support.exhaustive
+    def test_causes_like_those(self, trait, status, message):
         self.assertStops(trait, status, message)
 
 

@@ -99,11 +99,19 @@ class CheckTest(support.TestCase):
     @parameterized.parameters(
         ("", "no findings in 6 steps"),
         ("never", "ported_tape.py:23: variables drift apart: weights.*\n.*DistributedGradientTape"),
-        ("start", "start from different weights"),
-        ("batches", "the same batches"),
     )
     @support.slow
     def test_a_tape_in_a_function(self, mistake, finding):
+        self.assertFindsInTape(mistake, finding)
+
+    @parameterized.parameters(
+        ("start", "start from different weights"), ("batches", "the same batches")
+    )
+    @support.exhaustive
+    def test_other_mistakes_with_a_tape(self, mistake, finding):
+        self.assertFindsInTape(mistake, finding)
+
+    def assertFindsInTape(self, mistake, finding):
         process = check(support.PROGRAMS / "ported_tape.py", mistake)
         self.assertEqual(process.status, int(bool(mistake)), process.output)
         self.assertRegex(process.output, finding)

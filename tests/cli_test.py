@@ -59,6 +59,7 @@ class RunTest(support.TestCase):
             self.assertIn(f"[{name}] of 3, 1 ps: {json.dumps(words)}\n", output)
             self.assertIn(f"[{name}] saved after {number.name}\n", output)
 
+    @support.slow
     def test_a_log_for_each_task(self):
         folder = Path(self.create_tempdir(), "my logs")
         script = support.ROOT / "launchers" / "one_host.sh"

@@ -104,6 +104,7 @@ class UsersTest(support.TestCase):
         output = support.run(support.mpirun(3, EXAMPLES / "counter_and_queue.py")).succeeded()
         self.assertIn("6 episodes, with rewards [0, 1, 2, 10, 11, 12]", output)
 
+    @support.slow
     def test_uneven_text(self):
         output = support.run(support.mpirun(3, EXAMPLES / "uneven_text.py")).succeeded()
         self.assertCountEqual(re.findall(r"(\d+) batches", output), ["20", "35", "50"])

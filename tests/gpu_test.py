@@ -78,6 +78,7 @@ class TensorFlowTest(RigCase):
         command = support.mpirun(2, SCENARIOS, name)
         self.assertIn("HELD", support.run(command, env=self.environment()).succeeded())
 
+    @support.slow
     def test_the_example(self):
         command = support.mpirun(2, support.ROOT / "examples" / "train.py", "--steps=30")
         output = support.run(command, env=self.environment()).succeeded()

@@ -43,6 +43,7 @@ class DifferentialTest(support.TestCase):
                         else:
                             self.assertEqual(ours, theirs)
 
+    @support.slow
     def test_graph_mode(self):
         self.assertComputesAsRecorded(STAND_IN, "horovod_script")
 

@@ -55,6 +55,7 @@ class StartingTest(support.TestCase):
         self.assertIn("0 of 1 by local: -2.0", output)
         self.assertIn("num_ps is ignored", output)
 
+    @support.slow
     def test_a_launcher_from_another_mpi_is_refused(self):
         command = support.python("-c", "import graphsync; graphsync.init()")
         foreign = {"MV2_COMM_WORLD_SIZE": "4", "MV2_COMM_WORLD_RANK": "2"}

@@ -151,6 +151,7 @@ class NativePathTest(support.TestCase):
 
 
 class TrialTest(support.TestCase):
+    @support.slow
     def test_a_newer_tensorflow_gets_the_ops_only_after_a_trial(self):
         self.enter_context(mock.patch.object(tf_compat, "VERSION", (9, 0)))
         register = self.enter_context(mock.patch.object(kernels, "_register"))

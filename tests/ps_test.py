@@ -101,6 +101,7 @@ class PlacementTest(support.TestCase):
         with gs.Session() as sess, self.assertRaisesRegex(gs.MismatchError, "(?s)w\n.*ps 0.*ps 1"):
             gs.initialize(sess)
 
+    @support.slow
     @multiprocess(2, 2)
     def test_partitioned_embeddings_equal_one_process(self):
         def build(x, ids, wrap):
