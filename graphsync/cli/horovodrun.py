@@ -6,8 +6,8 @@ import argparse
 import os
 import re
 import shlex
-import sys
 
+from graphsync.cli.messages import say
 from graphsync.engine import timeline
 from graphsync.util.errors import SetupError
 
@@ -59,11 +59,7 @@ def translate(args: argparse.Namespace, is_open_mpi: bool) -> dict[str, str]:
         raise SetupError("a job has a fixed number of workers. Use -np, with --max-restarts N.")
     if args.unused:
         flags = ", ".join(dict.fromkeys(args.unused))
-        print(
-            f"graphsync run: ignoring {flags}, which graphsync has no use for",
-            file=sys.stderr,
-            flush=True,
-        )
+        say(f"ignoring {flags}, which graphsync has no use for")
     words = [word for text in args.mpi_words for word in shlex.split(text)]
     if is_open_mpi:  # Version 5 misreads the likes of -bind-to beside options with two dashes.
         words = [re.sub(r"^-[a-z][a-z-]{2,}$", r"-\g<0>", word) for word in words]

@@ -14,6 +14,7 @@ import time
 from typing import Any
 
 from graphsync.cli import horovodrun, hosts, script, task
+from graphsync.cli.messages import say
 from graphsync.cluster import addresses
 from graphsync.cluster.mpirun import Mpirun, find_mpirun, unless_given
 from graphsync.cluster.options import NUM_PS_VARIABLE
@@ -79,18 +80,13 @@ def execute(args: argparse.Namespace) -> int:
         print(" ".join(words + [shlex.quote(word) for word in command]))
         return 0
     if args.log_dir:
-        print(f"graphsync run: the tasks' output is in {args.log_dir}", file=sys.stderr, flush=True)
+        say(f"the tasks' output is in {args.log_dir}")
     supervisor = _Supervisor(mpirun)
     status = supervisor.launch(command, settings)
     for restart in range(1, args.max_restarts + 1):
         if status == 0 or supervisor.signalled or args.check:
             break
-        print(
-            f"graphsync run: the job failed with status {status}; "
-            f"restart {restart} of {args.max_restarts}",
-            file=sys.stderr,
-            flush=True,
-        )
+        say(f"the job failed with status {status}; restart {restart} of {args.max_restarts}")
         status = supervisor.launch(command, settings)
     return status
 
@@ -109,11 +105,7 @@ def _settings(args: argparse.Namespace) -> dict[str, str]:
         if has_value or name in os.environ:
             settings[name] = value if has_value else os.environ[name]
         else:
-            print(
-                f"graphsync run: -x {name} does nothing, as it is not set",
-                file=sys.stderr,
-                flush=True,
-            )
+            say(f"-x {name} does nothing, as it is not set")
     return {**settings, **script.settings(args, settings)}
 
 
@@ -191,11 +183,7 @@ class _Supervisor:
             process.wait(_AFTER_FAILURE_SECS)
         except subprocess.TimeoutExpired:
             # It waits for a host that it cannot reach, for as long as TCP keeps trying.
-            print(
-                "graphsync run: a task has failed and mpirun has not ended; killing it",
-                file=sys.stderr,
-                flush=True,
-            )
+            say("a task has failed and mpirun has not ended; killing it")
             os.killpg(process.pid, signal.SIGKILL)
         return task.shell_status(process.wait())
 

@@ -137,7 +137,7 @@ class Job:
         """Ends the process if a launcher started it; otherwise returns the error to raise."""
         failure = errors.PeerFailedError(f"{self.layout.me} aborted the job: {message}")
         if self.launched:
-            print(f"graphsync: {failure}", file=sys.stderr, flush=True)
+            print(f"graphsync: {failure}", file=sys.stderr)
             abort_launch(1)
         self.leave(failure)
         return failure.again()
