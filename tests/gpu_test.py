@@ -127,7 +127,7 @@ class TransportTest(RigCase):
         (site / "tensorflow.py").write_text("raise ImportError")
         env = self.environment(nccl=False, PYTHONPATH=str(site), MOCK_GPU_CARDS="3")
         command = support.python("-m", "graphsync.transport.nccl_check")
-        self.assertEqual(support.run(command, env=env).succeeded().count("\nok "), 9)
+        self.assertEqual(support.run(command, env=env).succeeded().count("\nok "), 10)
 
     def test_its_check_fails_without_the_stream_wait(self):
         text = "import graphsync.transport.nccl_check as c; c.cuda.Gpu.wait_for = print; c.main()"
@@ -153,6 +153,7 @@ class TransportTest(RigCase):
 
 
 DESCRIBE = """
+#include <cstddef>
 #include <cstdio>
 #include <type_traits>
 #define __CUDA_FP16_H__  // nccl.h uses nothing of these, and they need CUDA's compiler.
@@ -177,7 +178,7 @@ def pattern(kind):
     """A void pointer may stand for any pointer. A pointer to a scalar must have its size."""
     if kind is ctypes.c_char_p:
         return r"\*1"
-    if kind is ctypes.c_void_p or kind is ctypes.POINTER(libnccl.UniqueId):
+    if kind is ctypes.c_void_p or kind in map(ctypes.POINTER, [libnccl.UniqueId, libnccl.Config]):
         return r"\*\d*"
     if issubclass(kind, ctypes._Pointer):
         return rf"\*{ctypes.sizeof(kind._type_)}"
@@ -190,7 +191,9 @@ class DeclarationsTest(support.TestCase):
 
     def test_they_match(self):
         functions = {**cuda.DECLARATIONS, **libnccl.DECLARATIONS, **gpus.DECLARATIONS}
-        constants = dict(cuda.CONSTANTS)
+        constants = dict(cuda.CONSTANTS, ncclInProgress=libnccl.IN_PROGRESS)
+        for name, _ in libnccl.Config._fields_:
+            constants[f"offsetof(ncclConfig_t,{name})"] = getattr(libnccl.Config, name).offset
         constants.update({f"nccl{name.title()}": n for name, (n, _) in libnccl.TYPES.items()})
         names = {"mean": "avg", "product": "prod"}
         constants.update({f"nccl{names.get(op, op).title()}": n for op, n in libnccl.OPS.items()})

@@ -13,7 +13,8 @@ from graphsync.util import tf_compat
 from graphsync.util.errors import SetupError
 from graphsync.util.tf_compat import Graph, tf
 
-_REMAPPED = "being mapped to multiple"  # TensorFlow's complaint of a second choice.
+# TensorFlow's complaints of a second choice. Before 2.4, XLA is the first to notice.
+_REMAPPED = ("being mapped to multiple", "not supported by XLA service", "XLA_GPU_JIT device")
 
 _place: tuple[int, int] | None = None  # The local rank and size, once the hooks are in.
 _fixed: str | None = None  # The visible_device_list with which devices have been made.
@@ -84,7 +85,7 @@ def _make_devices(make: Callable[[Any], Any], given: Any, graph: Graph | None) -
     try:
         result = make(config)
     except tf.errors.OpError as error:
-        if _REMAPPED not in error.message:
+        if not any(complaint in error.message for complaint in _REMAPPED):
             raise
         if is_ours:  # The script has opened the GPUs before init.
             return make(given)

@@ -6,9 +6,11 @@ is on, and all workers draw the same conclusion from that.
 
 from __future__ import annotations
 
+import contextlib
+import random
 import threading
 import time
-from typing import Any, Callable, Sequence
+from typing import Any, Callable, Iterator, Sequence
 
 import numpy as np
 
@@ -24,6 +26,9 @@ from graphsync.util.log import logger
 from graphsync.util.tf_compat import tf
 
 _WATCH_SECS = 0.1
+_ENOUGH_FREE_BYTES = 1 << 30
+_turn = threading.Lock()  # Held by the group that launches next.
+_jitter = random.Random()  # The script may have seeded the module's own alike on all workers.
 
 
 class BackendError(errors.RunError, errors.SetupError, tf.errors.UnknownError):
@@ -67,24 +72,27 @@ class GpuRequest(Request):
     def _prepare(self, values: Sequence[np.ndarray]) -> None:
         """The host must not read them."""
 
-    def payload(self, room: int) -> str | None:
-        return None if self._buffers.gpu is None else self._buffers.gpu.uuid
+    def payload(self, room: int) -> tuple[str | None, bool]:
+        gpu = self._buffers.gpu
+        return None if gpu is None else gpu.uuid, self._router.is_one_of_several
 
     def execute(self, transport: Transport, payloads: Sequence[Any]) -> None:
         buffers, enqueue = self._buffers, self._launch
         del self._buffers
-        communicator = self._router.choose(buffers.gpu, tuple(payloads))
-        if communicator is None:
-            return self._stage(transport, self.transfer, buffers)
+        gpu_ids, among_several = zip(*payloads)
 
-        def launch(_: Any) -> None:
+        def launch(communicator: nccl.Communicator) -> None:
             pairs = zip(buffers.sources, buffers.results)
             given = [
                 nccl.Buffer(a.ctypes.data, b.ctypes.data, a.nbytes, a.dtype.name) for a, b in pairs
             ]
             enqueue(communicator, given)
 
-        communicator.submit(nccl.Launch(launch, buffers.ready, self._on_done))
+        with _taking_turns(transport) if any(among_several) else contextlib.nullcontext():
+            communicator = self._router.choose(buffers.gpu, gpu_ids)
+            if communicator is not None:
+                return communicator.submit(nccl.Launch(launch, buffers.ready, self._on_done))
+        self._stage(transport, self.transfer, buffers)
 
     def execute_among(self, transport: Transport, count: int, share: Share) -> None:
         """A worker that has joined has no buffers on its GPU."""
@@ -115,6 +123,24 @@ class GpuRequest(Request):
         self.finish([])
 
 
+@contextlib.contextmanager
+def _taking_turns(transport: Transport) -> Iterator[None]:
+    """Gives the launches of all groups one order, though each group has an engine of its own.
+
+    A group launches while it has the turn on all its workers at once. If it gets only some, it
+    gives them back, as another group may have the rest.
+    """
+    while True:
+        with contextlib.ExitStack() as held:
+            has_turn = _turn.acquire(timeout=_jitter.uniform(0.001, 0.01))
+            if has_turn:
+                held.callback(_turn.release)
+            if all(exchange.share_object(transport, has_turn)):
+                yield
+                return
+        time.sleep(_jitter.uniform(0, 0.002))
+
+
 class GpuRouter:
     """Owns the NCCL communicators, and watches them: a stuck launch notices nothing by itself."""
 
@@ -135,11 +161,14 @@ class GpuRouter:
         self._communicators: list[nccl.Communicator] = []
         self._has_warned = engine.rank != 0
         self._closed = threading.Event()
+        self.is_one_of_several = False
 
     def like(self, engine: Engine) -> GpuRouter:
         """One for another group."""
         limits = self._timeout_secs, self._stall_secs
-        return GpuRouter(engine, self.version, self._is_required, self.obstacle, *limits)
+        other = GpuRouter(engine, self.version, self._is_required, self.obstacle, *limits)
+        self.is_one_of_several = other.is_one_of_several = True
+        return other
 
     def choose(self, gpu: cuda.Gpu | None, gpu_ids: tuple[Any, ...]) -> nccl.Communicator | None:
         """All workers call it together, with the same UUIDs."""
@@ -189,27 +218,38 @@ class GpuRouter:
         identifier = exchange.share_object(transport, identifier)[0]
         if isinstance(identifier, str):
             return identifier
-        # With a stream of its own: groups that overlap may launch in different orders.
-        communicator = nccl.Communicator(
-            cuda.Gpu(gpu.context), transport.rank, transport.size, identifier
-        )
-        deadline = Deadline(self._timeout_secs)
-        while True:  # One that has failed leaves the others waiting inside NCCL.
-            is_connected = communicator.connected.wait(_WATCH_SECS)
-            mine = is_connected, communicator.failure and str(communicator.failure)
-            connected, failures = zip(*exchange.share_object(transport, mine))
-            for rank, failure in enumerate(failures):
-                if failure:
-                    communicator.close(cuda.GpuError(failure))
-                    return f"on worker {rank}, {failure}"
-            if all(connected):
-                break
-            deadline.check(
-                "NCCL to connect the workers (NCCL_DEBUG=INFO shows how it tries)".__str__
-            )
+        communicator = nccl.Communicator(gpu, transport.rank, transport.size, identifier)
+        obstacle = self._wait_for_all(communicator, communicator.connected)
+        if obstacle is None:
+            checked = threading.Event()
+            communicator.submit(nccl.Launch(nccl.Communicator.check, None, lambda _: checked.set()))
+            obstacle = self._wait_for_all(communicator, checked)
+        if obstacle is not None:
+            return obstacle
         self._communicators.append(communicator)
         threads.start("nccl-watch", lambda: self._watch(communicator), communicator.close)
         return communicator
+
+    def _wait_for_all(self, communicator: nccl.Communicator, done: threading.Event) -> str | None:
+        """Returns what went wrong, on any worker. One that has failed leaves the others in NCCL."""
+        deadline = Deadline(self._timeout_secs)
+        while True:
+            is_done = done.wait(_WATCH_SECS)
+            try:
+                communicator.stalled_secs()
+            except cuda.GpuError as error:
+                communicator.close(error)
+            mine = is_done, communicator.failure and _explain(communicator)
+            states, failures = zip(*exchange.share_object(self._engine.transport, mine))
+            for rank, failure in enumerate(failures):
+                if failure:
+                    communicator.close(cuda.GpuError(failure))
+                    return f"on {self._engine.members.name([rank])}, {failure}"
+            if all(states):
+                return None
+            deadline.check(
+                "NCCL to connect the workers (NCCL_DEBUG=INFO shows how it tries)".__str__
+            )
 
     def _watch(self, communicator: nccl.Communicator) -> None:
         while not self._closed.is_set() and communicator.failure is None:
@@ -227,6 +267,18 @@ class GpuRouter:
                     )
             except (cuda.GpuError, errors.RunError) as error:
                 communicator.close(error)
+
+
+def _explain(communicator: nccl.Communicator) -> str:
+    with contextlib.suppress(cuda.GpuError), communicator.gpu.current():
+        free = communicator.gpu.free_bytes()
+        if free < _ENOUGH_FREE_BYTES:
+            return (
+                f"{str(communicator.failure).rstrip('.')}. TensorFlow has left {free >> 20} MB of "
+                "the GPU, for NCCL, cuDNN and cuBLAS together: in the Session's gpu_options, lower "
+                "per_process_gpu_memory_fraction or set allow_growth"
+            )
+    return str(communicator.failure)
 
 
 def warn_of_host(obstacle: str) -> None:

@@ -81,6 +81,11 @@ def arithmetic(group: Group, op: str) -> tuple[str, Any]:
     return ("sum", group.size()) if op == "mean" else (op, 1)
 
 
+def nccl_reduces(op: str, dtype: tf.DType) -> bool:
+    """Its minimum and maximum may pass over a NaN, where the host's give one."""
+    return not (dtype.is_complex if op == "product" else op in ("min", "max") and dtype.is_floating)
+
+
 def divided_for_nccl(collective: Any, tensors: Sequence[Tensor]) -> tuple[Any, Sequence[Tensor]]:
     """An older NCCL has no mean, so it gets a sum of shares."""
     group = collective.group
@@ -160,7 +165,7 @@ class Allreduce(Collective):
     # On GPUs.
 
     def has_nccl(self, tensor: Tensor) -> bool:
-        return not (self.op == "product" and tensor.dtype.is_complex)
+        return nccl_reduces(self.op, tensor.dtype)
 
     def for_gpu(self, tensors: Sequence[Tensor]) -> GpuPlan:
         return GpuPlan(*divided_for_nccl(self, tensors))

@@ -90,7 +90,7 @@ class Reducescatter(Collective):
     # On GPUs.
 
     def has_nccl(self, tensor: Tensor) -> bool:
-        return not (self.op == "product" and tensor.dtype.is_complex)
+        return allreduce.nccl_reduces(self.op, tensor.dtype)
 
     def for_gpu(self, tensors: Sequence[Tensor]) -> GpuPlan:
         with tf_compat.placed_on(self.group.device):

@@ -83,7 +83,9 @@ def obstacle() -> str | None:
     """Why the kernels cannot be used. If they can, they are now registered."""
     try:
         for name, types in _API.items():
-            setattr(_api, name, ctypes.PYFUNCTYPE(*types)(("TF_" + name, tf_compat.c_api())))
+            # The quick ones keep the GIL. An allocator that has no room waits 10 s for some.
+            prototype = ctypes.CFUNCTYPE if name == "AllocateOutput" else ctypes.PYFUNCTYPE
+            setattr(_api, name, prototype(*types)(("TF_" + name, tf_compat.c_api())))
         for (name, device), kernel in _KERNELS.items():
             kernels.register(name, device, kernel)
     except (OSError, AttributeError, RuntimeError) as error:

@@ -31,6 +31,7 @@ DECLARATIONS: dict[str, list[Any]] = {
     "cuInit": [c_uint],
     "cuMemAlloc_v2": [POINTER(c_uint64), c_size_t],
     "cuMemFree_v2": [c_uint64],
+    "cuMemGetInfo_v2": [POINTER(c_size_t), POINTER(c_size_t)],
     "cuMemcpyDtoDAsync_v2": [c_uint64, c_uint64, c_size_t, c_void_p],
     "cuMemcpyDtoHAsync_v2": [c_void_p, c_uint64, c_size_t, c_void_p],
     "cuMemcpyHtoDAsync_v2": [c_uint64, c_void_p, c_size_t, c_void_p],
@@ -97,6 +98,9 @@ class Gpu:
             yield
         finally:
             get(c_void_p, "cuCtxPopCurrent_v2")
+
+    def free_bytes(self) -> int:
+        return get(c_size_t, "cuMemGetInfo_v2", byref(c_size_t()))
 
     def owns(self, stream: int) -> bool:
         owner = c_void_p()

@@ -6,7 +6,7 @@ import ctypes
 import functools
 import os
 import sys
-from ctypes import POINTER, c_char_p, c_int, c_size_t, c_void_p
+from ctypes import POINTER, c_char_p, c_int, c_size_t, c_uint, c_void_p
 from typing import Any
 
 from graphsync.transport.cuda import GpuError, declare
@@ -18,6 +18,12 @@ class UniqueId(ctypes.Structure):
     _fields_ = [("internal", ctypes.c_ubyte * 128)]
 
 
+class Config(ctypes.Structure):
+    """As in NCCL 2.14. Later ones go by its version, and take defaults for their new fields."""
+
+    _fields_ = [("size", c_size_t), ("magic", c_uint), ("version", c_uint), ("blocking", c_int)]
+
+
 # The tests compare these three tables with nccl.h.
 DECLARATIONS: dict[str, list[Any]] = {
     "ncclAllGather": [c_void_p, c_void_p, c_size_t, c_int, c_void_p, c_void_p],
@@ -27,6 +33,7 @@ DECLARATIONS: dict[str, list[Any]] = {
     "ncclCommDestroy": [c_void_p],
     "ncclCommGetAsyncError": [c_void_p, POINTER(c_int)],
     "ncclCommInitRank": [POINTER(c_void_p), c_int, UniqueId, c_int],
+    "ncclCommInitRankConfig": [POINTER(c_void_p), c_int, UniqueId, c_int, POINTER(Config)],
     "ncclGetErrorString": [c_int],
     "ncclGetUniqueId": [POINTER(UniqueId)],
     "ncclGetVersion": [POINTER(c_int)],
@@ -51,7 +58,9 @@ TYPES = {
     "bfloat16": (9, 2),
 }
 OPS = {"sum": 0, "product": 1, "max": 2, "min": 3, "mean": 4}
-SEND_SINCE, MEAN_AND_BFLOAT16_SINCE = (2, 7), (2, 10)
+IN_PROGRESS = 7
+SEND_SINCE, MEAN_AND_BFLOAT16_SINCE, NONBLOCKING_SINCE = (2, 7), (2, 10), (2, 14)
+_NEWER = ("ncclSend", "ncclRecv", "ncclCommInitRankConfig")
 
 
 @functools.lru_cache(maxsize=None)
@@ -61,8 +70,8 @@ def _library() -> Any:
     for path in ["libnccl.so.2", *filter(os.path.exists, in_packages)]:
         try:
             library = ctypes.CDLL(path)
-            newer = () if hasattr(library, "ncclSend") else ("ncclSend", "ncclRecv")
-            declare(library, {name: a for name, a in DECLARATIONS.items() if name not in newer})
+            absent = [name for name in _NEWER if not hasattr(library, name)]
+            declare(library, {name: a for name, a in DECLARATIONS.items() if name not in absent})
         except (OSError, AttributeError) as error:  # Releases before 2.4 cannot abort.
             problem = error
         else:
@@ -76,7 +85,7 @@ def call(name: str, *arguments: Any) -> None:
 
 
 def check(what: str, status: int) -> None:
-    if status:
+    if status not in (0, IN_PROGRESS):
         text = _library().ncclGetErrorString(status).decode()
         raise GpuError(f"{what} failed: {text}. Set NCCL_DEBUG=WARN to have NCCL say more.")
 
@@ -86,6 +95,27 @@ def version() -> tuple[int, int, int]:
     call("ncclGetVersion", ctypes.byref(code))
     major, rest = divmod(code.value, 10000 if code.value >= 20900 else 1000)
     return major, rest // 100, rest % 100
+
+
+def start_communicator(comm: c_void_p, size: int, unique_id: bytes, rank: int) -> None:
+    """Where NCCL can, no call on it blocks, so that it can be aborted at any time."""
+    arguments = ctypes.byref(comm), size, UniqueId.from_buffer_copy(unique_id), rank
+    if version() >= NONBLOCKING_SINCE:
+        call(
+            "ncclCommInitRankConfig",
+            *arguments,
+            Config(ctypes.sizeof(Config), 0xCAFEBEEF, 21400, 0),
+        )
+    else:
+        call("ncclCommInitRank", *arguments)
+
+
+def is_busy(comm: c_void_p, what: str) -> bool:
+    """Whether the last call is still under way. Raises if it has failed, or a transfer has."""
+    status = c_int()
+    call("ncclCommGetAsyncError", comm, ctypes.byref(status))
+    check(what, status.value)
+    return status.value == IN_PROGRESS
 
 
 def unique_id() -> bytes:

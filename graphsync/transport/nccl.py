@@ -1,4 +1,4 @@
-"""Moves buffers between GPUs through NCCL, on a stream and a thread of its own.
+"""Moves buffers between GPUs through NCCL.
 
 NCCL pairs operations by launch order alone and checks no sizes, so all workers must submit the
 same launches in the same order. The engine sees to that.
@@ -9,16 +9,19 @@ from __future__ import annotations
 import collections
 import contextlib
 import ctypes
+import functools
 import threading
 import time
 from typing import Any, Callable, Iterator, NamedTuple, Sequence
 
+import numpy as np
+
 from graphsync.transport import cuda, libnccl
 from graphsync.transport.cuda import GpuError
+from graphsync.transport.launch_queue import FUSION_BUFFER_BYTES, Work, queue_of
 from graphsync.util import fusion
 
-# Buffers below the first size are copied into one block of the second, and reduced as one.
-FUSE_BYTES, FUSION_BUFFER_BYTES = 4 << 20, 24 << 20
+FUSE_BYTES = 4 << 20  # Smaller buffers are copied into the fusion buffer, and reduced as one.
 _COMPLEX = {"complex64": "float32", "complex128": "float64"}
 _BYTE = libnccl.TYPES["uint8"][0]
 _END_SECS = 5
@@ -42,31 +45,30 @@ class Launch(NamedTuple):
 
 
 class Communicator:
-    """It connects in the background. Until `connected` is set, `failure` may still be set."""
+    """It connects in the background, and then sets `connected`, or else `failure`."""
 
     def __init__(self, gpu: cuda.Gpu, rank: int, size: int, unique_id: bytes) -> None:
         self.gpu, self.rank, self.size = gpu, rank, size
         self.connected = threading.Event()
         self.failure: Exception | None = None
         self._comm = ctypes.c_void_p()
-        self._fusion_buffer = 0
-        self._changed = threading.Condition()
+        self._lock = threading.Lock()
         self._pending: collections.deque[Launch] = collections.deque()
         self._progress_at = 0.0
         self._calling = threading.Lock()  # Aborting frees the communicator.
         self._closing = threading.Lock()
-        self._thread = threading.Thread(
-            target=self._run, args=(unique_id,), name="graphsync-nccl", daemon=True
-        )
-        self._thread.start()
+        name = "graphsync-nccl-connect"
+        threading.Thread(target=self._connect, args=(unique_id,), name=name, daemon=True).start()
 
     def submit(self, launch: Launch) -> None:
-        with self._changed:
+        """Once it is connected."""
+        with self._lock:
             if self.failure is None:
                 if not self._pending:
                     self._progress_at = time.monotonic()
                 self._pending.append(launch)
-                return self._changed.notify()
+                steps = (functools.partial(step, launch) for step in (self._enqueue, self._finish))
+                return self._queue.put(Work(*steps))
         launch.on_done(self.failure)
 
     def stalled_secs(self) -> float:
@@ -75,10 +77,8 @@ class Communicator:
             return 0
         if self._calling.acquire(blocking=False):
             try:
-                status = ctypes.c_int()
                 if self.failure is None:
-                    libnccl.call("ncclCommGetAsyncError", self._comm, ctypes.byref(status))
-                libnccl.check("a transfer of NCCL's", status.value)
+                    libnccl.is_busy(self._comm, "a transfer of NCCL's")
             finally:
                 self._calling.release()
         return time.monotonic() - self._progress_at
@@ -86,11 +86,14 @@ class Communicator:
     def close(self, error: Exception | None = None) -> None:
         """With an error, or with launches under way, it aborts them. Any thread may call it."""
         with self._closing:
-            with self._changed:
-                abandoned, self._pending = self._pending, collections.deque()
+            with self._lock:
+                is_open, abandoned, self._pending = (
+                    not self.failure,
+                    self._pending,
+                    collections.deque(),
+                )
                 self.failure = self.failure or error or GpuError("NCCL has been shut down")
-                self._changed.notify()
-            if self.connected.is_set() and self._comm:
+            if is_open:
                 how = "ncclCommAbort" if error or abandoned else "ncclCommDestroy"
                 # Either may wait for a peer.
                 ending = threading.Thread(target=self._end, args=(how,), daemon=True)
@@ -101,8 +104,22 @@ class Communicator:
 
     # The collectives, for `Launch.enqueue`.
 
+    def check(self) -> None:
+        """From 2.22 on, NCCL makes its connections in the first collective that needs them."""
+        gpu, start = self.gpu, self._queue.fusion_buffer
+        gpu.upload(start, np.array([self.rank + 1], np.uint32))
+        code, found = libnccl.TYPES["uint32"][0], np.empty(1 + self.size, np.uint32)
+        with self._group() as call:
+            call("ncclAllReduce", start, start + 4, 1, code, libnccl.OPS["sum"])
+        with self._group() as call:
+            call("ncclAllGather", start, start + 8, 1, code)
+        gpu.download(found, start + 4)
+        given = list(range(1, self.size + 1))
+        if found.tolist() != [sum(given), *given]:
+            raise GpuError("NCCL has given wrong results in a trial")
+
     def allreduce(self, buffers: Sequence[Buffer], op: str) -> None:
-        for fused, whole in _plan(buffers, self._fusion_buffer):
+        for fused, whole in _plan(buffers, self._queue.fusion_buffer):
             for buffer, address in fused:
                 self.gpu.copy(address, buffer.source, buffer.nbytes)
             with self._group() as call:
@@ -169,56 +186,48 @@ class Communicator:
                 yield lambda *given: libnccl.call(*given, self._comm, self.gpu.stream)
             finally:
                 libnccl.call("ncclGroupEnd")
+            self._wait_while_busy("a launch of NCCL's")
 
-    def _run(self, unique_id: bytes) -> None:
+    def _wait_while_busy(self, what: str) -> None:
+        """Until then, its kernel may not be on the stream."""
+        began = time.monotonic()
+        while libnccl.is_busy(self._comm, what):
+            if self.failure is not None:
+                raise self.failure
+            time.sleep(min(0.01, (time.monotonic() - began) / 8))
+
+    def _connect(self, unique_id: bytes) -> None:
         try:
-            with self.gpu.current():
-                identifier = libnccl.UniqueId.from_buffer_copy(unique_id)
-                comm = ctypes.byref(self._comm)
-                libnccl.call("ncclCommInitRank", comm, self.size, identifier, self.rank)
-                self._fusion_buffer = cuda.get(
-                    ctypes.c_uint64, "cuMemAlloc_v2", FUSION_BUFFER_BYTES
-                )
-                self.connected.set()
-                while self._run_pending():
-                    pass
-                cuda.call("cuMemFree_v2", self._fusion_buffer)
+            with self._calling, self.gpu.current():
+                self._queue = queue_of(self.gpu)
+                self.gpu = self._queue.gpu
+                libnccl.start_communicator(self._comm, self.size, unique_id, self.rank)
+                self._wait_while_busy("ncclCommInitRank")
+            self.connected.set()
         except Exception as error:
             self.close(error)
 
-    def _run_pending(self) -> bool:
-        with self._changed:
-            self._changed.wait_for(lambda: self._pending or self.failure is not None)
-            launches = list(self._pending)
-        try:
-            ends = []
-            for launch in launches:
-                self.gpu.wait_for(launch.ready)
-                launch.enqueue(self)
-                ends.append(cuda.Event(self.gpu.stream))
-            for end in ends:
-                # The host waits, and not TensorFlow's stream. So the backward pass goes on, and
-                # what an aborted launch leaves behind is never used.
-                end.synchronize()
-                with self._changed:
-                    if self.failure is not None:
-                        break
-                    self._progress_at = time.monotonic()
-                    self._pending.popleft()
-                launches.pop(0).on_done(None)
-        except Exception as error:
-            self.close(error)
-        if launches:  # The stream may still be using their buffers.
-            cuda.call("cuStreamSynchronize", self.gpu.stream)
-        return self.failure is None
+    def _enqueue(self, launch: Launch) -> None:
+        if self.failure is None:
+            self.gpu.wait_for(launch.ready)
+            launch.enqueue(self)
+
+    def _finish(self, launch: Launch, error: Exception | None) -> None:
+        if error is not None:
+            return self.close(error)
+        with self._lock:
+            if self.failure is not None:
+                return
+            self._progress_at = time.monotonic()
+            self._pending.popleft()
+        launch.on_done(None)
 
     def _end(self, how: str) -> None:
-        is_idle = self._calling.acquire(timeout=1)  # If not, a call is waiting for a peer.
-        comm, self._comm = self._comm, ctypes.c_void_p()
-        with contextlib.suppress(GpuError), self.gpu.current():
-            libnccl.call(how, comm)
-        if is_idle:
-            self._calling.release()
+        # NCCL forbids this while a call is under way. Before 2.14 that may be for ever, and the
+        # communicator then ends with the process.
+        with self._calling, contextlib.suppress(GpuError), self.gpu.current():
+            if self._comm:
+                libnccl.call(how, self._comm)
 
 
 def _plan(buffers: Sequence[Buffer], start: int) -> Iterator[tuple[list[Any], list[Buffer]]]:

@@ -8,6 +8,7 @@ from __future__ import annotations
 import ctypes
 import queue
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Callable, Iterator, Sequence
 
@@ -75,6 +76,7 @@ def _cases(rank: int, size: int) -> Iterator[tuple[str, Any, Any, Callable[..., 
         wanted = [_REFERENCE[op](table, axis=0).astype(table.dtype) for table in tables]
         return name, [table[rank] for table in tables], wanted, lambda c, b: c.allreduce(b, op)
 
+    yield "trial", [], [], lambda c, _: c.check()
     for op in _REFERENCE:
         kinds = {"sum": "iufc", "mean": "fc"}.get(op, "iuf")
         dtypes = [dtype for dtype in _DTYPES if np.dtype(dtype).kind in kinds]
@@ -92,6 +94,10 @@ def _cases(rank: int, size: int) -> Iterator[tuple[str, Any, Any, Callable[..., 
 
 
 def _check(communicator: nccl.Communicator) -> dict[str, bool]:
+    deadline = time.monotonic() + _TIMEOUT_SECS
+    while not communicator.connected.wait(0.1):
+        if communicator.failure or time.monotonic() > deadline:
+            raise communicator.failure or queue.Empty
     with communicator.gpu.current():
         mine = _Rank(communicator)
         cases = _cases(communicator.rank, communicator.size)

@@ -61,8 +61,16 @@ class Collectives:
         with tf.Session() as sess:
             for result, (_, wanted) in zip(sess.run([op for op, _ in cases], feeds), cases):
                 self.assertSame(result, wanted)
-        self.assertEqual((gs.backend(), len(self.launches())), ("nccl", len(cases)))
+        on_host = 6  # The minima and maxima of floats.
+        self.assertEqual((gs.backend(), len(self.launches())), ("nccl", len(cases) - on_host))
         self.assertEqual([entry["card"] for entry in logged("context")], [str(gs.rank())])
+
+    def test_a_nan_wins_a_minimum_and_a_maximum(self):
+        fed = tf.placeholder(tf.float32, [gs.size()])
+        results = [gs.allreduce(computed(fed), op) for op in ("min", "max")]
+        with tf.Session() as sess:
+            given = np.where(np.arange(gs.size()) == gs.rank(), np.nan, 1)
+            self.assertTrue(np.isnan(sess.run(results, {fed: given})).all())
 
     def test_broadcast_and_allgather(self):
         fed, uneven = tf.placeholder(tf.float32, [4, 2]), tf.placeholder(tf.int64)
@@ -160,6 +168,19 @@ class FourWorkersTest(Collectives, GpuCase):
 
 
 class OrderingTest(GpuCase):
+    @multiprocess(4)
+    def test_groups_that_overlap_launch_in_one_order(self):
+        groups = [gs.group(ranks) for ranks in ([0, 1], [1, 2], [0, 2], [0, 1, 2], [0, 1, 2, 3])]
+        groups = [group for group in groups if group.included()]
+        feeds = [tf.placeholder(tf.float32, [3]) for _ in groups]
+        totals = [gs.allreduce(computed(f), "sum", group=g) for f, g in zip(feeds, groups)]
+        with tf.Session(config=support.threads(8)) as sess:
+            for step in range(30):
+                found = sess.run(totals, dict.fromkeys(feeds, values(gs.rank(), 3, step=step)))
+                wanted = [sum(values(r, 3, step=step) for r in group.ranks) for group in groups]
+                self.assertSame(found, wanted)
+        self.assertLen(self.launches(), 30 * len(groups))
+
     def wrong_steps(self):
         """At the launch the input is still being written, and later ops want its memory."""
         fed = tf.placeholder(tf.float32, [1000])
@@ -277,7 +298,7 @@ class GraphsTest(GpuCase):
         with tf.Session() as sess:
             results = sess.run([looped, chosen, slope], {fed: [gs.rank(), 1], flag: True})
         self.assertSame(results, [[4, 8], [1, 1], [1, 2]])
-        self.assertLen(self.launches(), 5)
+        self.assertLen(self.launches(), 4)
 
     @multiprocess()
     def test_a_sparse_gradient_beside_a_dense_one(self):
