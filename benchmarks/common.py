@@ -15,6 +15,8 @@ from typing import Any, Callable, Sequence
 
 import tensorflow.compat.v1 as tf
 
+from graphsync.cluster import firewall, server
+from graphsync.cluster.layout import split_address
 from graphsync.cluster.mpirun import find_mpirun
 
 MARK = "RESULT "
@@ -65,6 +67,15 @@ def median_ms(step: Callable[[], Any], seconds: float, world: Any) -> float:
 
 def resident_mb(field: str = "VmRSS") -> float:
     return int(re.search(field + r":\s+(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
+
+
+def stock_server(jobs: Any, job: str, index: int, config: Any) -> Any:
+    """TensorFlow's own, for loopback alone."""
+    stock = tf.train.Server(jobs, job, index, config=config, start=False)
+    firewall.admit_only(split_address(jobs[job][index])[1], None)
+    stock.start()
+    server.keep_for_ever(stock)
+    return stock
 
 
 def print_machine() -> None:

@@ -15,11 +15,11 @@ from unittest import mock
 
 import numpy as np
 import tensorflow.compat.v1 as tf
-from common import one_thread
+from common import one_thread, stock_server
 from mpi4py import MPI
 
 import graphsync as gs
-from graphsync.cluster import host, server
+from graphsync.cluster import host
 from graphsync.cluster.addresses import reserve_port
 from graphsync.cluster.layout import Layout
 from graphsync.training.buckets import join, split
@@ -117,7 +117,7 @@ def _ring_server() -> Any:
     with reserve_port() as holder:
         addresses = WORLD.allgather(f"127.0.0.1:{holder.getsockname()[1]}")
         layout.addresses = dict(zip(layout.tasks, addresses))
-        started = server.start_server(layout, config, [], 60)
+        started = stock_server(layout.jobs(), *layout.me, config)
     WORLD.Barrier()
     return started
 

@@ -17,9 +17,7 @@ import tensorflow.compat.v1 as tf
 import workloads
 
 import graphsync as gs
-from graphsync.cluster import server
 from graphsync.cluster.addresses import reserve_port
-from graphsync.cluster.description import from_arguments
 
 STEPS = 150
 TASKS = [("worker", 0), ("worker", 1), ("ps", 0)]
@@ -32,7 +30,7 @@ def train(cluster: Any, job: str, index: int, ours: bool, sync: bool, late: floa
         gs.init(cluster=cluster, job_name=job, task_index=index)
         setter = gs.replica_device_setter()
     else:
-        stock = server.start_server(from_arguments(cluster, job, index), tf.ConfigProto(), [], 60)
+        stock = common.stock_server(cluster, job, index, tf.ConfigProto())
         if job == "ps":
             stock.join()
         setter = tf.train.replica_device_setter(

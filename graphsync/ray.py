@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import dataclasses
 import time
 import uuid
 from typing import Any
 
+from graphsync.cluster import keys
 from graphsync.cluster.addresses import reserve_port
 from graphsync.cluster.layout import Layout
 from graphsync.cluster.options import Options
 from graphsync.engine import reports
 from graphsync.runtime import api
+from graphsync.session import estimator
 from graphsync.util.checks import check_whole
 from graphsync.util.deadline import Deadline
 from graphsync.util.errors import SetupError
@@ -42,34 +45,32 @@ def init(rank: int, size: int, *, group: str = "default", **init_options: Any) -
         if _joined_with != (rank, size, group, options):
             raise SetupError("this actor is in a job already, and a process joins only one")
         return
+    estimator.install()
     with reserve_port() as holder:
         places = _meet(rank, size, group, holder.getsockname()[1], options.timeout_secs)
-        one_host = len({host for host, _ in places}) == 1
+        one_host = len({host for host, _, _ in places}) == 1
         layout = Layout.numbered(rank, size, num_ps)
         layout.addresses = {
             task: f"{'127.0.0.1' if one_host else host}:{port}"
-            for task, (host, port) in zip(layout.tasks, places)
+            for task, (host, port, _) in zip(layout.tasks, places)
         }
-        me = layout.me
-        api.init(
-            cluster=layout.jobs(),
-            job_name=me.job,
-            task_index=me.number,
-            block_ps=False,
-            **init_options,
+        job_name, task_index = layout.me
+        described = dataclasses.replace(
+            options, cluster=layout.jobs(), job_name=job_name, task_index=task_index, block_ps=False
         )
+        api.enter(described, keys.new()._replace(secret=places[0][2]))
     _joined_with = (rank, size, group, options)
 
 
 def _meet(rank: int, size: int, group: str, port: int, timeout_secs: float | None) -> list[Any]:
-    """Every actor's host and port."""
+    """Every actor's host and port, and a secret that it offers for the job's key."""
     try:
         import ray
     except ImportError as error:
         raise SetupError("graphsync.ray needs Ray: pip install ray") from error
     if not ray.is_initialized():
         raise SetupError("call graphsync.ray.init inside a Ray actor")
-    entry = (uuid.uuid4().hex, size, (ray.util.get_node_ip_address(), port))
+    entry = (uuid.uuid4().hex, size, (ray.util.get_node_ip_address(), port, keys.new().secret))
     deadline = Deadline(timeout_secs)
     rendezvous, absent = None, list(range(size))
     while True:

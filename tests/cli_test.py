@@ -16,8 +16,9 @@ from absl.testing import parameterized
 
 import graphsync as gs
 from graphsync import testing
-from graphsync.cli import hosts, task
+from graphsync.cli import doctor, hosts, task
 from graphsync.cli.main import main
+from graphsync.transport import segment
 
 ECHO = support.PROGRAMS / "echo.py"
 
@@ -55,6 +56,7 @@ class RunTest(support.TestCase):
             process.wait_for("to stderr", 3)
             process.popen.send_signal(number)
             output = process.wait(30).output
+        self.assertEqual(process.status, 128 + number)
         for name in ("worker 0", "worker 1", "ps 0"):
             self.assertIn(f"[{name}] of 3, 1 ps: {json.dumps(words)}\n", output)
             self.assertIn(f"[{name}] saved after {number.name}\n", output)
@@ -124,6 +126,8 @@ class RunTest(support.TestCase):
         (["-n", 1, "--num-ps", 1, ECHO], "-n 2 or more"),
         (["-n", 3, "-H", "a:1,b:1", ECHO], "2 slots"),
         (["-H", "a;true", ECHO], "not 'a;true'"),
+        (["-H", "localhost,2", ECHO], "2 is no host"),
+        (["-H", ECHO, ECHO], "use --hostfile"),
         (["--hostfile", "missing", ECHO], "cannot read the hostfile missing"),
         (["-n", 1, "--mpirun", "nonesuch", ECHO], "found no nonesuch"),
     )
@@ -159,11 +163,19 @@ class HostsTest(support.TestCase):
         self.assertRaisesRegex(gs.SetupError, "line 2", hosts.from_file, path)
 
     def test_spreading(self):
+        self.assertEqual(
+            hosts.spread(hosts.from_text("a max_slots=1,b max_slots=3"), 4), {"a": 1, "b": 3}
+        )
+        self.assertEqual(hosts.from_text("Me@node,Me@NODE"), {"Me@node": 2})
         self.assertEqual(hosts.spread(hosts.from_text("a, b"), 5), {"a": 3, "b": 2})
         self.assertEqual(hosts.spread(hosts.from_text("a:4,b:4,c:4"), 5), {"a": 4, "b": 1})
 
 
 class DoctorTest(support.TestCase):
+    def test_the_advice_on_shared_memory_suits_nccl(self):
+        with mock.patch.object(segment, "DIRECTORY", "/nonexistent"):
+            self.assertIn("--shm-size=1g --ulimit memlock=-1", str(doctor._shared_memory()))
+
     @support.slow
     def test_a_healthy_machine(self):
         status, text = in_process("doctor")

@@ -60,6 +60,12 @@ class DescriptionTest(support.TestCase):
         (json.dumps({"cluster": CLUSTER}), '"task"'),
         (json.dumps(CLUSTER), 'under the key "cluster"'),
         ("[1]", "not an object"),
+        (CLEAN.replace("cluster", "clustr").replace("1}", "0}"), 'under the key "cluster"'),
+        (f'{{"TF_CONFIG": {CLEAN}}}', 'under the key "cluster"'),
+        (json.dumps({"env": [CLEAN]}), 'under the key "cluster"'),
+        ('{"task": {"type": "ps", "index": 0}}', 'no "cluster"'),
+        ("[" * 5000 + "]" * 5000, "nested more than"),
+        ("{'a':" * 5000 + "1" + "}" * 5000, "nested more than"),
     )
     def test_a_mistake_is_named(self, text, message):
         self.assertRaisesRegex(
@@ -80,6 +86,20 @@ class DescriptionTest(support.TestCase):
             except gs.SetupError:
                 outcomes.add("refused")
         self.assertEqual(outcomes, {"Layout", "refused"})
+
+    def test_under_a_launcher(self):
+        def configs(cluster, *tasks):
+            return [
+                json.dumps({"cluster": cluster, "task": {"type": t, "index": i}}) for t, i in tasks
+            ]
+
+        each = configs(CLUSTER, ("ps", 0), ("worker", 1), ("chief", 0), ("worker", 0))
+        self.assertEqual(description.among_ranks(each, 0).me, ("ps", 0))
+        for texts in (each[1:], [*each, ""], [each[2]] * 4):
+            self.assertRaisesRegex(gs.SetupError, "disagree", description.among_ranks, texts, 0)
+        inherited = configs({"worker": ["a:1", "b:1"]}, *[("worker", 0)] * 4)
+        for texts in (inherited, ["", "{}"], ['{"job": {"args": ["--workers", 4]}}'] * 2):
+            self.assertIsNone(description.among_ranks(texts, 0))
 
     def test_arguments(self):
         for cluster in [

@@ -60,6 +60,22 @@ class AcrossHostsTest(support.TestCase):
         self.assertEmpty(list(filter(support.is_running, ranks)))
 
 
+@support.slow
+@unittest.skipUnless(namespaces.available(), namespaces.REQUIREMENT)
+class PlacementTest(support.TestCase):
+    def test_each_host_gets_its_count(self):
+        hosts = self.enter_context(namespaces.Hosts(2))
+        script = self.create_tempfile(
+            "where.py", "import socket; print('on', socket.gethostname())"
+        )
+        for counts in [(3, 1), (1, 1)]:
+            listing = ",".join(map("{}:{}".format, hosts.addresses, counts))
+            command = support.python("-m", "graphsync", "run", "-H", listing, script.full_path)
+            output = support.run(hosts.on(0) + command, env=hosts.mpi_environment).succeeded()
+            for rank, host in enumerate([0] * counts[0] + [1] * counts[1]):
+                self.assertIn(f"[worker {rank}] on host{host}", output)
+
+
 class AddressTest(support.TestCase):
     HOSTS = {
         name: [
@@ -84,6 +100,13 @@ class AddressTest(support.TestCase):
         self.assertRaisesRegex(
             gs.SetupError, "GRAPHSYNC_INTERFACE", addresses.choose_address, "c", self.HOSTS
         )
+
+    def test_nccl_follows_the_override_unless_it_has_its_own(self):
+        self.enter_context(mock.patch.object(addresses, "my_interfaces", lambda: self.HOSTS["a"]))
+        for given, wanted in [({}, "=wan"), ({"NCCL_SOCKET_IFNAME": "ib"}, "ib")]:
+            with mock.patch.dict(os.environ, given, GRAPHSYNC_INTERFACE="192.0.2.0/24", clear=True):
+                addresses.tell_nccl()
+                self.assertEqual(os.environ["NCCL_SOCKET_IFNAME"], wanted)
 
     def test_the_override(self):
         for text in ["wan", "192.0.2.1", "192.0.2.0/24", "ib0, wan"]:

@@ -14,8 +14,7 @@ from absl.testing import parameterized
 import graphsync as gs
 import graphsync.horovod as hvd
 from graphsync import testing
-from graphsync.cluster import host, launcher, mailbox, server
-from graphsync.cluster.description import from_arguments
+from graphsync.cluster import firewall, host, launcher, mailbox, server
 from graphsync.ps import limits
 from graphsync.runtime import api
 from graphsync.testing import multiprocess
@@ -197,10 +196,13 @@ class EndingsTest(support.TestCase):
 
     @multiprocess(1)
     def test_a_ps_that_is_a_bare_server(self):
-        self.enter_context(mock.patch.object(mailbox, "_UNREAD_SECS", 0.5))
+        self.enter_context(mock.patch.object(mailbox, "_HUNG_UP_SECS", 0.5))
         with support.free_addresses(2) as (worker, ps):
             cluster = {"worker": [worker], "ps": [ps]}
-            server.start_server(from_arguments(cluster, "ps", 0), tf.ConfigProto(), [], 10)
+            bare = tf.train.Server(cluster, "ps", 0, start=False)
+            firewall.admit_only(int(ps.split(":")[1]), None)
+            bare.start()
+            server.keep_for_ever(bare)
             with self.assertRaisesRegex(gs.Error, "ps 0 .*has not called graphsync.init"):
                 support.rejoin(cluster=cluster, job_name="worker")
 

@@ -70,6 +70,8 @@ class Hosts(contextlib.ExitStack):
             "OMPI_MCA_plm_rsh_agent": str(self.agent),
             "OMPI_MCA_pml": "ob1",
             "HYDRA_LAUNCHER_EXEC": str(self.agent),
+            "I_MPI_HYDRA_BOOTSTRAP_EXEC": str(self.agent),
+            "I_MPI_HYDRA_IFACE": "eth0",
         }
 
     def cut(self, number):

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import importlib.util
 import os
 import re
 import signal
@@ -88,6 +89,10 @@ def warnings(case, *patterns, rank=0):
     case.assertEqual(len(said), len(patterns) * (gs.rank() == rank), said)
     for message, pattern in zip(said, patterns):
         case.assertRegex(message, pattern)
+
+
+def has_estimator():
+    return importlib.util.find_spec("tensorflow_estimator") is not None
 
 
 def threads(count):

@@ -15,7 +15,7 @@ SCENARIOS = """
     clean proxied never_starts port_taken
     worker_raises worker_exits worker_aborts worker_killed
     ps_killed ps_killed_under_tensorflows_session chief_hosts_after_it_has_finished
-    sigterm_for_all ctrl_c_for_one
+    sigterm_for_all ctrl_c_for_one sigterm_for_the_ps ps_frozen
 """.split()
 TASKS = ["worker 0", "worker 1", "ps 0"]
 
@@ -62,6 +62,10 @@ class UnlaunchedTest(support.TestCase):
         for task in TASKS[:2]:
             self.assertEnded(scenario, task, 1, r"PeerFailedError: .*lost ps 0 \(localhost:\d+\)")
 
+    def test_a_frozen_ps_is_named(self):
+        for task in TASKS[:2]:
+            self.assertEnded("ps_frozen", task, 1, "PeerFailedError: .*lost ps 0 .*not answered")
+
     def test_a_task_that_never_starts_is_named(self):
         address = self.outcomes["never_starts"]["cluster"]["worker"][1]
         for task in ("worker 0", "ps 0"):
@@ -73,11 +77,15 @@ class UnlaunchedTest(support.TestCase):
         port = self.outcomes["port_taken"]["cluster"]["ps"][0].split(":")[1]
         self.assertEnded("port_taken", "ps 0", 1, f"port {port} is probably taken")
 
-    @parameterized.parameters("sigterm_for_all", "ctrl_c_for_one")
-    def test_a_signal_stops_all_on_one_step_and_the_chief_saves(self, scenario):
+    @parameterized.parameters(
+        ("sigterm_for_all", 143, "got SIGTERM"),
+        ("ctrl_c_for_one", 130, "worker 1 got SIGINT"),
+        ("sigterm_for_the_ps", 143, "ps 0 got SIGTERM"),
+    )
+    def test_a_signal_stops_all_on_one_step_and_the_chief_saves(self, scenario, status, message):
         outcome = self.outcomes[scenario]
         for task in TASKS:
-            self.assertEnded(scenario, task, 0)
+            self.assertEnded(scenario, task, status, message)
         steps = set(
             re.findall(r"stopped after (\d+)", outcome["worker 0"][1] + outcome["worker 1"][1])
         )

@@ -133,9 +133,12 @@ def _mpi(mpirun: Mpirun) -> Iterator[Finding]:
 
 def _shared_memory() -> Finding:
     try:
-        os.unlink(segment.create(shm.segment_bytes(8)))
+        segment.create(shm.segment_bytes(8)).close()
     except (OSError, AttributeError) as error:
-        fix = f"Mount 64 MB or more at {segment.DIRECTORY} (docker run --shm-size=64m)."
+        fix = (
+            f"Mount 1 GB at {segment.DIRECTORY}, which NCCL needs too: "
+            "docker run --shm-size=1g --ulimit memlock=-1"
+        )
         return Finding("shared memory", f"not usable: {error}", fix)
     free = shutil.disk_usage(segment.DIRECTORY).free >> 20
     return Finding("shared memory", f"{free:,} MB free in {segment.DIRECTORY}")

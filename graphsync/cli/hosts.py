@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from pathlib import Path
 from typing import Dict, Iterable, Optional
@@ -13,12 +14,17 @@ Slots = Dict[str, Optional[int]]
 _ENTRY = re.compile(
     r"(?P<host>(\w[\w.-]*@)?\w[\w.-]*)"
     r"((\s*:\s*|\s+(slots|cpu|count)\s*=\s*|\s+)(?P<slots>\d+))?"
-    r"(\s+max[-_]slots\s*=\s*\d+)?",
+    r"(\s+max[-_]slots\s*=\s*(?P<most>\d+))?",
     re.IGNORECASE,
 )
 
 
 def from_text(text: str) -> Slots:
+    if os.path.isfile(os.path.expanduser(text)):
+        raise SetupError(
+            f"-H takes names of hosts, and {text} is a file: use --hostfile {text}. For a host "
+            f"of that name, give its slots: -H {text}:4"
+        )
     return _read(("--hosts", entry) for entry in text.split(","))
 
 
@@ -40,7 +46,11 @@ def _read(entries: Iterable[tuple[str, str]]) -> Slots:
         match = _ENTRY.fullmatch(entry.strip())
         if match is None:
             raise SetupError(f'{where}: write "host", "host:4" or "host slots=4", not {entry!r}')
-        host, count = match["host"], int(match["slots"]) if match["slots"] else None
+        user, at, name = match["host"].rpartition("@")
+        if name.isdigit():
+            raise SetupError(f'{where}: {name} is no host. A count follows a colon: "host:{name}"')
+        stated = match["slots"] or match["most"]  # As in Open MPI.
+        host, count = user + at + name.lower(), int(stated) if stated else None
         if host in slots:  # Schedulers list a host once for each slot.
             count = sum(1 if part is None else part for part in (slots[host], count))
         slots[host] = count

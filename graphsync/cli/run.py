@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import os
 import re
 import shlex
@@ -15,7 +16,7 @@ from typing import Any
 
 from graphsync.cli import horovodrun, hosts, script, task
 from graphsync.cli.messages import say
-from graphsync.cluster import addresses
+from graphsync.cluster import addresses, keys
 from graphsync.cluster.mpirun import Mpirun, find_mpirun, unless_given
 from graphsync.cluster.options import NUM_PS_VARIABLE
 from graphsync.util.errors import SetupError
@@ -24,8 +25,13 @@ from graphsync.util.errors import SetupError
 _NOT_FORWARDED = re.compile(
     r"HOSTNAME|HOST|PWD|OLDPWD|SHLVL|_|DISPLAY|TMPDIR|(SSH|XDG|SLURM|OMPI|PMIX?|PRTE|HYDRA)_.*"
     r"|(CUDA|NVIDIA|ROCR|HIP)_VISIBLE_DEVICES|GPU_DEVICE_ORDINAL"
+    rf"|{keys.VARIABLE}"  # Under MPI the job makes its own.
 )
 _AFTER_FAILURE_SECS = 10
+_RELAYS = dict.fromkeys(
+    ["OMPI_MCA_ess_base_forward_signals", "PRTE_MCA_ess_base_forward_signals"],
+    ",".join(number.name for number in (*task.RELAYED_AS.values(), *task.WARNINGS)),
+)
 
 
 def _count(text: str) -> int:
@@ -74,7 +80,13 @@ def execute(args: argparse.Namespace) -> int:
         return subprocess.call([sys.executable, "-m", "graphsync", "doctor"])
     mpirun = find_mpirun(args.mpirun)
     settings = {**horovodrun.translate(args, mpirun.vendor == "Open MPI"), **_settings(args)}
-    command = _command(args, mpirun, settings)
+    with contextlib.ExitStack() as files:
+        return _launch(args, mpirun, _command(args, mpirun, settings, files), settings)
+
+
+def _launch(
+    args: argparse.Namespace, mpirun: Mpirun, command: list[str], settings: dict[str, str]
+) -> int:
     if args.dry_run:
         words = [f"{name}={shlex.quote(value)}" for name, value in settings.items()]
         print(" ".join(words + [shlex.quote(word) for word in command]))
@@ -84,11 +96,12 @@ def execute(args: argparse.Namespace) -> int:
     supervisor = _Supervisor(mpirun)
     status = supervisor.launch(command, settings)
     for restart in range(1, args.max_restarts + 1):
-        if status == 0 or supervisor.signalled or args.check:
+        if status == 0 or supervisor.has_caused(status) or args.check:
             break
         say(f"the job failed with status {status}; restart {restart} of {args.max_restarts}")
         status = supervisor.launch(command, settings)
-    return status
+    # A script may answer the signal by exiting with 0, and a scheduler would not run it again.
+    return status or (supervisor.signalled and 128 + supervisor.signalled)
 
 
 def _settings(args: argparse.Namespace) -> dict[str, str]:
@@ -109,7 +122,9 @@ def _settings(args: argparse.Namespace) -> dict[str, str]:
     return {**settings, **script.settings(args, settings)}
 
 
-def _command(args: argparse.Namespace, mpirun: Mpirun, settings: dict[str, str]) -> list[str]:
+def _command(
+    args: argparse.Namespace, mpirun: Mpirun, settings: dict[str, str], files: contextlib.ExitStack
+) -> list[str]:
     program = script.command(args)
     processes, flags = args.processes, []
     if args.hosts is not None or args.hostfile is not None:
@@ -118,7 +133,7 @@ def _command(args: argparse.Namespace, mpirun: Mpirun, settings: dict[str, str])
         )
         counts = hosts.spread(slots, processes)
         processes = sum(counts.values())
-        flags = _host_flags(mpirun, counts, args, settings)
+        flags = _host_flags(mpirun, counts, args, settings, files)
     if not processes:
         raise SetupError("say how many processes to start: graphsync run -n 4 train.py")
     num_ps = args.num_ps or 0
@@ -133,7 +148,11 @@ def _command(args: argparse.Namespace, mpirun: Mpirun, settings: dict[str, str])
 
 
 def _host_flags(
-    mpirun: Mpirun, counts: dict[str, int], args: argparse.Namespace, settings: dict[str, str]
+    mpirun: Mpirun,
+    counts: dict[str, int],
+    args: argparse.Namespace,
+    settings: dict[str, str],
+    files: contextlib.ExitStack,
 ) -> list[str]:
     listing = ",".join(f"{host}:{count}" for host, count in counts.items())
     own = [
@@ -141,7 +160,10 @@ def _host_flags(
     ]
     forwarded = sorted({*own, *settings})
     if mpirun.vendor != "Open MPI":  # By itself, MPICH would forward everything.
-        return ["-hosts", listing, "-wdir", os.getcwd(), "-genvlist", ",".join(forwarded)]
+        # Intel's Hydra ignores the counts in -hosts, and obeys those in a file.
+        file = tempfile.NamedTemporaryFile("w", prefix="graphsync-hosts-", delete=not args.dry_run)
+        print(listing.replace(",", "\n"), file=files.enter_context(file), flush=True)
+        return ["-machinefile", file.name, "-wdir", os.getcwd(), "-genvlist", ",".join(forwarded)]
     users = args.mpi_arg
     flags = ["--host", listing, *unless_given(users, "--map-by", "slot")]
     flags += unless_given(users, "--wdir", os.getcwd())
@@ -158,12 +180,16 @@ class _Supervisor:
     """Runs the launcher, and passes signals on so that the job has time to save."""
 
     def __init__(self, mpirun: Mpirun) -> None:
-        self.signalled = False
+        self.signalled = 0  # The first signal that has asked for the end.
+        self._warnings: set[int] = set()
         self._mpirun = mpirun
         self._process: subprocess.Popen[bytes] | None = None
-        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, *task.WARNINGS):
             if signal.getsignal(number) != signal.SIG_IGN:
                 signal.signal(number, self._forward)
+
+    def has_caused(self, status: int) -> bool:
+        return bool(self.signalled) or status - 128 in self._warnings
 
     def launch(self, command: list[str], settings: dict[str, str]) -> int:
         with tempfile.TemporaryDirectory(prefix="graphsync-") as folder:
@@ -171,7 +197,7 @@ class _Supervisor:
             # In a session of its own, so that Ctrl-C reaches it only through us.
             self._process = process = subprocess.Popen(
                 command,
-                env={**os.environ, **settings, task.FAILURE_FLAG: flag},
+                env={**os.environ, **_RELAYS, **settings, task.FAILURE_FLAG: flag},
                 start_new_session=True,
                 preexec_fn=lambda: task.end_with_parent(signal.SIGTERM),
             )
@@ -188,9 +214,12 @@ class _Supervisor:
         return task.shell_status(process.wait())
 
     def _forward(self, number: int, _: Any) -> None:
-        is_first, self.signalled = not self.signalled, True
-        number = signal.SIGINT if number == signal.SIGINT else signal.SIGTERM
-        if self._process is not None:
+        if number in task.WARNINGS:
+            self._warnings.add(number)
+        else:
+            is_first, self.signalled = not self.signalled, self.signalled or number
+            number = signal.SIGINT if number == signal.SIGINT else signal.SIGTERM
             if is_first and self._mpirun.vendor == "Open MPI":
                 number = task.RELAYED_AS[number]
+        if self._process is not None:
             self._process.send_signal(number)

@@ -16,8 +16,10 @@ import threading
 import urllib.parse
 from typing import IO, Any
 
-# Open MPI follows SIGTERM and SIGINT with SIGKILL a second later, but just relays these two.
-RELAYED_AS = {signal.SIGTERM: signal.SIGUSR1, signal.SIGINT: signal.SIGUSR2}
+# Open MPI follows SIGTERM and SIGINT with SIGKILL a second later, but just relays these, which no
+# script has a use for.
+RELAYED_AS = {signal.SIGTERM: signal.SIGURG, signal.SIGINT: signal.SIGVTALRM}
+WARNINGS = (signal.SIGUSR1, signal.SIGUSR2)  # Of a scheduler. They go to the script as they are.
 
 # A file that a failed task creates for `graphsync run`, if that is on the same host.
 FAILURE_FLAG = "GRAPHSYNC_FAILURE_FLAG"
@@ -73,7 +75,7 @@ def main() -> int:
             signal.signal(relayed, signal.SIG_IGN)
 
     # Launchers signal the whole process group, so the script gets those without our help.
-    for number in RELAYED_AS:
+    for number in (*RELAYED_AS, *WARNINGS):
         signal.signal(number, lambda *_: None)
     # The launcher may talk to MPI through a descriptor that we have inherited.
     script = subprocess.Popen(

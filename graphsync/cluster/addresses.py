@@ -42,7 +42,7 @@ def choose_address(host: str, hosts: Mapping[str, Sequence[Interface]]) -> str:
         return "127.0.0.1"
     mine = hosts[host]
     listing = ", ".join(f"{name} {address}" for name, address in mine)
-    wanted = [word.strip() for word in os.environ.get(OVERRIDE, "").split(",") if word.strip()]
+    wanted = _wanted()
     if wanted:
         candidates = [found for word in wanted for found in mine if _matches(found, word)]
         problem = f"{OVERRIDE}={','.join(wanted)} matches no interface"
@@ -66,6 +66,17 @@ def choose_address(host: str, hosts: Mapping[str, Sequence[Interface]]) -> str:
     return str(candidates[0].address.ip)
 
 
+def tell_nccl() -> None:
+    """Left alone, NCCL picks an interface of its own. It takes names only."""
+    names = [found.name for word in _wanted() for found in my_interfaces() if _matches(found, word)]
+    if names:
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", "=" + ",".join(dict.fromkeys(names)))
+
+
+def _wanted() -> list[str]:
+    return [word.strip() for word in os.environ.get(OVERRIDE, "").split(",") if word.strip()]
+
+
 def _matches(interface: Interface, word: str) -> bool:
     try:
         return interface.address.ip in ipaddress.ip_network(word, strict=False)
@@ -74,7 +85,7 @@ def _matches(interface: Interface, word: str) -> bool:
 
 
 def reserve_port() -> socket.socket:
-    """A bound socket. While it is open no other job is given its port, yet gRPC can bind it."""
+    """A bound socket. While it is open no other job is given its port, yet a task can bind it."""
     holder = socket.socket()
     holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     holder.bind(("", 0))

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import ast
+import itertools
 import json
 import re
-from typing import Any, Mapping
+from typing import Any, Mapping, Sequence
 
 from graphsync.cluster.layout import Layout, Task, split_address
 from graphsync.util.errors import SetupError
@@ -16,6 +17,7 @@ _EXAMPLE = (
     '"task": {"type": "worker", "index": 0}}'
 )
 _JOBS = ("chief", "worker", "ps", "evaluator")
+_DEEPEST = 32  # A right one has 3 levels. Python's parsers run out of stack at about 100.
 _ADDRESS = re.compile(r"(\[[0-9a-fA-F:.]+\]|[\w.-]+):(\d+)")
 
 
@@ -32,14 +34,12 @@ def from_tf_config(text: str) -> Layout | None:
                     '"sparseCluster" lists no other worker, as theirs is a changing number, but a '
                     "job of graphsync's has a fixed one. Turn the TFJob's enableDynamicWorker off"
                 )
-            if any(
-                value
-                for key, value in config.items()
-                if key in (*_JOBS, "master") or "cluster" in key
-            ):
-                raise ValueError('the addresses must stand under the key "cluster"')
+            if _holds_a_cluster(config):
+                raise ValueError('the addresses must stand under the key "cluster", at the top')
             task = config.get("task")
-            if isinstance(task, dict) and str(_with_plain_keys(task).get("index") or 0) != "0":
+            task = _with_plain_keys(task) if isinstance(task, dict) else {}
+            is_first = str(task.get("index") or 0) == "0"
+            if not is_first or str(task.get("type")).strip().lower() == "ps":
                 raise ValueError(f'the task is {task}, but no "cluster" lists the others')
             return None
         task = config.get("task")
@@ -51,7 +51,45 @@ def from_tf_config(text: str) -> Layout | None:
         raise SetupError(f"TF_CONFIG is wrong: {error}.\nA right one: {_EXAMPLE}") from None
 
 
+def among_ranks(texts: Sequence[str], rank: int) -> Layout | None:
+    """Given the TF_CONFIG of each MPI rank. None if the ranks alone say who is who."""
+    parsed = {text: from_tf_config(text) for text in set(texts)}
+    layouts = [layout for layout in map(parsed.get, texts) if layout is not None]
+    if not layouts:
+        return None
+    first, claimed = layouts[0], sorted(layout.me for layout in layouts)
+    members = [task for task in claimed if task.job != "evaluator"]
+    agree = all(layout.addresses == first.addresses for layout in layouts)
+    if len(layouts) == len(texts) and agree and members == sorted(first.tasks):
+        return layouts[rank]
+    if members == claimed and len(set(claimed)) < len(texts) and not first.ps:
+        return None  # A platform's description of its machines, on which the user runs mpirun.
+    raise SetupError(
+        f"TF_CONFIG and the launcher disagree. The cluster has {', '.join(map(str, first.tasks))}, "
+        f"and the {len(texts)} ranks claim to be {', '.join(map(str, claimed))}"
+        f"{'' if agree else ', of different clusters'}. Start one rank for each task, with a "
+        "TF_CONFIG of its own; or unset TF_CONFIG, and pass num_ps."
+    )
+
+
+def _holds_a_cluster(value: Any) -> bool:
+    """Under any key, at any depth. Platforms put the job's arguments in TF_CONFIG too."""
+    if isinstance(value, str):
+        return '"cluster"' in value and bool(_ADDRESS.search(value))
+    if isinstance(value, list):
+        return any(map(_holds_a_cluster, value))
+    return isinstance(value, dict) and any(
+        _holds_a_cluster(inner)
+        or (key in (*_JOBS, "master", "workers") and bool(_ADDRESS.search(str(inner))))
+        or (isinstance(inner, dict) and "cluster" in key and bool(inner))
+        for key, inner in _with_plain_keys(value).items()
+    )
+
+
 def _parse(text: str) -> Any:
+    steps = (1 if bracket in "[{(" else -1 for bracket in re.findall(r"[][{}()]", text))
+    if max(itertools.accumulate(steps), default=0) > _DEEPEST:
+        raise ValueError(f"its brackets are nested more than {_DEEPEST} deep")
     if text[0] == text[-1] == "'":  # Env files and cmd.exe keep the quotes that a shell removes.
         text = text[1:-1]
     try:
@@ -59,7 +97,7 @@ def _parse(text: str) -> Any:
     except json.JSONDecodeError as error:
         try:
             value = ast.literal_eval(text)  # str(dict) for json.dumps, or a trailing comma.
-        except (ValueError, SyntaxError, TypeError):
+        except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
             near = text[max(0, error.pos - 25) : error.pos + 25]
             raise ValueError(
                 f"it is not valid JSON ({error.msg} at character {error.pos}, near {near!r})"

@@ -1,85 +1,130 @@
-"""Keeps strangers away from a TensorFlow server.
+"""Keeps everybody but this process away from a TensorFlow server's own port.
 
-The server listens on every interface, and runs code for whoever connects. It has no option
-against that, so we find its listening socket and attach a packet filter, which needs no
-privileges: loopback traffic passes, and so does traffic from the given networks.
+The server listens on every interface, runs code for whoever connects, and has no option against
+that. So its listening sockets get a packet filter, which needs no privileges. It passes loopback
+traffic from one source port, which this process holds and no other user can bind.
 """
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import ipaddress
+import itertools
 import os
 import select
 import socket
 import struct
-from typing import Iterable, Union
+from typing import Iterator, Sequence
 
 import psutil
 
-Network = Union[ipaddress.IPv4Network, ipaddress.IPv6Network]
+from graphsync.cluster import sockets
+from graphsync.util import tf_compat
 
-_SO_ATTACH_FILTER = 26
-# Classic BPF, as in linux/filter.h.
-_LOAD_WORD, _AND, _JUMP_IF_EQUAL, _RETURN = 0x20, 0x54, 0x15, 0x06
-_IP_HEADER = -0x100000
+_SO_ATTACH_FILTER, _SO_ATTACH_REUSEPORT_CBPF = 26, 51
+# Classic BPF, as in linux/filter.h. A TCP socket's filter sees the TCP header at offset 0.
+_LOAD_WORD, _LOAD_HALF, _JUMP_IF_EQUAL, _RETURN = 0x20, 0x28, 0x15, 0x06
 _PROTOCOL, _HARDWARE_TYPE = -0x1000, -0x1000 + 28
-_LOOPBACK = 772
-_ETHER_TYPE = {4: 0x0800, 6: 0x86DD}
-_SOURCE_OFFSET = {4: 12, 6: 8}
+_IPV4, _LOOPBACK = 0x0800, 772
+_REUSE = "TF_GRPC_REUSE_PORT"
 
 
 def _instruction(code: int, operand: int, skip_if_false: int = 0) -> bytes:
     return struct.pack("HBBI", code, 0, skip_if_false, operand & 0xFFFFFFFF)
 
 
-def _accept_if(tests: list[tuple[int, int, int]]) -> list[bytes]:
-    """Accepts the packet if each (offset, mask, value) holds, and otherwise falls through."""
-    program = [_instruction(_RETURN, -1)]
-    for offset, mask, value in reversed(tests):
-        program[:0] = [
-            _instruction(_LOAD_WORD, offset),
-            _instruction(_AND, mask),
-            _instruction(_JUMP_IF_EQUAL, value, len(program)),
-        ]
+_ZERO = [_instruction(_RETURN, 0)]
+
+
+def _attach(target: socket.socket, option: int, program: Sequence[bytes]) -> None:
+    code = ctypes.create_string_buffer(b"".join(program))
+    value = struct.pack("HP", len(program), ctypes.addressof(code))
+    target.setsockopt(socket.SOL_SOCKET, option, value)
+
+
+def _only_from(port: int | None) -> list[bytes]:
+    program = [_instruction(_RETURN, -1), *_ZERO]
+    tests = [(_LOAD_WORD, _HARDWARE_TYPE, _LOOPBACK)]
+    if port is not None:
+        tests += [(_LOAD_WORD, _PROTOCOL, _IPV4), (_LOAD_HALF, 0, port)]
+    for load, offset, value in tests:
+        test = _instruction(_JUMP_IF_EQUAL, value, len(program) - 1)
+        program[:0] = [_instruction(load, offset), test]
     return program
 
 
-def _program(networks: Iterable[Network]) -> list[bytes]:
-    program = _accept_if([(_HARDWARE_TYPE, -1, _LOOPBACK)])
-    for network in networks:
-        words = f"!{network.max_prefixlen // 32}I"
-        masks = struct.unpack(words, network.netmask.packed)
-        values = struct.unpack(words, network.network_address.packed)
-        start = _IP_HEADER + _SOURCE_OFFSET[network.version]
-        tests = [(start + 4 * i, *pair) for i, pair in enumerate(zip(masks, values))]
-        program += _accept_if([(_PROTOCOL, -1, _ETHER_TYPE[network.version]), *tests])
-    return [*program, _instruction(_RETURN, 0)]
-
-
-def find_listeners(port: int) -> list[int]:
-    """This process's descriptors that listen on the TCP port."""
-    sockets = psutil.Process().net_connections("tcp")
-    return [s.fd for s in sockets if s.status == psutil.CONN_LISTEN and s.laddr.port == port]
-
-
-def admit_only(descriptor: int, networks: Iterable[Network]) -> None:
-    """For a server that is built but not started, and so has accepted nobody."""
-    program = _program(networks)
-    code = ctypes.create_string_buffer(b"".join(program))
-    with socket.socket(fileno=os.dup(descriptor)) as listener:
-        option = struct.pack("HP", len(program), ctypes.addressof(code))
-        listener.setsockopt(socket.SOL_SOCKET, _SO_ATTACH_FILTER, option)
-        poll = select.poll()
-        poll.register(listener, select.POLLIN)
-        while poll.poll(0):  # Whoever connected before the filter was on.
-            listener.accept()[0].close()
-
-
-def resolve(host: str) -> list[Network]:
-    """The networks that a name, an address or a CIDR range stands for."""
+def obstacle() -> str | None:
+    """Why a port cannot be guarded here. Some sandboxes take a filter, and ignore it."""
     try:
-        return [ipaddress.ip_network(host, strict=False)]
-    except ValueError:
-        answers = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
-        return [ipaddress.ip_network(str(answer[4][0]).split("%")[0]) for answer in answers]
+        with socket.socket() as listener, socket.socket() as client:
+            listener.bind(("127.0.0.1", 0))
+            _attach(listener, _SO_ATTACH_FILTER, _ZERO)
+            listener.listen()
+            client.settimeout(0.01)
+            if not client.connect_ex(listener.getsockname()):
+                return "the kernel ignores socket filters"
+        psutil.Process().net_connections("tcp")
+    except (OSError, psutil.Error) as error:
+        return str(error)
+    return None if sockets.kernel_tells_users() else "the kernel does not tell whose a socket is"
+
+
+def _set_reuse(value: str | None) -> None:
+    os.environ.pop(_REUSE, None)
+    if value is not None:
+        os.environ[_REUSE] = value
+
+
+class Firewall:
+    def __init__(self) -> None:
+        self._holder, self._source = sockets.bound(0), socket.socket()
+        self.port: int = self._holder.getsockname()[1]
+        self._source.bind(("", 0))
+        self._source.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)  # For this user alone.
+        self._count = itertools.count()
+
+    def connect(self) -> socket.socket:
+        """All come from one port, so each goes to a loopback address of its own."""
+        connection = sockets.not_for_children(socket.socket())
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        connection.bind(("127.0.0.1", self._source.getsockname()[1]))
+        address = ipaddress.ip_address("127.0.0.1") + next(self._count) % (1 << 23)
+        connection.connect((str(address), self.port))
+        return connection
+
+    @contextlib.contextmanager
+    def around_building(self) -> Iterator[None]:
+        """For building the server, with `start=False`.
+
+        A newer gRPC accepts connections from the moment that it listens. So it is made to share
+        its port with a socket of ours, which is given every packet, and drops it.
+        """
+        with self._holder as holder, contextlib.ExitStack() as undo:
+            if tf_compat.SERVER_CAN_SHARE_ITS_PORT:
+                undo.callback(_set_reuse, os.environ.get(_REUSE))
+                _set_reuse("true")
+                holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
+                _attach(holder, _SO_ATTACH_FILTER, _ZERO)
+                holder.listen()
+                _attach(holder, _SO_ATTACH_REUSEPORT_CBPF, _ZERO)  # The first socket: this one.
+            yield
+            admit_only(self.port, self._source.getsockname()[1], holder.fileno())
+
+
+def admit_only(port: int, source_port: int | None, skipped: int = -1) -> None:
+    """Closes this process's listeners on `port` to all but loopback traffic from `source_port`."""
+    found = psutil.Process().net_connections("tcp")
+    mine = [entry for entry in found if entry.laddr.port == port and entry.fd != skipped]
+    if not mine:
+        raise OSError("its listening socket was not found")
+    for entry in mine:
+        if entry.status != psutil.CONN_LISTEN:
+            raise OSError("it has accepted a connection before it was started")
+        with socket.socket(fileno=os.dup(entry.fd)) as listener:
+            _attach(listener, _SO_ATTACH_FILTER, _only_from(source_port))
+            poll = select.poll()
+            poll.register(listener, select.POLLIN)
+            while poll.poll(0):  # Whoever connected before the filter was on.
+                listener.accept()[0].close()

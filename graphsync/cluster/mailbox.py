@@ -1,9 +1,10 @@
-"""Messages between tasks, through a queue on each task's TensorFlow server."""
+"""Messages between tasks, over connections on which both ends have proved who they are."""
 
 from __future__ import annotations
 
+import contextlib
 import functools
-import hashlib
+import json
 import queue
 import socket
 import struct
@@ -11,75 +12,57 @@ import threading
 import time
 from typing import Any, Callable
 
-from graphsync.cluster import server
-from graphsync.cluster.layout import Layout, Task, split_address
+from graphsync.cluster import handshake, sockets
+from graphsync.cluster.keys import Key
+from graphsync.cluster.layout import Layout, Task
 from graphsync.util import threads
 from graphsync.util.log import logger
-from graphsync.util.tf_compat import tf
 
 Handler = Callable[[Task, bytes], None]
 
 # Sent to ourselves, so that it is handled after whatever that task sent before it vanished.
 UNREACHABLE = "unreachable"
-HANDSHAKE = "handshake"  # A task that is joining a job reads this at once.
-_CLOSE = "close"
-_UNREAD_SECS = 10
-_NOT_OURS = (
-    "it runs a TensorFlow server, but has not called graphsync.init(), as SageMaker's own ps does "
-    "not. Every task must run the script and call init(); or leave the ps out of the cluster."
-)
+_CLOSE, _IS_YOURS = "close", "is this connection yours"
+_HEADER = struct.Struct("!HQ")  # The lengths of the kind and of the body. A byte comes back.
+_YES, _NO = b"y", b"n"
+_ANSWER_SECS = 5
+_HUNG_UP_SECS = 10
 
 
-def probe(address: str) -> bool | None:
-    """Whether a server listens there; None if the host does not answer."""
-    try:
-        with socket.create_connection(split_address(address), timeout=1) as connection:
-            # A reset leaves no TIME_WAIT entry behind.
-            connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
-            # Probing a free port of this host can connect a socket to itself.
-            return bool(connection.getsockname() != connection.getpeername())
-    except ConnectionRefusedError:
-        return False
-    except OSError:
-        return None
+def _write(connection: socket.socket, kind: str, body: bytes) -> None:
+    name = kind.encode()
+    header = _HEADER.pack(len(name), len(body)) + name
+    for part in [header + body] if len(body) < 1 << 16 else [header, body]:
+        connection.sendall(part)
 
 
 class Mailbox:
     """Delivers each sender's messages in order, to handlers that run on one thread."""
 
-    def __init__(self, layout: Layout, target: str, on_failure: threads.OnFailure) -> None:
+    def __init__(self, layout: Layout, key: Key, on_failure: threads.OnFailure) -> None:
         self._layout, self._on_failure = layout, on_failure
-        self._target = target
-        self._stamp = hashlib.sha256(
-            repr([(task, layout.addresses[task]) for task in layout.tasks]).encode()
-        ).hexdigest()[:16]
+        self._handshake = handshake.Handshake(layout, key)
         self._handlers: dict[str, Handler] = {}
+        self._inbox: queue.SimpleQueue[tuple[Task, str, bytes]] = queue.SimpleQueue()
         self._outboxes: dict[Task, queue.Queue[Any]] = {}
         self._senders: set[Task] = set()
         self._lock = threading.Lock()
-        self._graph = tf.Graph()
-        with self._graph.as_default(), tf.container("graphsync"), tf.device("/device:CPU:0"):
-            inbox = tf.FIFOQueue(-1, [tf.string, tf.string], shared_name="mailbox")
-            self._message = (tf.placeholder(tf.string, []), tf.placeholder(tf.string, []))
-            self._enqueue = inbox.enqueue(self._message)
-            self._dequeue = inbox.dequeue()
-            self._unread = inbox.size()
-        self._graph.finalize()
 
     def on(self, kind: str, handler: Handler) -> None:
         self._handlers[kind] = handler
 
     def open(self) -> None:
-        self._reader = threads.start("inbox", self._read, self._on_failure)
+        self._reader = threads.start("inbox", self._deliver, self._on_failure)
 
     def send(self, task: Task, kind: str, body: bytes = b"", sender: Task | None = None) -> None:
         """Returns at once. A task that has not started yet gets the message when it has."""
+        if task == self._layout.me:
+            return self._inbox.put((sender or task, kind, body))
         with self._lock:
             if task not in self._outboxes:
                 self._outboxes[task] = queue.Queue()
-                threads.start("outbox", lambda: self._write(task), self._on_failure)
-        header = f"{self._stamp} {kind} {sender or self._layout.me}"
-        self._outboxes[task].put((header, body))
+                threads.start("outbox", lambda: self._empty_outbox(task), self._on_failure)
+        self._outboxes[task].put((kind, body))
 
     @property
     def contacts(self) -> set[Task]:
@@ -87,55 +70,92 @@ class Mailbox:
         return {*list(self._outboxes), *list(self._senders)}
 
     def unsent(self) -> list[Task]:
+        """The tasks that have not yet confirmed all messages."""
         return [task for task, outbox in list(self._outboxes.items()) if outbox.unfinished_tasks]
 
     def close(self) -> None:
-        """A thread that came back from TensorFlow while Python shuts down would crash it."""
+        """A handler that came back from TensorFlow while Python shuts down would crash it."""
         self.send(self._layout.me, _CLOSE)
         self._reader.join(5)
 
-    def _write(self, task: Task) -> None:
-        layout = self._layout
-        began = time.monotonic()
-        # gRPC backs off for seconds after a refused connection; probing is quicker.
-        while task != layout.me and not probe(layout.addresses[task]):
-            time.sleep(min(0.1, 0.01 + (time.monotonic() - began) / 50))
-        target = self._target if task == layout.me else None
-        session = server.open_session(layout, task, self._graph, target)
-        outbox = self._outboxes[task]
+    def ask_whose(self, task: Task, source: sockets.End, destination: sockets.End) -> bool | None:
+        """Whether that task's user has made the connection on its host. None for no answer."""
+        with contextlib.suppress(OSError, handshake.Stranger):
+            with sockets.connect(self._layout.addresses[task], _ANSWER_SECS) as connection:
+                self._handshake.call(connection, task)
+                _write(connection, _IS_YOURS, json.dumps([source, destination]).encode())
+                return sockets.receive(connection, 1) == _YES
+        return None
+
+    def serve(self, connection: socket.socket, on_proven: Callable[[], None]) -> None:
+        """For the listener."""
+        try:
+            sender = self._handshake.answer(connection)
+        except handshake.Stranger:
+            return  # A task that is set up wrongly finds out by its own check.
+        on_proven()
         while True:
-            message = outbox.get()
+            lengths = _HEADER.unpack(sockets.receive(connection, _HEADER.size))
+            kind = sockets.receive(connection, lengths[0]).decode()
+            body, answer = sockets.receive(connection, lengths[1]), _YES
+            if kind == _IS_YOURS:
+                answer = _YES if sockets.is_this_users(*json.loads(body)) else _NO
+            else:
+                self._inbox.put((sender, kind, body))
+            connection.sendall(answer)
+
+    def _connect(self, task: Task) -> socket.socket:
+        began, hung_up_at, has_warned = time.monotonic(), None, False
+        while True:
+            connection = None
             try:
-                session.run(self._enqueue, dict(zip(self._message, message)))
-                if message[0].split()[1] == HANDSHAKE and not self._is_read(session):
-                    self.send(layout.me, UNREACHABLE, _NOT_OURS.encode(), sender=task)
-            except tf.errors.OpError as error:
-                if task != layout.me:
-                    self.send(layout.me, UNREACHABLE, error.message[:300].encode(), sender=task)
+                connection = sockets.connect(self._layout.addresses[task], 1)
+                connection.settimeout(None)
+                self._handshake.call(connection, task)
+                return connection
+            except handshake.OtherCluster as error:
+                if not has_warned:
+                    described, has_warned = self._layout.describe(task), True
+                    logger.warning("graphsync: still waiting for %s, as %s", described, error)
+            except handshake.Stranger:
+                time.sleep(1)  # So that the other end can call too, and learn the same.
+                raise
+            except OSError:  # It has not started; or its listener is flooded, and has hung up.
+                hung_up_at = connection and (hung_up_at or time.monotonic())
+                if hung_up_at and time.monotonic() - hung_up_at > _HUNG_UP_SECS:
+                    raise handshake.Stranger(handshake.NOT_OURS) from None
+            if connection is not None:
+                connection.close()
+            time.sleep(min(0.1, 0.01 + (time.monotonic() - began) / 50))
+
+    def _empty_outbox(self, task: Task) -> None:
+        outbox, count = self._outboxes[task], 0
+        try:
+            with self._connect(task) as connection:
+                while True:
+                    while not count or (count < 256 and not outbox.empty()):
+                        count += 1
+                        _write(connection, *outbox.get())
+                    sockets.receive(connection, count)
+                    while count:
+                        count -= 1
+                        outbox.task_done()
+        except (OSError, handshake.Stranger) as error:
+            is_dead = isinstance(error, ConnectionError)
+            reason = "it has died" if is_dead else str(error)
+            self.send(self._layout.me, UNREACHABLE, reason.encode(), sender=task)
+        for _ in range(count):
+            outbox.task_done()
+        while True:
+            outbox.get()
             outbox.task_done()
 
-    def _is_read(self, session: Any) -> bool:
-        deadline = time.monotonic() + _UNREAD_SECS
-        while session.run(self._unread):
-            if time.monotonic() > deadline:
-                return False
-            time.sleep(0.01)
-        return True
-
-    def _read(self) -> None:
-        session = server.open_session(self._layout, self._layout.me, self._graph, self._target)
+    def _deliver(self) -> None:
         while True:
-            header, body = session.run(self._dequeue)
-            stamp, kind, job, number = header.decode().split()
-            if stamp != self._stamp:
-                logger.warning(
-                    "graphsync: %s ignores a %s %s that describes the cluster differently. "
-                    "All tasks of a job must list the same addresses, in the same order.",
-                    *(self._layout.me, job, number),
-                )
-            elif kind == _CLOSE:
+            sender, kind, body = self._inbox.get()
+            if kind == _CLOSE:
                 return
-            elif kind in self._handlers:
-                self._senders.add(Task(job, int(number)))
-                handle = functools.partial(self._handlers[kind], Task(job, int(number)), body)
+            if kind in self._handlers:
+                self._senders.add(sender)
+                handle = functools.partial(self._handlers[kind], sender, body)
                 threads.guarded(f'handler of "{kind}" messages', handle, self._on_failure)

@@ -16,9 +16,9 @@ QUEUE_MADE = "queue"
 class QueueCloser:
     """Runs on the mailbox's thread, in the task that keeps the shared state."""
 
-    def __init__(self, layout: Layout, mailbox: Mailbox, target: str) -> None:
+    def __init__(self, layout: Layout, mailbox: Mailbox, target: Callable[[], str]) -> None:
         self._open_session: Callable[..., tf.Session] = lambda graph: server.open_session(
-            layout, layout.me, graph, target
+            layout, layout.me, graph, target()
         )
         self._queues: dict[str, tf.NodeDef] = {}
         self._closing = False

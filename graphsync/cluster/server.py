@@ -4,41 +4,57 @@ from __future__ import annotations
 
 import ctypes
 import os
-import sys
-import time
+import socket
 from typing import Any, Sequence
 
 from graphsync.cluster import firewall
 from graphsync.cluster.layout import Layout, Task, split_address
-from graphsync.util.deadline import Deadline
+from graphsync.util import tf_compat
 from graphsync.util.errors import SetupError
-from graphsync.util.log import logger
 from graphsync.util.tf_compat import Graph, tf
 
-
-def start_server(
-    layout: Layout, config: Any, allow_hosts: Sequence[str], timeout_secs: float | None
-) -> Any:
-    hosts = sorted({split_address(address)[0] for address in layout.addresses.values()})
-    _bypass_proxies(hosts)
-    networks = _resolve(layout, allow_hosts, timeout_secs)
-    address = layout.addresses[layout.me]
-    port = split_address(address)[1]
-    jobs = {job: addresses for job, addresses in layout.jobs().items() if job != "evaluator"}
-    try:
-        server = tf.train.Server(jobs, layout.me.job, layout.me.number, config=config, start=False)
-    except tf.errors.UnknownError as error:
-        raise SetupError(
-            f"{layout.me} cannot listen at {address}: port {port} is probably taken, perhaps by "
-            "a task left over from an earlier run. End that process, or choose another port."
-        ) from error
-    _close_firewall(port, networks, speak=layout.rank == 0)
-    server.start()
-    keep_for_ever(server)
-    return server
+_inner_targets: dict[str, Any] = {}
 
 
-def _bypass_proxies(hosts: Sequence[str]) -> None:
+class Server:
+    """It listens on a port of its own. At the task's address, the forwarder stands for it."""
+
+    def __init__(self, layout: Layout, config: Any, is_open_to_all: bool) -> None:
+        self._firewall = wall = firewall.Firewall()
+        address, me = layout.addresses[layout.me], layout.me
+        jobs = {job: addresses for job, addresses in layout.jobs().items() if job != "evaluator"}
+        jobs[me.job][me.number] = f"localhost:{wall.port}"
+        obstacle = firewall.obstacle()
+        self._is_guarded = obstacle is None
+        try:
+            if obstacle is None:
+                with wall.around_building():
+                    server = tf.train.Server(jobs, *me, config=config, start=False)
+            elif is_open_to_all:
+                server = tf.train.Server(jobs, *me, config=config, start=False)
+            else:
+                raise OSError(obstacle)
+        except OSError as error:
+            raise SetupError(
+                f"{me} cannot keep other users away from its TensorFlow server ({error}), and "
+                "they could run code as you. If nobody else can reach this host or log in to it, "
+                'pass init(allow_hosts="0.0.0.0/0").'
+            ) from None
+        server.start()
+        keep_for_ever(server)
+        self.target = f"grpc://localhost:{split_address(address)[1]}"
+        if not _inner_targets:
+            tf_compat.wrap_session_target(lambda target: _inner_targets.get(target, target))
+        # By its own target, a Session finds a server in its process, and uses no connection.
+        _inner_targets[self.target] = _inner_targets[f"grpc://{address}"] = server.target
+
+    def connect(self) -> socket.socket:
+        if self._is_guarded:
+            return self._firewall.connect()
+        return socket.create_connection(("localhost", self._firewall.port))
+
+
+def bypass_proxies(hosts: Sequence[str]) -> None:
     """gRPC sends even loopback traffic to a proxy, unless the exact host is exempt."""
     env = os.environ
     if any(env.get(name) for name in ("grpc_proxy", "https_proxy", "http_proxy")):
@@ -50,59 +66,6 @@ def _bypass_proxies(hosts: Sequence[str]) -> None:
             env["no_grpc_proxy"], env["no_proxy"] = ",".join(exempt), before
         elif env.get("no_grpc_proxy"):
             env["no_grpc_proxy"] += "," + ",".join(exempt)
-
-
-def _resolve(
-    layout: Layout, allow_hosts: Sequence[str], timeout_secs: float | None
-) -> set[firewall.Network]:
-    networks = set()
-    for host in allow_hosts:
-        try:
-            networks.update(firewall.resolve(host))
-        except (OSError, UnicodeError) as error:
-            raise SetupError(f"allow_hosts: {host!r} is no host or network: {error}") from None
-    deadline = Deadline(timeout_secs)
-    for task, address in layout.addresses.items():
-        warned = False
-        while True:
-            try:
-                networks.update(firewall.resolve(split_address(address)[0]))
-                break
-            except OSError as error:
-                if task not in layout.tasks:
-                    break
-                # Under Kubernetes a name appears only once its pod has started.
-                what = f"the host name of {layout.describe(task)} to resolve ({error})"
-                if not warned:
-                    logger.warning("graphsync: waiting for %s. Is it spelled right?", what)
-                    warned = True
-                deadline.check(what.__str__)
-                time.sleep(0.5)
-    return {network for network in networks if not network.is_loopback}
-
-
-def _close_firewall(port: int, networks: set[firewall.Network], speak: bool) -> None:
-    try:
-        listeners = firewall.find_listeners(port)
-        if not listeners:
-            raise OSError("its listening socket was not found")
-        for descriptor in listeners:
-            firewall.admit_only(descriptor, networks)
-    except OSError as error:
-        if speak or sys.platform == "linux":  # Off Linux, every task would say the same.
-            logger.warning(
-                "graphsync: cannot restrict who connects to TensorFlow's server (%s). Anyone who "
-                "reaches port %d can run code as you: put a firewall in front of the job.",
-                *(error, port),
-            )
-        return
-
-    def release_port() -> None:
-        # A forked child that held the port open would make this task look alive after its death.
-        while listeners:
-            os.close(listeners.pop())
-
-    os.register_at_fork(after_in_child=release_port)
 
 
 def keep_for_ever(value: Any) -> None:

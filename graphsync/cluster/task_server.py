@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+import os
 import socket
+import threading
 from typing import Any, Sequence
 
-from graphsync.cluster import addresses, gpu_choice, gpus, host, server
-from graphsync.cluster.layout import Layout
+from graphsync.cluster import addresses, forwarder, gpu_choice, gpus, handshake, host, server
+from graphsync.cluster.layout import Layout, split_address
+from graphsync.cluster.listener import Listener, Service
+from graphsync.cluster.mailbox import Mailbox
 from graphsync.cluster.options import Options
+from graphsync.util import tf_compat
 from graphsync.util.errors import SetupError
 from graphsync.util.log import logger
 from graphsync.util.tf_compat import Graph, tf
@@ -19,7 +24,8 @@ class TaskServer:
     def __init__(self, layout: Layout, options: Options, infos: Sequence[host.HostInfo]) -> None:
         """`infos` has every task's, workers first."""
         self._layout, self._options = layout, options
-        self._server: Any = None
+        self._server: server.Server | None = None
+        self._starting = threading.Lock()
         self._port: socket.socket | None = None
         self._devices = tf.ConfigProto()  # The options that count only on the Server.
         self.runs_sessions = False  # Whether Sessions run on it, and so reach other tasks.
@@ -83,30 +89,52 @@ class TaskServer:
         self._port = addresses.reserve_port()
         return self._port.getsockname()[1]
 
+    def listen(self, mailbox: Mailbox | None) -> None:
+        """Opens the task's port. The server starts when a Session of the owner's first comes."""
+        layout = self._layout
+        server.bypass_proxies(sorted({split_address(a)[0] for a in layout.addresses.values()}))
+        self._allowed = forwarder.allowed_networks(self._options.extra_hosts)
+        services: dict[bytes, Service] = {}
+        if mailbox is not None:
+            services[handshake.MAGIC] = mailbox.serve
+        if layout.me in layout.tasks:
+            services[forwarder.HTTP2] = forwarder.Forwarder(
+                layout, mailbox, self._allowed, lambda: self._started().connect()
+            ).serve
+        Listener(layout).start(services)
+        if self._port is not None:
+            self._port.close()
+
     def target(self) -> str:
         """Starts the server if need be. That is put off, as the script may yet choose a GPU."""
+        return self._started().target
+
+    def _started(self) -> server.Server:
         layout = self._layout
-        if self._server is None:
-            if layout.tasks == [layout.me] and not layout.addresses:
-                layout.addresses = {layout.me: f"127.0.0.1:{self.reserve_port()}"}
-            if layout.me not in layout.addresses or layout.me not in layout.tasks:
-                raise SetupError(f"{layout.me} has no TensorFlow server")
-            config = self._devices
-            self._share_cores(config)
-            will_run = layout.ps or self._options.servers or len(layout.tasks) == 1
-            if layout.me in layout.ps or (self.has_gpus and not will_run):
-                config.device_count["GPU"] = 0
-                if gpus.usable():
-                    # So that it does not even start CUDA. Every Session on the server gains this
-                    # filter, so it must match no other task.
-                    config.device_filters.append(layout.me.device + "/device:CPU:*")
-            gpu_choice.configure(config)
-            options = self._options
-            self._server = server.start_server(
-                layout, config, options.extra_hosts, options.timeout_secs
-            )
-            if self._port is not None:
-                self._port.close()
-            gpu_choice.fix(config)
-        target = self._server.target
-        return target.decode() if isinstance(target, bytes) else target
+        with self._starting:
+            if self._server is None:
+                if layout.tasks == [layout.me] and not layout.addresses:
+                    layout.addresses = {layout.me: f"127.0.0.1:{self.reserve_port()}"}
+                    self.listen(None)
+                if layout.me not in layout.addresses or layout.me not in layout.tasks:
+                    raise SetupError(f"{layout.me} has no TensorFlow server")
+                config = self._server_config()
+                is_open_to_all = any(not network.prefixlen for network in self._allowed)
+                self._server = server.Server(layout, config, is_open_to_all)
+                gpu_choice.fix(config)
+            return self._server
+
+    def _server_config(self) -> Any:
+        layout, config = self._layout, self._devices
+        self._share_cores(config)
+        will_run = layout.ps or self._options.servers or len(layout.tasks) == 1
+        if layout.me in layout.ps or (self.has_gpus and not will_run):
+            config.device_count["GPU"] = 0
+            if gpus.usable():
+                # So that it does not even start CUDA. Every Session on the server gains this
+                # filter, so it must match no other task.
+                config.device_filters.append(layout.me.device + "/device:CPU:*")
+                if layout.me in layout.ps and tf_compat.XLA_OPENS_EVERY_GPU:
+                    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+        gpu_choice.configure(config)
+        return config

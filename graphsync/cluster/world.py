@@ -95,6 +95,11 @@ class World:
         _wait(self._comm.Ibarrier(), Deadline(self._timeout_secs))
         return self._comm.allgather(value)
 
+    def renumber(self, rank: int | None) -> None:
+        """All call it together. A process with no new rank ends up alone."""
+        self._comm = self._comm.Split(0 if rank is not None else 1 + self.rank, rank or 0)
+        self.rank, self.size = self._comm.Get_rank(), self._comm.Get_size()
+
     def new_comm(self, ranks: Sequence[int]) -> Any:
         """A communicator of these ranks. They must all be about to call it, and no other."""
         members = self._comm.Get_group().Incl(list(ranks))

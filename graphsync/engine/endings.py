@@ -48,7 +48,10 @@ class Endings:
         if ranks:
             raise self.finished(ranks)
 
-    def finished(self, ranks: Sequence[int]) -> errors.PeerFinishedError:
+    def finished(self, ranks: Sequence[int], is_stopped: bool = False) -> errors.PeerFinishedError:
+        if is_stopped:
+            self._finished = ()  # Uneven data is not to blame.
+            return errors.PeerFinishedError(f"a signal has stopped {self._members.name(ranks)}")
         self._finished = ranks
         return errors.PeerFinishedError(reports.finished(self._members.name(ranks)))
 

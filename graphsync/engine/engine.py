@@ -55,6 +55,7 @@ class Engine:
         self.rank, self.size = transport.rank, transport.size
         self.failure: errors.RunError | None = None
         self.on_failure: Callable[[errors.RunError], None] = lambda error: None
+        self.on_stop: Callable[[bytes], None] = lambda reason: None
         self.recorder: Recorder | None = None
         self.failed_runs = 0
         self._timeout_secs = timeout_secs
@@ -368,7 +369,12 @@ class Engine:
         ended = table.ranks(END_OF_TRAINING)
         training = [row for row in table if row.key != END_OF_TRAINING] if ended else []
         if training:
-            self._refuse(self._endings.finished(ended), training)
+            # A worker that ends because of a signal gives that as its payload.
+            ends = [row for row in table if row.key == END_OF_TRAINING]
+            stops = [entry.payload for entry in ends[0].entries.values() if entry.payload]
+            for reason in stops:
+                self.on_stop(reason)
+            self._refuse(self._endings.finished(ended, is_stopped=bool(stops)), training)
         if table.ranks(START_OF_TRAINING) and 0 in table.ranks(IMMEDIATE):
             starting = [row for row in table if row.key == START_OF_TRAINING]
             self._refuse(errors.PeerFinishedError("the chief does not train"), starting)

@@ -12,6 +12,7 @@ from graphsync.horovod.errors import ArgumentError
 from graphsync.horovod.process_sets import global_process_set, group_of
 from graphsync.runtime import api
 from graphsync.session.hooks import chief_trains
+from graphsync.session.stopping import StopTogetherHook
 from graphsync.util import tf_compat
 from graphsync.util.tf_compat import Operation, Variable, tf
 
@@ -59,12 +60,13 @@ def broadcast_global_variables(root_rank: int) -> Operation:
     return gs.broadcast_variables(None, root_rank, name=names.op_name("Broadcast", None))
 
 
-class BroadcastGlobalVariablesHook(tf.train.SessionRunHook):
+class BroadcastGlobalVariablesHook(StopTogetherHook):
     def __init__(self, root_rank: int, device: str = "") -> None:
         self.root_rank, self.device = root_rank, device
         self.bcast_op: Operation = None
 
     def begin(self) -> None:
+        super().begin()
         if self.bcast_op is None or self.bcast_op.graph is not tf.get_default_graph():
             self.bcast_op = broadcast_global_variables(self.root_rank)
 

@@ -58,9 +58,11 @@ def _multiprocessing_frame() -> FrameType | None:
 
 
 class ExitWatch:
-    """Calls `on_failure(reason)` as soon as the script fails, and `on_exit(status)` at the end."""
+    """Calls `on_failure(status, reason)` when the script fails, and `on_exit(status)` last."""
 
-    def __init__(self, on_failure: Callable[[str], None], on_exit: Callable[[int], None]) -> None:
+    def __init__(
+        self, on_failure: Callable[[int, str], None], on_exit: Callable[[int], None]
+    ) -> None:
         self._on_failure, self._on_exit = on_failure, on_exit
         self._pid = os.getpid()
         self._status = 0
@@ -93,7 +95,7 @@ class ExitWatch:
         if not self._status:
             self._status = status
             if os.getpid() == self._pid:
-                self._on_failure(reason)
+                self._on_failure(status, reason)
 
     def _end(self) -> None:
         if self._ended:

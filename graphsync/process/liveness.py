@@ -1,4 +1,4 @@
-"""Who has arrived, who has left and who has died, in a job that has TensorFlow servers.
+"""Who has arrived, who has left and who has died, in a job whose tasks have mailboxes.
 
 The task that holds the shared state stays until the end, and is the coordinator. It alone talks to
 every task; another talks to it, and to those that it exchanges data with anyway.
@@ -13,11 +13,15 @@ import time
 from typing import Any, Callable, Iterable
 
 from graphsync.cluster.layout import Layout, Task
-from graphsync.cluster.mailbox import HANDSHAKE, UNREACHABLE, Mailbox, probe
-from graphsync.util.deadline import Deadline
+from graphsync.cluster.mailbox import UNREACHABLE, Mailbox
+from graphsync.cluster.sockets import hang_up_on, probe
+from graphsync.util.deadline import WARN_AFTER_SECS, Deadline
 from graphsync.util.errors import PeerFailedError
+from graphsync.util.log import logger
 
 _LAST_MESSAGE_SECS = 3
+# Workers that wait for a frozen ps time out on each other, so it has to be named before that.
+_SHARE_OF_TIMEOUT = 0.85
 
 
 class LivenessMonitor:
@@ -44,7 +48,7 @@ class LivenessMonitor:
         self._lost: set[Task] = set()
         self._failure: PeerFailedError | None = None
         self._has_left = False
-        mailbox.on(HANDSHAKE, self._on_handshake)
+        mailbox.on("hello", self._on_hello)
         mailbox.on("gather", self._on_gather)
         mailbox.on("absent", lambda _, body: setattr(self, "_absent", pickle.loads(body)))
         mailbox.on("left", self._on_left)
@@ -57,7 +61,7 @@ class LivenessMonitor:
         me, arrived = self._layout.me, self._gathered[self._gathers]
         arrived[me] = value
         if self._gathers == 1:
-            self._tell(self._watched, HANDSHAKE)
+            self._tell(self._watched, "hello")
         if not self._is_coordinator:
             self._tell([self._coordinator], "gather", (self._gathers, {me: value}))
 
@@ -65,8 +69,7 @@ class LivenessMonitor:
             names = ", ".join(map(self._layout.describe, (self._absent or self._others)[:16]))
             return (
                 f"{'' if self._absent else 'some of '}{names} to start. Every task must "
-                "be running, and able to reach the others; one that connects from another address "
-                "needs init(allow_hosts=...)"
+                "be running, and able to reach the others at the addresses that the cluster lists"
             )
 
         def tick() -> None:
@@ -132,24 +135,40 @@ class LivenessMonitor:
         self._wait(self.others_have_left, lambda: None)
         self.flush()
 
-    def watch_for_deaths(self) -> None:
-        """For a thread, in jobs with no launcher. A dead task's port refuses connections."""
-        last_seen = dict.fromkeys(self._watched, time.monotonic())
+    def watch(self, for_deaths: bool) -> None:
+        """For a thread. A dead task's port refuses connections; a frozen one confirms no message.
+
+        Where there is a launcher, it sees to the deaths.
+        """
+        period, limit = max(0.5, len(self._watched) / 32), self._timeout_secs or float("inf")
+        # Counted in turns, so that a job which is suspended as a whole loses nobody.
+        silence = dict.fromkeys(self._watched, 0.0)
         while self._failure is None and not self.others_have_left():
-            time.sleep(max(0.5, len(self._watched) / 32))
+            time.sleep(period)
             for task in self._watched:
                 if task in self._left or task not in self._started:
-                    last_seen[task] = time.monotonic()
                     continue
-                answer = probe(self._layout.addresses[task])
-                silence = time.monotonic() - last_seen[task]
-                if answer:
-                    last_seen[task] = time.monotonic()
-                elif answer is False:
+                began = time.monotonic()
+                answer = probe(self._layout.addresses[task]) if for_deaths else True
+                if answer and task in self._layout.ps:
+                    answer = task not in self._mailbox.unsent() or None
+                    if answer:
+                        self._mailbox.send(task, "ping")
+                before = silence[task]
+                silence[task] = 0 if answer else before + period + min(1, time.monotonic() - began)
+                reason = f"it has not answered for {silence[task]:.0f} s"
+                if answer is False:
                     self._mailbox.send(self._layout.me, UNREACHABLE, b"it has died", task)
-                elif self._timeout_secs is not None and silence > self._timeout_secs:
-                    reason = f"its host has not answered for {silence:.0f} s"
+                elif silence[task] > max(2 * period, _SHARE_OF_TIMEOUT * limit):
+                    reason += ". If a pause this long is normal, raise init(timeout_secs=...)."
                     self._mailbox.send(self._layout.me, UNREACHABLE, reason.encode(), task)
+                elif before <= WARN_AFTER_SECS < silence[task]:
+                    logger.warning("graphsync: is %s frozen? %s", task, reason.capitalize())
+        while self._failure is not None and not self._has_left and self._layout.ps:
+            for task in self._layout.ps:
+                if task in self._lost:
+                    hang_up_on(self._layout.addresses[task])
+            time.sleep(period)
 
     def _tell(self, tasks: Iterable[Task], kind: str, value: Any = None) -> None:
         body = pickle.dumps(value, 4)
@@ -167,7 +186,7 @@ class LivenessMonitor:
                 tick()
                 self._changed.wait(0.25)
 
-    def _on_handshake(self, task: Task, _: bytes) -> None:
+    def _on_hello(self, task: Task, _: bytes) -> None:
         if task in self._gathered[2]:
             self._on_unreachable(task, b"it has been restarted, and has lost its state")
         self._started.add(task)

@@ -1,25 +1,50 @@
-"""Turns SIGTERM and Ctrl-C into a request to stop."""
+"""Turns the signals that announce a job's end into a request to stop."""
 
 from __future__ import annotations
 
 import signal
 import threading
-from typing import Any, Callable
+from typing import Any, Callable, NamedTuple
+
+# Schedulers give their warning by the last two, as `sbatch --signal` and LSF do.
+_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2)
+
+
+class Stop(NamedTuple):
+    """Why training ends early."""
+
+    task: str
+    number: int
+
+    def __str__(self) -> str:
+        return f"{self.task} got {signal.Signals(self.number).name}"
+
+    @property
+    def status(self) -> int:
+        """What a shell reports of a process that the signal has killed."""
+        return 128 + self.number
+
+    def encode(self) -> bytes:
+        return bytes([self.number]) + self.task.encode()
+
+    @classmethod
+    def decode(cls, data: bytes) -> Stop:
+        return cls(data[1:].decode(), data[0])
 
 
 class StopSignals:
-    """The first signal calls `on_stop`. A second has its usual effect.
+    """The first signal of a kind calls `on_stop`. A second has its usual effect.
 
     A signal that the script handles or ignores itself is left to the script.
     """
 
-    def __init__(self, on_stop: Callable[[], None]) -> None:
+    def __init__(self, on_stop: Callable[[int], None]) -> None:
         self._on_stop = on_stop
         self._previous: dict[int, Any] = {}
 
     def install(self) -> None:
         if threading.current_thread() is threading.main_thread():
-            for number in (signal.SIGTERM, signal.SIGINT):
+            for number in _SIGNALS:
                 if signal.getsignal(number) in (signal.SIG_DFL, signal.default_int_handler):
                     self._previous[number] = signal.signal(number, self._handle)
 
@@ -32,5 +57,4 @@ class StopSignals:
 
     def _handle(self, number: int, _: Any) -> None:
         signal.signal(number, self._previous.pop(number))
-        # The interrupted code may hold a lock that the callback needs.
-        threading.Thread(target=self._on_stop, name="graphsync-stop", daemon=True).start()
+        self._on_stop(number)

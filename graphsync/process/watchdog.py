@@ -1,4 +1,4 @@
-"""The last resort when a job has failed and no launcher is there to end it."""
+"""The last resort when a job has failed and a Session goes on waiting."""
 
 from __future__ import annotations
 

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import os
-import sys
 from typing import Any, NoReturn, Sequence
 
 from graphsync.cluster import launcher
+from graphsync.cluster.keys import Key
 from graphsync.cluster.options import Options
 from graphsync.runtime.group import Group
 from graphsync.runtime.job import Job
@@ -83,17 +83,30 @@ def init(
         task_index: This task's index in that job.
         servers: Run Sessions on TensorFlow servers even with no ps, for shared state.
         block_ps: A ps serves inside this call and then exits 0. If False, it returns.
-        allow_hosts: Further hosts or networks that may connect to this task's server.
+        allow_hosts: Hosts or networks from which any user may run ops on this task's server.
 
     Example:
         gs.init(timeout_secs=600)
         print(f"worker {gs.rank()} of {gs.size()}")
     """
-    global _job, _owner
     options = Options(
-        *(num_ps, backend, timeout_secs, deadlock_secs, comm, cluster, job_name, task_index),
-        *(servers, block_ps, allow_hosts),
+        num_ps=num_ps,
+        backend=backend,
+        timeout_secs=timeout_secs,
+        deadlock_secs=deadlock_secs,
+        comm=comm,
+        cluster=cluster,
+        job_name=job_name,
+        task_index=task_index,
+        servers=servers,
+        block_ps=block_ps,
+        allow_hosts=allow_hosts,
     )
+    enter(options)
+
+
+def enter(options: Options, key: Key | None = None) -> None:
+    global _job, _owner
     if _job is not None and _owner != os.getpid():
         _inherited.append(_job)
     elif _job is not None and not (_job.has_left and _job.is_alone):
@@ -112,11 +125,10 @@ def init(
             "`graphsync doctor` runs a small job to check it.",
             *(tf.__version__, tested),
         )
-    job = join(options)
+    job = join(options, key)
     _job, _owner = job, os.getpid()
-    if is_ps() and block_ps:
+    if is_ps() and options.block_ps:
         job.serve()
-        sys.exit(0)
 
 
 def forget() -> None:

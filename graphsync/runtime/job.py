@@ -6,7 +6,7 @@ import os
 import sys
 import threading
 import time
-from typing import Any, Callable, Sequence
+from typing import Any, Callable, NoReturn, Sequence
 
 from graphsync.cluster.host import HostInfo
 from graphsync.cluster.layout import Layout
@@ -20,7 +20,7 @@ from graphsync.engine.reports import Members
 from graphsync.process import watchdog
 from graphsync.process.exits import exit_now
 from graphsync.process.liveness import LivenessMonitor
-from graphsync.process.signals import StopSignals
+from graphsync.process.signals import Stop, StopSignals
 from graphsync.runtime.group import Group
 from graphsync.runtime.tracing import Tracing
 from graphsync.transport.base import Transport
@@ -41,7 +41,8 @@ class Job:
         self.options = options
         self.layout = Layout.numbered(0, 1, 0)
         self.failure: errors.RunError | None = None
-        self.stop_requested = threading.Event()
+        self.stop: Stop | None = None
+        self._stopped_with = 0  # The exit status, once the job has stopped in good order.
         self.has_left = False
         self.shared: dict[Any, Any] = {}  # The shared objects that this task has opened.
         self.mailbox: Mailbox | None = None
@@ -62,6 +63,7 @@ class Job:
         members = Members(group.ranks, [self.infos[rank].host.split()[0] for rank in group.ranks])
         engine = Engine(transport, members, self.options.timeout_secs, self.options.deadlock_secs)
         group.engine, engine.on_failure = engine, self._on_engine_failure
+        engine.on_stop = self.hear_of_stop
 
     @property
     def is_alone(self) -> bool:
@@ -95,23 +97,39 @@ class Job:
         if self.failure is not None:
             raise self.failure.again()
 
-    def request_stop(self) -> None:
-        self.stop_requested.set()
+    def request_stop(self, number: int) -> None:
+        """For a signal handler."""
+        self.stop = stop = self.stop or Stop(str(self.layout.me), number)
         if self.liveness is not None:
-            self.liveness.tell_others("stop")
+            # The interrupted code may hold the mailbox's lock.
+            message = "stop", stop.encode()
+            threading.Thread(target=self.liveness.tell_others, args=message, daemon=True).start()
 
-    def serve(self) -> None:
+    def hear_of_stop(self, reason: bytes) -> None:
+        if reason and self.stop is None:
+            self.stop = Stop.decode(reason)
+
+    def exit_stopped(self) -> NoReturn:
+        """What follows the training loop is meant for a model that is trained."""
+        assert self.stop is not None
+        if self.layout.rank == 0 or not self.launched:
+            message = f"graphsync: training has stopped before its end, as {self.stop}"
+            print(message, file=sys.stderr, flush=True)
+        self._stopped_with = self.stop.status
+        raise SystemExit(self.stop.status)
+
+    def serve(self) -> NoReturn:
         """What a ps does: nothing, until the workers are done."""
         assert self.liveness is not None
         deadline = [float("inf")]
 
-        def signalled() -> None:
+        def signalled(number: int) -> None:
             deadline[0] = time.monotonic() + _PS_STOP_GRACE_SECS
-            self.request_stop()
+            self.request_stop(number)
 
         def tick() -> None:
             if time.monotonic() > deadline[0]:
-                raise errors.Error(f"{self.layout.me} was told to stop, but the workers train on")
+                raise errors.Error(f"{self.stop}, but the workers train on")
 
         # The chief cannot save without us, so a signal only passes the word on.
         signals = StopSignals(signalled)
@@ -120,6 +138,9 @@ class Job:
             self.liveness.wait_for_workers(tick)
         finally:
             signals.remove()
+        if self.stop is not None:
+            self.exit_stopped()
+        raise SystemExit(0)
 
     def leave(self, failure: errors.RunError | None = None) -> None:
         if not self.has_left:
@@ -142,7 +163,9 @@ class Job:
         self.leave(failure)
         return failure.again()
 
-    def on_script_failure(self, reason: str) -> None:
+    def on_script_failure(self, status: int, reason: str) -> None:
+        if status == self._stopped_with:
+            return
         who = self.layout.me if self.joined or not self.launched else "a task"
         if self.launched:
             # The peers are not told: their tracebacks would bury the one that matters.
@@ -178,7 +201,7 @@ class Job:
 
     def _end_process_if_stuck(self, error: errors.RunError) -> None:
         in_ray = "RAY_RAYLET_PID" in os.environ  # Ray's actors are not ours to end.
-        if self.task_server.runs_sessions and not (self.launched or in_ray):
+        if self.task_server.runs_sessions and not in_ray:
             watchdog.end_process_if_stuck(error, lambda: self.has_left)
 
     def on_mpi_finalize(self) -> None:
@@ -191,12 +214,13 @@ class Job:
             self.tracing.gather(allgather)
 
     def on_exit(self, status: int) -> None:
-        if status and self.launched:
+        has_failed = status not in (0, self._stopped_with)
+        if has_failed and self.launched:
             abort_launch(status)
             return
         try:
             self.leave()
-            if self.liveness is not None and self.joined and not status:
+            if self.liveness is not None and self.joined and not has_failed:
                 self._host_until_the_end(self.liveness)
             if self.world is not None:
                 # After a failure, a peer that does not follow us out is hung.

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 from typing import Any, Callable, NamedTuple, Sequence
 
-from graphsync.cluster import addresses, description, gpus, host, launcher, world
+from graphsync.cluster import addresses, description, gpus, host, keys, launcher, world
 from graphsync.cluster.layout import Layout
 from graphsync.cluster.mailbox import Mailbox
 from graphsync.cluster.options import Options
@@ -14,14 +15,14 @@ from graphsync.cluster.queues import QueueCloser
 from graphsync.engine import gpu, reports, timeline
 from graphsync.process.exits import ExitWatch
 from graphsync.process.liveness import LivenessMonitor
-from graphsync.runtime import gpu_kernels, transports
+from graphsync.runtime import gpu_kernels, script_servers, transports
 from graphsync.runtime.group import Group
 from graphsync.runtime.job import Job
 from graphsync.runtime.tracing import Tracing
 from graphsync.transport import cuda, libnccl
 from graphsync.transport.base import Transport
-from graphsync.transport.grpc import GrpcTransport
 from graphsync.transport.mpi import MpiTransport
+from graphsync.transport.tcp import TcpTransport
 from graphsync.util import errors, threads
 from graphsync.util.log import logger
 
@@ -32,7 +33,8 @@ class _Handshake(NamedTuple):
     interfaces: list[addresses.Interface]
 
 
-def join(options: Options) -> Job:
+def join(options: Options, key: keys.Key | None = None) -> Job:
+    """`key` is for a cluster whose tasks have been handed one."""
     job = Job(options)
     inherited = launcher.environment_is_claimed()
     found = described = None
@@ -43,9 +45,9 @@ def join(options: Options) -> Job:
     elif options.comm is not None:
         job.launched = True
     elif not inherited:
-        found, text = launcher.find_launcher(), os.environ.get("TF_CONFIG", "")
+        found = launcher.find_launcher()
         if found is None or found.yields_to_tf_config:
-            described = description.from_tf_config(text)
+            described = description.from_tf_config(os.environ.get("TF_CONFIG", ""))
         job.launched = found is not None and described is None
         if not (job.launched or described or options.backend == "local"):
             launcher.refuse_other_clusters()
@@ -53,7 +55,7 @@ def join(options: Options) -> Job:
     if job.launched:
         _join_mpi(job, found)
     elif described is not None:
-        _join_cluster(job, described)
+        _join_cluster(job, described, key)
     else:
         _join_alone(job)
     if not job.is_alone:
@@ -61,6 +63,8 @@ def join(options: Options) -> Job:
         host.keep_freed_memory()
     if job.layout.me in job.layout.tasks and (job.layout.ps or options.servers):
         job.task_server.runs_sessions = True
+    if job.layout.me in job.layout.tasks and job.layout.addresses:
+        script_servers.stand_in_for(job)
     job.joined = True
     return job
 
@@ -78,8 +82,19 @@ def _join_mpi(job: Job, found: launcher.Launcher | None) -> None:
     ExitWatch(job.on_script_failure, job.on_exit)
     job.world = ranks = world.World(options.comm, found, options.timeout_secs)
     ranks.before_finalize(job.on_mpi_finalize)
+    described = None
+    if found is not None:
+        described = description.among_ranks(
+            ranks.allgather(os.environ.get("TF_CONFIG", "")), ranks.rank
+        )
+    if described is not None:
+        _check_num_ps(job, described)
+        is_member = described.me in described.tasks
+        ranks.renumber(described.tasks.index(described.me) if is_member else None)
+        if not is_member:
+            return job.take_place(described, [])
     handshakes = _shake_hands(job, ranks.allgather)
-    num_ps = options.wanted_ps or 0
+    num_ps = len(described.ps) if described else options.wanted_ps or 0
     if num_ps >= ranks.size:
         raise errors.SetupError(
             f"num_ps={num_ps} leaves no worker among {ranks.size} process(es). "
@@ -91,34 +106,43 @@ def _join_mpi(job: Job, found: launcher.Launcher | None) -> None:
             "use the others. Add --bind-to none to mpirun (--cpu-bind=none to srun)."
         )
     infos = [handshake.info for handshake in handshakes]
-    job.take_place(Layout.numbered(ranks.rank, ranks.size, num_ps), infos)
+    job.take_place(described or Layout.numbered(ranks.rank, ranks.size, num_ps), infos)
     if num_ps or options.servers or options.backend == "grpc":
-        interfaces = {handshake.info.host: handshake.interfaces for handshake in handshakes}
-        address = addresses.choose_address(infos[ranks.rank].host, interfaces)
-        everyone = ranks.allgather(f"{address}:{job.task_server.reserve_port()}")
-        job.layout.addresses = dict(zip(job.layout.tasks, everyone))
-        _open_server(job)
+        if described is None:
+            interfaces = {handshake.info.host: handshake.interfaces for handshake in handshakes}
+            address = addresses.choose_address(infos[ranks.rank].host, interfaces)
+            everyone = ranks.allgather(f"{address}:{job.task_server.reserve_port()}")
+            job.layout.addresses = dict(zip(job.layout.tasks, everyone))
+        _listen(job, ranks.allgather(keys.new())[0])
     _connect(job, infos, ranks.allgather)
 
 
-def _join_cluster(job: Job, layout: Layout) -> None:
+def _check_num_ps(job: Job, layout: Layout) -> None:
     wanted_ps = job.options.wanted_ps
     if wanted_ps not in (None, len(layout.ps)):
         raise errors.SetupError(
             f"num_ps={wanted_ps}, but the cluster lists {len(layout.ps)} ps task(s). "
             "Leave num_ps out, or make the two agree."
         )
+
+
+def _join_cluster(job: Job, layout: Layout, key: keys.Key | None) -> None:
+    _check_num_ps(job, layout)
     _refuse_backend(job, "mpi", "the cluster was not started by an MPI launcher")
     mine = host.my_host_info()
     # The server's threads and GPU are fixed before the tasks can talk, so addresses must tell
     # who shares this host.
     infos = [mine._replace(host=layout.host_of(task)) for task in layout.tasks]
     job.take_place(layout, infos)
-    if layout.me not in layout.tasks:
-        return  # An evaluator.
+    if layout.me not in layout.tasks:  # An evaluator.
+        if layout.me in layout.addresses:
+            # It listens only to tell the servers which Sessions on its host are the owner's.
+            with contextlib.suppress(errors.SetupError):
+                job.task_server.listen(Mailbox(layout, keys.find(layout), job.on_thread_failure))
+        return
+    key = key or keys.find(layout)
     ExitWatch(job.on_script_failure, job.on_exit)
-    liveness = _open_server(job)
-    threads.start("liveness", liveness.watch_for_deaths, job.on_thread_failure)
+    liveness = _listen(job, key)
     _connect(
         job,
         [handshake.info for handshake in _shake_hands(job, liveness.allgather)],
@@ -145,17 +169,21 @@ def _shake_hands(job: Job, allgather: Callable[[Any], list[Any]]) -> list[_Hands
     return handshakes
 
 
-def _open_server(job: Job) -> LivenessMonitor:
-    target = job.task_server.target()
-    job.mailbox = Mailbox(job.layout, target, job.on_thread_failure)
-    job.mailbox.on("stop", lambda *_: job.stop_requested.set())
+def _listen(job: Job, key: keys.Key) -> LivenessMonitor:
+    job.mailbox = Mailbox(job.layout, key, job.on_thread_failure)
+    job.mailbox.on("stop", lambda _, reason: job.hear_of_stop(reason))
     job.liveness = LivenessMonitor(
         job.layout, job.mailbox, job.options.timeout_secs, job.on_peer_failure
     )
     if job.layout.me == job.layout.state_server:
-        job.queues = QueueCloser(job.layout, job.mailbox, target)
+        job.queues = QueueCloser(job.layout, job.mailbox, job.task_server.target)
         job.liveness.on_workers_done.append(job.queues.close_all)
     job.mailbox.open()
+    job.task_server.listen(job.mailbox)
+    if job.layout.ps or job.options.servers:
+        job.task_server.target()
+    watch = functools.partial(job.liveness.watch, for_deaths=not job.launched)
+    threads.start("liveness", watch, job.on_thread_failure)
     return job.liveness
 
 
@@ -233,6 +261,7 @@ def _prepare_nccl(
         return
     job.group.nccl_obstacle = expected
     if obstacle is None and job.layout.rank is not None:
+        addresses.tell_nccl()
         limits = list(filter(None, [options.deadlock_secs, options.timeout_secs]))
         job.group.gpu_router = gpu.GpuRouter(
             *(job.group.engine, min(versions), options.backend == "nccl", expected),
@@ -267,4 +296,4 @@ def _network(job: Job, channel: str, ranks: Sequence[int]) -> Transport:
         return MpiTransport(job.world.new_comm(ranks))
     assert job.mailbox is not None
     tasks = [layout.workers[rank] for rank in ranks]
-    return GrpcTransport(job.mailbox, tasks, layout.me, f"{channel}-{len(ranks)}")
+    return TcpTransport(job.mailbox, tasks, layout.me, f"{channel}-{len(ranks)}")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from typing import Any, Callable, Sequence
 
 import numpy as np
@@ -137,16 +136,16 @@ class Connector:
         except (OSError, AttributeError) as error:  # macOS lacks posix_fallocate, and much else.
             problem = str(error)
         try:
-            paths = self._allgather(made)
+            paths = self._allgather(made and segment.locate(made))
             if len(neighbours) > 1 and paths[neighbours[0]] is not None:
                 try:
-                    memory = segment.attach(paths[neighbours[0]])
+                    memory = segment.attach(*paths[neighbours[0]])
                 except OSError as error:
                     problem = str(error)
             problems = self._allgather(problem)
         finally:
             if made is not None:
-                os.unlink(made)  # The memory now lasts exactly as long as the workers do.
+                made.close()  # The memory now lasts exactly as long as the workers do.
         first = next((text for text in problems if text is not None), None)
         if first is None:
             return memory, None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import uuid
 from typing import Any
 
@@ -13,26 +14,62 @@ from graphsync.util import tf_compat
 from graphsync.util.errors import RunError, SetupError
 from graphsync.util.tf_compat import tf
 
+_PATTERN = re.compile(r"[*?[\\]")
+_NUMBERED = re.compile(r"(.*-(\d+))\.index")
 
-def restore_newest(layout: Layout, sess: Any, directory: str, saver: Any) -> str | None:
-    """Returns its path, or None if the folder has no checkpoint yet."""
+
+def find_newest(directory: str) -> str | None:
+    """None if the folder has no checkpoint yet.
+
+    `tf.train.latest_checkpoint` answers None to damage too, and training would start afresh.
+    """
     index = os.path.join(directory, "checkpoint")
     if tf.io.gfile.exists(directory) and not tf.io.gfile.isdir(directory):
         raise SetupError(f"checkpoint_dir must be a folder, but {directory} is a file")
     if tf.io.gfile.exists(directory + ".index"):
         raise SetupError(f"{directory} is one checkpoint: checkpoint_dir must be its folder")
-    _check_ps_sees(layout, directory, index)
     if not tf.io.gfile.exists(index):
+        found = _checkpoints_in(directory)
+        if found:
+            raise SetupError(
+                f"{directory} holds checkpoints, which training would overwrite, but no file "
+                f"'checkpoint' that says which is the newest. To resume, write this line to "
+                f'{index}:\n  model_checkpoint_path: "{found[-1]}"\nTo start afresh, use another '
+                "folder."
+            )
         return None
-    # tf.train.latest_checkpoint would answer None to damage, and training would start afresh.
-    advice = "To resume from an older checkpoint, name it in the first line of " + index
-    try:
-        state = tf.train.get_checkpoint_state(directory)
-    except ValueError:
-        state = None
-    if state is None:
-        raise SetupError(f"cannot read {index}. {advice}")
-    path = _locate(directory, state.model_checkpoint_path)
+    if _PATTERN.search(directory):
+        raise SetupError(
+            f"TensorFlow takes the brackets, *, ? or \\ in {directory} for a file pattern, and "
+            "would not find its checkpoints there. Rename the folder."
+        )
+    recorded = _read_index(directory).model_checkpoint_path
+    path = _locate(directory, recorded)
+    if path is None:
+        raise SetupError(
+            f"cannot restore {recorded}: {index} names it, but it is not in that folder, which "
+            f"has {', '.join(_checkpoints_in(directory)[-5:]) or 'none'}.\n{_advice(directory)}"
+        )
+    return path
+
+
+def check_tensorflow_finds(directory: str, newest: str) -> None:
+    """For an Estimator, which goes by the paths in the index."""
+    found = tf.train.latest_checkpoint(directory)
+    if found is None or not _is_same(found, newest):
+        raise SetupError(
+            f"{directory} has been moved or copied, and its index still names the old place. "
+            f"To resume from its own checkpoint, make this the only line of its file "
+            f"'checkpoint':\n  model_checkpoint_path: \"{os.path.basename(newest)}\""
+        )
+
+
+def restore_newest(layout: Layout, sess: Any, directory: str, saver: Any) -> str | None:
+    """Returns its path, or None if the folder has no checkpoint yet."""
+    path = find_newest(directory)
+    _check_ps_sees(layout, directory, os.path.join(directory, "checkpoint"))
+    if path is None:
+        return None
     saver = saver or default_saver(sess.graph)
     try:
         saver.restore(sess, path)
@@ -41,17 +78,50 @@ def restore_newest(layout: Layout, sess: Any, directory: str, saver: Any) -> str
     except (tf.errors.OpError, ValueError, IndexError, RuntimeError) as error:
         text = getattr(error, "message", str(error)).split("Original stack trace")[0]
         lines = [line for line in text.splitlines() if line.strip() and line[0] not in " \t"]
-        raise SetupError(f"cannot restore {path}: {' '.join(lines)[:1000]}\n{advice}") from error
-    saver.recover_last_checkpoints(
-        [_locate(directory, p) for p in state.all_model_checkpoint_paths]
-    )
+        raise SetupError(
+            f"cannot restore {path}: {' '.join(lines)[:1000]}\n{_advice(directory)}"
+        ) from error
+    # The Saver deletes these as they grow old, so none may be another folder's.
+    known = [_locate(directory, p) for p in _read_index(directory).all_model_checkpoint_paths]
+    saver.recover_last_checkpoints(list(filter(None, known)))
     return path
 
 
-def _locate(directory: str, recorded: str) -> str:
+def _advice(directory: str) -> str:
+    index = os.path.join(directory, "checkpoint")
+    return f"To resume from an older checkpoint, name it in the first line of {index}"
+
+
+def _read_index(directory: str) -> Any:
+    try:
+        state = tf.train.get_checkpoint_state(directory)
+    except ValueError:
+        state = None
+    if state is None:
+        index = os.path.join(directory, "checkpoint")
+        raise SetupError(f"cannot read {index}. {_advice(directory)}")
+    return state
+
+
+def _checkpoints_in(directory: str) -> list[str]:
+    """Those that are numbered by step, as a training run's are, with the newest last."""
+    names = tf.io.gfile.listdir(directory) if tf.io.gfile.exists(directory) else []
+    matches = filter(None, map(_NUMBERED.fullmatch, names))
+    return [match[1] for match in sorted(matches, key=lambda match: int(match[2]))]
+
+
+def _locate(directory: str, recorded: str) -> str | None:
     """The index holds absolute paths, which go stale when the folder is moved or copied."""
     nearby = os.path.join(directory, os.path.basename(recorded))
-    return nearby if tf.io.gfile.exists(nearby + ".index") else recorded
+    is_inside = os.path.realpath(recorded).startswith(os.path.join(os.path.realpath(directory), ""))
+    for path in [recorded] * is_inside + [nearby]:
+        if tf.io.gfile.exists(path + ".index") or tf.io.gfile.exists(path):
+            return path
+    return None
+
+
+def _is_same(first: str, second: str) -> bool:
+    return os.path.realpath(first) == os.path.realpath(second)
 
 
 def default_saver(graph: Any) -> Any:

@@ -1,22 +1,22 @@
-"""Session hooks that keep the workers together at the start and at the end."""
+"""Session hooks that keep the workers together at the start."""
 
 from __future__ import annotations
 
-import contextlib
 from typing import Any
 
-from graphsync.engine.request import END_OF_TRAINING, START_OF_TRAINING
+from graphsync.engine.request import START_OF_TRAINING
 from graphsync.ops.barrier import Barrier
 from graphsync.ops.lowering import lower
-from graphsync.ops.lowering.graph_state import state_of
-from graphsync.process.signals import StopSignals
-from graphsync.runtime import api
 from graphsync.runtime.group import Group
 from graphsync.runtime.job import Job
+from graphsync.session import estimator
 from graphsync.session.initialize import copy_from_chief
+from graphsync.session.stopping import StopTogetherHook
 from graphsync.util import errors, frames
 from graphsync.util.log import logger
 from graphsync.util.tf_compat import tf
+
+estimator.install()
 
 
 def refuse_recovery(job: Job) -> errors.RunError:
@@ -30,7 +30,8 @@ def refuse_recovery(job: Job) -> errors.RunError:
 def chief_trains(group: Group, coord: Any) -> bool:
     """An Estimator whose own folder is at `max_steps` returns at once, and calls no hook.
 
-    If the chief's has, this stops the worker's too.
+    If the chief's has, this stops the worker's too. It is for a hook that `model_fn` makes, which
+    `train` cannot see.
     """
     if not any(
         "input_fn" in local and local.get("max_steps") for local in frames.callers(["train"])
@@ -51,11 +52,12 @@ def chief_trains(group: Group, coord: Any) -> bool:
     return True
 
 
-class InitBarrierHook(tf.train.SessionRunHook):
+class InitBarrierHook(StopTogetherHook):
     """The init barrier for TensorFlow's own MonitoredTrainingSession, and for Estimators.
 
     Put it first among the hooks. With no ps, every worker must be a chief to TensorFlow
-    (`is_chief=True`), and only worker 0 should be given a `checkpoint_dir`.
+    (`is_chief=True`), and only worker 0 should be given a `checkpoint_dir`. After a signal it stops
+    all workers on one step, lets the chief save, and exits with the signal's status.
 
     Example:
         weight = tf.Variable(float(gs.rank()))
@@ -64,7 +66,8 @@ class InitBarrierHook(tf.train.SessionRunHook):
     """
 
     def begin(self) -> None:
-        self._job, self._has_met = api.current(), False
+        super().begin()
+        self._has_met = False
         # Left to TensorFlow, a worker that is early would sleep for 30 s.
         if self._job.layout.ps and not self._job.group.is_chief:
             lower.now(Barrier(self._job.group, "variables ready"))
@@ -90,25 +93,3 @@ class FirstStepHook(tf.train.SessionRunHook):
 
     def after_create_session(self, session: Any, coord: Any) -> None:
         lower.now(Barrier(self._group, "first step"))
-
-
-class StopTogetherHook(tf.train.SessionRunHook):
-    """Goes first, so that all workers have stopped before any other hook ends."""
-
-    def __init__(self, job: Job) -> None:
-        self._job = job
-        self.signals = StopSignals(self._job.request_stop)
-
-    def after_create_session(self, session: Any, coord: Any) -> None:
-        self.signals.install()
-
-    def after_run(self, run_context: Any, run_values: Any) -> None:
-        if self._job.stop_requested.is_set():
-            run_context.request_stop()
-
-    def end(self, session: Any) -> None:
-        # This turns the next step of those who still train into an OutOfRangeError.
-        groups = [group for group, part in state_of(session.graph).parts.items() if part.ops]
-        endings = [Barrier(group, None, "the end of the session") for group in groups]
-        with contextlib.suppress(errors.PeerFinishedError):
-            lower.now_in_each(endings, END_OF_TRAINING)

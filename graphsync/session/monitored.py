@@ -10,13 +10,9 @@ from graphsync.ops import variables
 from graphsync.runtime import api
 from graphsync.runtime.job import Job
 from graphsync.session import initialize
-from graphsync.session.hooks import (
-    FirstStepHook,
-    InitBarrierHook,
-    StopTogetherHook,
-    refuse_recovery,
-)
+from graphsync.session.hooks import FirstStepHook, InitBarrierHook, refuse_recovery
 from graphsync.session.session import Session
+from graphsync.session.stopping import StopTogetherHook
 from graphsync.util.checks import check_seconds
 from graphsync.util.deadline import Deadline
 from graphsync.util.tf_compat import tf
@@ -48,7 +44,8 @@ def MonitoredTrainingSession(
     """TensorFlow's MonitoredTrainingSession for this job, with `master` and `is_chief` filled in.
 
     Only the chief restores and writes. When one worker stops, be it for a hook, the end of its
-    data, SIGTERM or Ctrl-C, those that train in step with it stop on the same step.
+    data or a signal, those that train in step with it stop on the same step. After a signal the
+    chief saves, and leaving the `with` block ends the process with the signal's status.
 
     Args:
         recovery_wait_secs: How often a worker checks whether the chief has readied the ps
@@ -119,26 +116,15 @@ def _period(steps: Any, secs: Any, default: dict[str, Any]) -> dict[str, Any]:
 
 
 class _MonitoredSession(tf.train.MonitoredSession):
-    """Gives the signals back however it ends; hooks are not told of an error."""
-
     def __init__(self, creator: _Creator, hooks: list[Any], stop_grace_period_secs: float) -> None:
-        self._stop_hook = StopTogetherHook(creator.job)
-        try:
-            super().__init__(creator, [self._stop_hook, *hooks], stop_grace_period_secs)
-        except BaseException:
-            self._stop_hook.signals.remove()
-            raise
-
-    def close(self) -> None:
-        self.__exit__(None, None, None)
+        first = StopTogetherHook()
+        first.always_ends_together = True
+        super().__init__(creator, [first, *hooks], stop_grace_period_secs)
 
     def __exit__(self, kind: Any, error: Any, trace: Any) -> Any:
         if isinstance(error, tf.errors.OutOfRangeError):
             kind = tf.errors.OutOfRangeError  # TensorFlow stops cleanly on this exact class only.
-        try:
-            return super().__exit__(kind, error, trace)
-        finally:
-            self._stop_hook.signals.remove()
+        return super().__exit__(kind, error, trace)
 
 
 class _Creator(tf.train.SessionCreator):

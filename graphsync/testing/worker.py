@@ -20,6 +20,7 @@ from absl import flags
 from graphsync.cluster import world
 from graphsync.process import exits
 from graphsync.runtime import api
+from graphsync.session import estimator
 from graphsync.testing.protocol import DUMP_STACKS, Order, Report
 from graphsync.util import errors, tf_compat
 
@@ -29,6 +30,7 @@ order: Order | None = None  # The test that is running, if this process is a tas
 def main() -> None:
     global order
     folder, *given = sys.argv[1:]
+    estimator.install()
     position = int(given[0]) if given else world.import_mpi().COMM_WORLD.Get_rank()
     stacks = open(os.path.join(folder, f"stack-{position}"), "w")
     faulthandler.register(DUMP_STACKS, stacks)

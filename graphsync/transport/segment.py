@@ -7,6 +7,7 @@ import mmap
 import os
 import tempfile
 import time
+from typing import BinaryIO
 
 import numpy as np
 
@@ -18,21 +19,28 @@ _quick = ctypes.PyDLL(None)
 _blocking = ctypes.CDLL(None, use_errno=True)
 
 
-def create(size: int) -> str:
-    """Makes a zeroed file that only this user can open, and returns its path."""
-    descriptor, path = tempfile.mkstemp(prefix="graphsync-", dir=DIRECTORY)
+def create(size: int) -> BinaryIO:
+    """A zeroed file that only this user can open. It has no name, so no kill leaves it behind."""
+    file = tempfile.TemporaryFile(dir=DIRECTORY)
     try:
         # Without this a full /dev/shm would show up later, as SIGBUS.
-        os.posix_fallocate(descriptor, 0, size)
+        os.posix_fallocate(file.fileno(), 0, size)
     except OSError:
-        os.unlink(path)
+        file.close()
         raise
-    finally:
-        os.close(descriptor)
-    return path
+    return file
 
 
-def attach(path: str) -> np.ndarray:
+def locate(file: BinaryIO) -> tuple[str, int, int]:
+    """For `attach`, in another process, while the file is open."""
+    status = os.fstat(file.fileno())
+    return f"/proc/{os.getpid()}/fd/{file.fileno()}", status.st_dev, status.st_ino
+
+
+def attach(path: str, device: int, inode: int) -> np.ndarray:
+    status = os.stat(path)
+    if (status.st_dev, status.st_ino) != (device, inode):
+        raise OSError("the workers are in different PID namespaces")
     with open(path, "r+b") as file:
         return np.frombuffer(mmap.mmap(file.fileno(), 0), np.uint8)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import ctypes
 import functools
 import gc
@@ -23,6 +24,7 @@ from tensorflow.python.distribute import values as distribute_values
 from tensorflow.python.eager import context as eager
 from tensorflow.python.framework import function, kernels, ops
 from tensorflow.python.ops import resource_variable_ops, script_ops, variables
+from tensorflow.python.training import monitored_session
 
 from graphsync.util import frames
 
@@ -30,7 +32,10 @@ __all__ = ["tf"]
 
 VERSION = tuple(int(part) for part in tf.__version__.split(".")[:2])
 ALLOCATING_SETS_THE_OUTPUT = VERSION >= (2, 1)  # Of TF_AllocateOutput, in the C API.
+SERVER_CAN_SHARE_ITS_PORT = VERSION >= (2, 15)  # By TF_GRPC_REUSE_PORT.
+XLA_OPENS_EVERY_GPU = VERSION < (2, 4)  # Its XLA_GPU devices ignore `device_count`.
 TESTED_VERSIONS = [(1, 15), (2, 15), (2, 22)]
+ESTIMATOR_MODULE = "tensorflow_estimator.python.estimator.estimator"
 _MAIN_LIBRARY = "_pywrap_tensorflow_internal.so"
 _EIGEN_GPU_DEVICE = "_ZNK10tensorflow15OpKernelContext12eigen_deviceIN5Eigen9GpuDeviceEEERKT_v"
 
@@ -159,6 +164,34 @@ def unfinalized(graph: Graph) -> Iterator[None]:
 def raw_session(session: Any) -> Any:
     """The Session inside a MonitoredSession, whose own `run` would set off its hooks."""
     return session._tf_sess() if hasattr(session, "_tf_sess") else session
+
+
+def wrap_monitored_close(wrapper: Callable[..., None]) -> None:
+    """Closes all MonitoredSessions by `wrapper(close, hooks, error_type)`."""
+    base = monitored_session._MonitoredSession
+    original = base._close_internal
+
+    @functools.wraps(original)
+    def close(self: Any, exception_type: Any = None) -> None:
+        wrapper(functools.partial(original, self), self._hooks, exception_type)
+
+    base._close_internal = close
+
+
+def as_chiefs_config(run_config: Any, master: str) -> Any:
+    result = copy.copy(run_config)
+    result._is_chief, result._master = True, master
+    return result
+
+
+@contextlib.contextmanager
+def estimator_configured(estimator: Any, run_config: Any) -> Iterator[None]:
+    before = estimator._config, estimator._model_dir
+    estimator._config, estimator._model_dir = run_config, run_config.model_dir
+    try:
+        yield
+    finally:
+        estimator._config, estimator._model_dir = before
 
 
 def keras_session(variable: Variable) -> Any:
@@ -336,6 +369,17 @@ def wrap_session_init(wrapper: Callable[..., None]) -> None:
     @functools.wraps(original)
     def initialize(self: Any, target: Any = "", graph: Any = None, config: Any = None) -> None:
         wrapper(functools.partial(original, self, target, graph), target, graph, config)
+
+    BaseSession.__init__ = initialize
+
+
+def wrap_session_target(translate: Callable[[str], Any]) -> None:
+    original = BaseSession.__init__
+
+    @functools.wraps(original)
+    def initialize(self: Any, target: Any = "", graph: Any = None, config: Any = None) -> None:
+        is_text = isinstance(target, (str, bytes))
+        original(self, translate(tf.compat.as_str(target)) if is_text else target, graph, config)
 
     BaseSession.__init__ = initialize
 

@@ -97,6 +97,18 @@ def ps_killed_under_tensorflows_session(job):
     train(job, on_worker_1(lambda: job.signal("ps 0", signal.SIGKILL)), session=session)
 
 
+def ps_frozen(job):
+    try:
+        train(job, on_worker_1(lambda: job.signal("ps 0", signal.SIGSTOP)), timeout_secs=8)
+    finally:
+        if job.me == "worker 0":
+            job.signal("ps 0", signal.SIGCONT)
+
+
+def sigterm_for_the_ps(job):
+    train(job, on_worker_1(lambda: job.signal("ps 0", signal.SIGTERM)))
+
+
 def never_starts(job):
     if job.me != "worker 1":
         gs.init(timeout_secs=2)

@@ -1,4 +1,4 @@
-"""Workers anywhere, through the queues of their TensorFlow servers. It needs no MPI."""
+"""Workers anywhere, through their mailboxes. It needs no MPI."""
 
 from __future__ import annotations
 
@@ -16,10 +16,10 @@ from graphsync.transport.base import LONGEST_PAUSE_SECS, Transport
 from graphsync.util import arrays
 
 
-class GrpcTransport(Transport):
+class TcpTransport(Transport):
     """Each worker sends to every other. All must build their transports before any uses one."""
 
-    name = "grpc"
+    name = "grpc"  # The backend of the clusters that TensorFlow describes for gRPC.
     fuse_bytes = 1 << 20
     chunk_bytes = 1 << 22
 

@@ -1,0 +1,86 @@
+"""Ends a MonitoredSession on the same step on all workers, and after a signal the process too."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import sys
+from typing import Any, Callable, Sequence
+
+import numpy as np
+
+from graphsync.engine.request import END_OF_TRAINING
+from graphsync.ops.barrier import Barrier
+from graphsync.ops.lowering import lower
+from graphsync.ops.lowering.graph_state import state_of
+from graphsync.process.signals import Stop, StopSignals
+from graphsync.runtime import api
+from graphsync.runtime.group import Group
+from graphsync.util import errors, tf_compat
+from graphsync.util.tf_compat import tf
+
+
+class _Ending(Barrier):
+    """It turns the next step of those who still train into an OutOfRangeError."""
+
+    def __init__(self, group: Group, stop: Stop | None) -> None:
+        super().__init__(group, None, "the end of the session")
+        self._stop = stop
+
+    def outgoing(self, values: Sequence[np.ndarray]) -> np.ndarray:
+        return np.frombuffer(self._stop.encode() if self._stop else b"", np.uint8)
+
+
+class StopTogetherHook(tf.train.SessionRunHook):
+    """Goes first, so that all workers have stopped before any other hook ends."""
+
+    # If not, it steps in only after a signal, and a worker that is done may go on to `join()`.
+    always_ends_together = False
+
+    def begin(self) -> None:
+        _watch_closing()
+        self._job, self._has_run = api.current(), False
+        self.signals = StopSignals(self._job.request_stop)
+
+    def before_run(self, run_context: Any) -> None:
+        # Not sooner: if another hook fails to start, the session is never closed.
+        if not self._has_run:
+            self._has_run = True
+            self.signals.install()
+
+    def after_run(self, run_context: Any, run_values: Any) -> None:
+        if self._job.stop is not None:
+            run_context.request_stop()
+
+    def end(self, session: Any) -> None:
+        job = self._job
+        if job.stop is not None or self.always_ends_together:
+            groups = [group for group, part in state_of(session.graph).parts.items() if part.ops]
+            with contextlib.suppress(errors.PeerFinishedError):
+                endings = [_Ending(group, job.stop) for group in groups]
+                for reasons in lower.now_in_each(endings, END_OF_TRAINING):
+                    for reason in reasons:
+                        job.hear_of_stop(reason.tobytes())
+
+
+@functools.lru_cache(maxsize=None)
+def _watch_closing() -> None:
+    """No hook is told of an error, or runs after the chief's have saved."""
+    tf_compat.wrap_monitored_close(_close)
+
+
+def _close(close: Callable[[Any], None], hooks: Sequence[Any], error_type: Any) -> None:
+    ours = [hook for hook in hooks if isinstance(hook, StopTogetherHook)]
+    if not ours:
+        return close(error_type)
+    job = api.current()
+    if job.stop and error_type is RuntimeError and "after should_stop" in str(sys.exc_info()[1]):
+        error_type = None  # A loop that counts its steps, and never asks should_stop().
+    try:
+        close(error_type)
+    finally:
+        for hook in ours:
+            hook.signals.remove()
+    if job.stop is not None and error_type is None:
+        tf.summary.FileWriterCache.clear()  # This closes the event files.
+        job.exit_stopped()
