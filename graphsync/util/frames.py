@@ -40,6 +40,16 @@ def user_lines(frame: FrameType | None = None) -> Iterator[str]:
             yield f"{os.path.basename(path)}:{line}"
 
 
+def here() -> str:
+    return next(user_lines(), "no line of the script")
+
+
+def line_of(op: Any) -> str:
+    """The script's line that has built it."""
+    lines = [(frame[0], frame[1]) for frame in op.traceback if is_users(frame[0])]
+    return f"{os.path.basename(lines[-1][0])}:{lines[-1][1]}" if lines else here()
+
+
 def _before_autograph(frame: FrameType, line: int) -> tuple[str, int]:
     """A tf.function runs a rewritten copy of the script, whose caller holds a map of the lines."""
     place = frame.f_code.co_filename, line
@@ -53,7 +63,7 @@ def _before_autograph(frame: FrameType, line: int) -> tuple[str, int]:
 def label_call(kind: str, name: str | None = None) -> str:
     """Names a collective by the user's line that asks for it: `allreduce "loss" (train.py:41)`."""
     quoted = "" if name is None else f' "{name}"'
-    return f"{kind}{quoted} ({next(user_lines(), 'no line of the script')})"
+    return f"{kind}{quoted} ({here()})"
 
 
 def callers(functions: Iterable[str]) -> Iterator[dict[str, Any]]:

@@ -16,19 +16,20 @@ import uuid
 from typing import Any, Callable, Iterator, Sequence
 
 import tensorflow.compat.v1 as tf
+from tensorflow.core.protobuf import config_pb2
 from tensorflow.python.autograph.core import config as autograph
-from tensorflow.python.client import device_lib
+from tensorflow.python.client import device_lib, session
 from tensorflow.python.client.session import BaseSession
 from tensorflow.python.data.ops import dataset_ops
 from tensorflow.python.distribute import values as distribute_values
 from tensorflow.python.eager import context as eager
-from tensorflow.python.framework import function, kernels, ops
+from tensorflow.python.framework import function, function_def_to_graph, kernels, ops
 from tensorflow.python.ops import resource_variable_ops, script_ops, variables
 from tensorflow.python.training import monitored_session
 
 from graphsync.util import frames
 
-__all__ = ["tf"]
+__all__ = ["BaseSession", "tf"]
 
 VERSION = tuple(int(part) for part in tf.__version__.split(".")[:2])
 ALLOCATING_SETS_THE_OUTPUT = VERSION >= (2, 1)  # Of TF_AllocateOutput, in the C API.
@@ -284,6 +285,88 @@ def edit_on_export(graph: Graph, edit: Callable[[Any], None]) -> None:
 def wrap_session_run(wrap: Callable[[Any], Any]) -> None:
     """Replaces `run(session, handle, targets, fetches, feeds, ...)` in all Sessions."""
     BaseSession._do_run = functools.wraps(BaseSession._do_run)(wrap(BaseSession._do_run))
+
+
+def feeds_by_name(feeds: Any) -> dict[str, Any]:
+    """Those that `wrap_session_run` sees. A newer TensorFlow keeps a reference to each tensor."""
+    return {(k.deref() if hasattr(k, "deref") else k).name: value for k, value in feeds.items()}
+
+
+def asks_for_more(options: Any) -> bool:
+    """Whether the options that `wrap_session_run` sees ask for a trace, a timeout or the like."""
+    if options is None:
+        return False
+    parsed = tf.RunOptions.FromString(tf.compat.as_bytes(session.tf_session.TF_GetBuffer(options)))
+    parsed.report_tensor_allocations_upon_oom = False
+    return bool(parsed.ByteSize())
+
+
+class _Callable(BaseSession._Callable):
+    def __del__(self) -> None:
+        with contextlib.suppress(ReferenceError):  # Its Session was a weak proxy, and has gone.
+            super().__del__()
+
+
+def callable_of(
+    sess: Any, feeds: Sequence[str], fetches: Sequence[str], targets: Sequence[str], pool: int
+) -> Any:
+    """It goes by names, and so reaches nodes that the Session's Graph does not have."""
+    options = config_pb2.CallableOptions(feed=feeds, fetch=fetches, target=targets)
+    options.run_options.inter_op_thread_pool = pool
+    sess._extend_graph()
+    return _Callable(sess, options)
+
+
+def with_errors_of(sess: Any, function: Callable[..., Any], *args: Any) -> Any:
+    """Gives an error its op and that op's stack, as `run` does."""
+    return sess._do_call(function, *args)
+
+
+def _address_of(wrapper: Any) -> int:
+    """Of the C object. SWIG tells it; pybind11 keeps it in the first word after Python's header."""
+    if VERSION < (2, 2):
+        return int(wrapper)
+    return ctypes.c_size_t.from_address(id(wrapper) + object.__basicsize__).value
+
+
+def extend_session(sess: Any, graph_def: Any) -> None:
+    """Adds nodes to a Session, and not to its Graph. They share its variables and kernels.
+
+    Only the C API's older kind of session has a call for that. Both kinds begin with a pointer to
+    the C++ Session, which is all that the call uses.
+    """
+    sess._extend_graph()
+    graph_def.versions.CopyFrom(sess.graph.graph_def_versions)
+    data, api, pointer = graph_def.SerializeToString(), c_api(), ctypes.c_void_p
+    api.TF_NewStatus.restype, api.TF_Message.restype = pointer, ctypes.c_char_p
+    status = pointer(api.TF_NewStatus())
+    try:
+        with sess.graph._session_run_lock():
+            handle = pointer(_address_of(sess._session))
+            api.TF_ExtendGraph(handle, data, ctypes.c_size_t(len(data)), status)
+        if api.TF_GetCode(status):
+            kind = tf.errors.exception_type_from_error_code(api.TF_GetCode(status))
+            raise kind(None, None, api.TF_Message(status).decode())
+    finally:
+        api.TF_DeleteStatus(status)
+
+
+def graph_def_as_built(graph: Graph) -> Any:
+    """With none of the changes of `edit_on_export`."""
+    return type(graph)._as_graph_def(graph)[0]
+
+
+def function_graph(graph: Graph, name: str) -> Graph:
+    """Of a function that an op of `graph` calls."""
+    while graph._get_function(name) is None:
+        graph = graph.outer_graph
+    defined = graph._get_function(name)
+    kept = getattr(defined, "graph", None)
+    if getattr(kept, "building_function", False):
+        return kept
+    with graph.as_default():
+        definition = getattr(defined, "cached_definition", None) or defined.definition
+        return function_def_to_graph.function_def_to_graph(definition)
 
 
 def has_open_session(graph: Graph) -> bool:
