@@ -76,15 +76,6 @@ def graphsync(backend: str = "auto", separately: bool = False, **env: str) -> It
 
 
 @contextlib.contextmanager
-def auto() -> Iterator[Contender]:
-    from graphsync.auto.__main__ import start
-
-    start(is_auto=True, is_check=False)
-    yield Contender(lambda optimizer: optimizer)
-    gs.shutdown()
-
-
-@contextlib.contextmanager
 def horovod(**env: str) -> Iterator[Contender]:
     import horovod.tensorflow as hvd
 
@@ -151,7 +142,6 @@ ALL = {
     "graphsync, mpi": functools.partial(graphsync, "mpi"),
     "graphsync, grpc": functools.partial(graphsync, "grpc"),
     "graphsync, op by op": functools.partial(graphsync, separately=True),
-    "graphsync, --auto": auto,
     "Horovod": horovod,
     **{
         f"Horovod, cycle {ms} ms": functools.partial(horovod, HOROVOD_CYCLE_TIME=ms)

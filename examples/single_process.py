@@ -28,7 +28,7 @@ train_op = tf.train.AdamOptimizer(0.003).minimize(loss)
 with tf.Session() as sess:
     sess.run(tf.global_variables_initializer())
     for _ in range(args.steps):
-        rows = np.random.randint(0, len(training.labels), 32)  # Each process draws its own.
+        rows = np.random.randint(0, len(training.labels), 32)
         sess.run(train_op, {images: training.images[rows], labels: training.labels[rows]})
     if args.checkpoint_dir:
         tf.train.Saver().save(sess, os.path.join(args.checkpoint_dir, "model"))

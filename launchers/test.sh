@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Installs what the tests need in a virtual environment, and runs them.
 #
-#   launchers/test.sh [--stack newest|2.15|1.15|all|openmpi4|mpich|intel] [pytest arguments]
+#   launchers/test.sh [--stack newest|2.15|1.15|all|openmpi4|mpich|intel|libraries] [pytest arguments]
 set -euo pipefail
 source "$(dirname "$0")/environment.sh"
 stacks=newest

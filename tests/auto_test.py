@@ -1,17 +1,25 @@
 """--auto, on scripts that know nothing of graphsync."""
 
 import importlib.util
+import os
 import re
+import signal
+import unittest
 from pathlib import Path
 
+import numpy as np
+import psutil
 import support
 import tensorflow.compat.v1 as tf
 from absl.testing import parameterized
 
 from graphsync import testing
+from graphsync.auto import report
+from graphsync.auto.policy import Policy
+from graphsync.auto.steps import Record
 
 UNEDITED = support.PROGRAMS / "unedited"
-UNPORTED = support.PROGRAMS / "unported.py"
+BEHAVIOUR = support.PROGRAMS / "behaviour.py"
 NEEDS = {
     "estimator": ["tensorflow_estimator"],
     "slim_train": ["tf_slim", "tensorflow_core"],  # The latter has tf.contrib.
@@ -21,6 +29,7 @@ SCRIPTS = [
     for path in sorted(UNEDITED.glob("*.py"))
     if path.stem != "batches" and any(map(importlib.util.find_spec, NEEDS.get(path.stem, ["os"])))
 ]
+RUN_EACH = support.PROGRAMS / "run_each.py"
 
 
 def auto(count, *words):
@@ -35,99 +44,149 @@ def contents(folder):
     return sorted(set(events)), exports
 
 
-class UneditedTest(support.TestCase):
+def printed(output, start):
+    return re.findall(f"(?m)^{start}: (.*)", output)
+
+
+class Comparing(support.TestCase):
     def assertSameFiles(self, folder, reference):
         ours, theirs = (tf.train.latest_checkpoint(str(each)) for each in (folder, reference))
         self.assertEqual(Path(ours).name, Path(theirs).name)
         self.assertEqual(tf.train.list_variables(ours), tf.train.list_variables(theirs))
-        for name in {name for name, _ in tf.train.list_variables(theirs)} - {"pop_mean"}:
-            self.assertClose(*(tf.train.load_variable(path, name) for path in (ours, theirs)), 1e-4)
+        for name, _ in tf.train.list_variables(theirs):
+            values = (tf.train.load_variable(path, name) for path in (ours, theirs))
+            np.testing.assert_allclose(*values, 1e-4, 1e-4, err_msg=f"{name} in {ours}")
         self.assertEqual(contents(folder), contents(reference))
 
-    def test_they_give_the_checkpoints_of_one_process(self):
-        folder, each = Path(self.create_tempdir()), support.PROGRAMS / "run_each.py"
-        with support.Process(support.python(each, folder / "alone", *SCRIPTS)) as alone:
-            output = support.run(auto(2, each, folder / "auto", *SCRIPTS), 240).succeeded()
-            alone.wait().succeeded()
-        for script in SCRIPTS:
-            with self.subTest(script.stem):
-                self.assertSameFiles(folder / "auto" / script.stem, folder / "alone" / script.stem)
-        self.assertLen(list(folder.glob("auto/feed_dict/*tfevents*")), 1)
-        self.assertEmpty(list(folder.glob("auto/records/.*")))
-        for words, change in [
-            ("AdamOptimizer", "the gradients of 3 variable.s. are averaged over 2 workers"),
-            ("global_variables_initializer", "every worker gets the chief's variables"),
-            ("FileWriter", "only the chief writes these summaries"),
-            ("saver.save", "only the chief writes this checkpoint"),
-            ("simple_save", "only the chief writes this export"),
-        ]:
-            self.assertRegex(
-                output, f"{support.line_of(UNEDITED / 'feed_dict.py', words)}: {change}"
-            )
-        self.assertIn("the effective batch size is 12, of which the chief has 6", output)
+    def compare(self, command, scripts):
+        folder = Path(self.create_tempdir())
+        with support.Process(support.python(RUN_EACH, folder / "alone", *scripts)) as alone:
+            output = support.run([*command, RUN_EACH, folder / "auto", *scripts], 400).succeeded()
+            wanted = alone.wait().succeeded()
+        for script in scripts:
+            self.assertSameFiles(folder / "auto" / script.stem, folder / "alone" / script.stem)
+        for kind in ("script", "caught"):
+            self.assertEqual(printed(output, kind), printed(wanted, kind))
+        ours, theirs = (" ".join(printed(each, "loss")).split() for each in (output, wanted))
+        self.assertClose(list(map(float, ours)), list(map(float, theirs)), 1e-4)
+        self.assertEqual(printed(output, "refused"), [])
+        for script, count in zip(scripts, printed(output, "split")):
+            self.assertGreaterEqual(int(count), 5, script.stem)
+        self.assertLen(printed(output, "split"), len(scripts))
+        return output
 
-    @parameterized.named_parameters((script.stem, script) for script in SCRIPTS)
-    @support.exhaustive
-    def test_on_its_own_under_mpirun(self, script):
-        folder, reference = Path(self.create_tempdir()), Path(self.create_tempdir())
-        command = support.mpirun(3, "-m", "graphsync", "exec", "--auto", script, folder)
-        with support.Process(support.python(script, reference)) as alone:
-            support.run(command).succeeded()
-            alone.wait().succeeded()
-        self.assertSameFiles(folder, reference)
+
+class UneditedTest(Comparing):
+    def test_they_print_and_write_what_they_do_alone(self):
+        self.compare(auto(2, "--always-split"), SCRIPTS)
 
     @support.slow
-    def test_without_the_flag_nothing_is_patched(self):
-        text = "import graphsync as gs, sys; gs.init(); print('graphsync.auto' in sys.modules)"
-        self.assertEndsWith(support.run(support.python("-c", text)).succeeded(), "False\n")
+    def test_three_workers_under_mpirun(self):
+        command = support.mpirun(3, "-m", "graphsync", "exec", "--auto", "--always-split")
+        self.compare(command, [UNEDITED / f"{name}.py" for name in ("mistakes", "batch_norm")])
 
 
-class StoppingTest(support.TestCase):
-    def assertStops(self, trait, status, message):
-        process = support.run(auto(2, UNPORTED, trait))
-        self.assertEqual(process.status, status, process.output)
-        line = support.line_of(UNPORTED, f"# .*{trait}")
-        self.assertRegex(process.output, f"(?s){line}: {message}")
-        self.assertNotIn("has trained", process.output)
-
-    @support.slow
-    def test_the_same_batches(self):
-        self.assertStops("seeded", 1, r"all workers compute the same.*dataset.shard\(gs.size")
-
-    @support.slow
-    def test_drift(self):
-        self.assertStops("drift", 1, "centre differs between the workers")
-
-    @support.slow
-    def test_a_race_with_a_counter_does_not_stop_the_job(self):
-        output = support.run(
-            auto(2, UNPORTED, "race", Path(self.create_tempdir(), "m"))
-        ).succeeded()
-        self.assertIn(f"{support.line_of(UNPORTED, 'The increment')}: this counter", output)
-        first, second = re.findall(r"has trained to (\w+)", output)
-        self.assertEqual(first, second)
-
-    @parameterized.parameters(
-        ("race and drift", 1, "centre differs"),
-        ("tokens", 1, "weights differs"),
-        ("dropout", 1, "all workers .* get the same batches"),
-        ("callable", 1, "all workers compute the same"),
-        ("server", 2, "it starts a tf.train.Server"),
-        ("eager", 2, "the script trains eagerly"),
+@unittest.skipUnless(importlib.util.find_spec("tensorpack"), "needs the stack libraries")
+class LibrariesTest(Comparing):
+    @parameterized.named_parameters(
+        (p.stem, p) for p in sorted(support.PROGRAMS.glob("libraries/*.py"))
     )
-    @support.slow
-    def test_further_causes(self, trait, status, message):
-        self.assertStops(trait, status, message)
+    def test_code_by_others(self, script):
+        output = self.compare(auto(2, "--always-split"), [script])
+        shares = re.findall(r"(?m)^share: (.*)", output)
+        self.assertGreater(max(map(float, shares)), 0.9, output)
+        print(script.stem, *re.findall("graphsync --auto: .*", output), sep="\n")
 
-    @parameterized.parameters(
-        ("rate", 1, "weights differs"),
-        ("keras", 1, "all workers compute the same"),
-        ("horovod", 2, "it is written for Horovod"),
-        ("ported", 2, "it reduces its gradients with graphsync already"),
-    )
-    @support.exhaustive
-    def test_causes_like_those(self, trait, status, message):
-        self.assertStops(trait, status, message)
+
+class ProcessTest(support.TestCase):
+    def start(self, action, *flags, prefix=()):
+        self.model = Path(self.create_tempdir(), "model")
+        command = auto(2, "--always-split", *flags, BEHAVIOUR, action, self.model)
+        return self.enter_context(support.Process([*prefix, *command]))
+
+    def test_the_script_is_alone_and_has_its_own_input_and_status(self):
+        job = self.start("alone", prefix=["sh", "-c", 'echo hello | "$@"', "sh"]).wait()
+        self.assertEqual(job.status, 3, job.output)
+        self.assertEqual(printed(job.output, "(?:child|read)"), ["[]", "hello 0 1 1"])
+        self.assertRegex(job.output, "import: .*use --as-horovod")
+        self.assertNotRegex(job.output, "ending the job|exited with")
+        line = support.line_of(BEHAVIOUR, "The step")
+        self.assertRegex(job.output, rf"{line}: 10 of 10 runs were split over 2 workers, \d+% of")
+        self.assertIn(f"held back: Qr has no rule ({support.line_of(BEHAVIOUR, 'qr')})", job.output)
+
+    @support.slow
+    def test_ctrl_c_is_the_scripts(self):
+        job = self.start("interrupted")
+        job.wait_for("training")
+        job.popen.send_signal(signal.SIGINT)
+        self.assertIn("saved", job.wait(60).output)
+        self.assertEqual(job.status, 0, job.output)
+        self.assertTrue(tf.train.checkpoint_exists(str(self.model)))
+
+    @support.slow
+    def test_a_lost_executor_ends_the_job(self):
+        job = self.start("interrupted")
+        job.wait_for("training")
+        tasks = [p for p in psutil.Process(job.popen.pid).children(True) if "-m" in p.cmdline()]
+        ranks = {
+            p.environ().get("OMPI_COMM_WORLD_RANK") or p.environ().get("PMI_RANK"): p for p in tasks
+        }
+        os.kill(ranks["1"].pid, signal.SIGKILL)
+        self.assertNotEqual(job.wait(20).status, 0)
+        self.assertIn("worker 1 was killed by SIGKILL", job.output)
+
+    @support.slow
+    def test_the_check_passes_and_writes_nothing(self):
+        output = self.start("plain", "--check").wait().succeeded()
+        self.assertIn("--check: no findings in 6 steps that were split over 2 workers", output)
+        self.assertEmpty(list(self.model.parent.iterdir()))
+
+    @support.slow
+    def test_the_check_names_the_first_op_that_a_wrong_rule_spoils(self):
+        job = self.start("faulty", "--check").wait()
+        self.assertEqual(job.status, 1, job.output)
+        self.assertRegex(
+            job.output, r"Variable differs by.*\n.*gradients/matmul_grad/MatMul\w* \(MatMul"
+        )
+
+
+def simulate(whole_secs, split_secs, runs):
+    """The time of so many steps, in multiples of the script's own; and the policy."""
+    policy, total, is_new = Policy(), 0, True
+    for _ in range(runs):
+        if policy.is_splitting:
+            total += split_secs + is_new
+            policy.note_split(split_secs + is_new, is_new)
+            is_new = False
+        else:
+            total += whole_secs
+            policy.note_whole(whole_secs)
+    return total / whole_secs / runs, policy
+
+
+class PolicyTest(support.TestCase):
+    def test_it_splits_only_where_that_pays(self):
+        self.assertLess(simulate(0.2, 0.1, 500)[0], 0.53)
+        self.assertAlmostEqual(simulate(0.0005, 0.002, 20000)[0], 1)
+        for split_secs in (0.0101, 0.014, 0.1):
+            ratio, policy = simulate(0.01, split_secs, 10000)
+            self.assertBetween(ratio, 1, 1.03)
+            self.assertFalse(policy.is_splitting)
+
+    def test_the_report(self):
+        record = Record()
+        record.line, record.policy = "train.py:9", simulate(0.2, 0.1, 50)[1]
+        record.runs, record.split_runs, record.share = 50, 44, 0.97
+        record.secs, record.split_secs, record.input_secs = 6.0, 5.0, 1.0
+        self.assertEqual(
+            list(report.lines([record], 2, 2.0)),
+            [
+                "train.py:9: 44 of 50 runs were split over 2 workers, 97% of the work in each, "
+                "at 2.00 times the chief's speed alone",
+                "  held back: the input pipeline takes 20% of a step",
+                "  held back: Python between the steps takes 25% of the time",
+            ],
+        )
 
 
 if __name__ == "__main__":

@@ -57,14 +57,9 @@ class CheckTest(support.TestCase):
         self.assertRegex(process.output, "(?s)different weights.*never reduced.*same batches")
 
     @support.slow
-    def test_with_auto(self):
-        process = check("--auto", support.PROGRAMS / "unported.py", "seeded")
-        self.assertRegex(process.output, "(?s)same batches.*--check: 1 finding")
-
-    @support.slow
     def test_a_race_with_a_counter_is_named(self):
         script = support.PROGRAMS / "unported.py"
-        output = check("--auto", script, "race", Path(self.create_tempdir(), "m")).output
+        output = check(script, "race", Path(self.create_tempdir(), "m")).output
         finding = "variables drift apart: weights, as this counter.*\n.*control_dependencies"
         self.assertRegex(output, f"{support.line_of(script, 'The increment')}: {finding}")
         self.assertIn("--check: 1 finding", output)

@@ -116,8 +116,8 @@ class UsersTest(support.TestCase):
         self.assertNotRegex(script.read_text(), "(?m)^(import|from) graphsync")
         command = support.python("-m", "graphsync", "run", "-n", 4, "--auto", script)
         output = support.run(command).succeeded()
-        self.assertIn("the effective batch size is 128", output)
-        self.assertRegex(output, r"(?s)test accuracy: (0\.9\d+)(.*test accuracy: \1){3}")
+        self.assertLen(re.findall(r"(?m)^test accuracy: 0\.(?:9|8[5-9])", output), 1)
+        self.assertIn("graphsync --auto: single_process.py:", output)
 
     @support.slow
     def test_tf_config_mnist(self):

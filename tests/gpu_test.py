@@ -88,9 +88,15 @@ class TensorFlowTest(RigCase):
     @support.slow
     def test_auto_gives_each_worker_its_gpu_and_nccl(self):
         script = support.ROOT / "examples" / "single_process.py"
-        command = support.python("-m", "graphsync", "run", "-n", 2, "--auto", script, "--steps=5")
+        command = support.python(
+            "-m", "graphsync", "run", "-n", 2, "--auto", "--always-split", script, "--steps=5"
+        )
         support.run(command, env=self.environment()).succeeded()
-        self.assertEqual(self.log.read_text().count("ncclAllReduce count=203264"), 2 * 5)
+        log = self.log.read_text()
+        self.assertEqual(log.count("ncclAllReduce count=203264"), 2 * 5)
+        self.assertCountEqual(re.findall(r"context card=(\d)", log), "01")
+        # The chief sends the weights and Adam's slots once. Nothing else leaves a card.
+        self.assertCountEqual(re.findall(r"download bytes=(\d+)", log), ["802816", "10240"] * 3)
 
     @parameterized.parameters("one_gpu", "host", "")
     @support.slow

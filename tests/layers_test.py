@@ -9,8 +9,9 @@ from absl.testing import absltest
 SOURCE = Path(__file__).resolve().parent.parent / "graphsync"
 # From the top. Those in one string are adapters, which may use each other.
 LAYERS = [
-    "__init__ __main__ exports errors cli horovod auto testing ray",
-    *"session training ps ops runtime engine transport native process cluster util".split(),
+    "__init__ __main__ exports errors cli horovod auto check testing ray",
+    *"partition session training ps ops runtime engine".split(),
+    *"transport native process cluster util".split(),
 ]
 DEPTH = {name: depth for depth, names in enumerate(LAYERS) for name in names.split()}
 

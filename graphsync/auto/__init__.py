@@ -1,1 +1,1 @@
-"""`--auto` and `--check`, which run a script under the patches that patches.py lists."""
+"""`--auto`: the script runs once, on the chief, and the other workers share its steps."""

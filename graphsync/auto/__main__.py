@@ -1,52 +1,74 @@
-"""python -m graphsync.auto auto|check|auto,check SCRIPT ARGS..., or with -m MODULE ARGS..."""
+"""python -m graphsync.auto [--always-split] [--check] SCRIPT ARGS..., or with -m MODULE ARGS...
+
+It imports TensorFlow only after the script has, which may set variables for it first.
+"""
 
 from __future__ import annotations
 
+import builtins
+import importlib
 import os
-import runpy
 import sys
+import traceback
+from typing import Any
 
-import graphsync as gs
-from graphsync.auto import check, patches, report, runs
-from graphsync.auto.refusals import Refused
-from graphsync.auto.watch import Guard
+import wrapt
 
-
-def _run_script(words: list[str]) -> None:
-    """As Python itself would."""
-    if words[0] == "-m":
-        sys.argv[:] = words[1:]
-        runpy.run_module(words[1], run_name="__main__", alter_sys=True)
-    else:
-        sys.argv[:], sys.path[0] = words, os.path.dirname(os.path.realpath(words[0]))
-        runpy.run_path(words[0], run_name="__main__")
+from graphsync.auto import environment
+from graphsync.util.scripts import run_script
 
 
-def start(is_auto: bool, is_check: bool) -> tuple[check.Checker | None, Guard | None]:
-    if is_auto:
-        gs.init()
-    checker = check.Checker(is_auto) if is_check else None
-    guard = Guard(stops=not is_check) if is_auto else None
-    runs.observers[:] = filter(None, [checker, guard])
-    patches.install(is_auto, is_check)
-    return checker, guard
+class _Joiner:
+    def __init__(self, flags: list[str]) -> None:
+        self._flags, self._launchers = flags, environment.hide_launcher()
+        self._import, self._has_begun = builtins.__import__, False
+        self._process = os.getpid()
+        self.chief: Any = None
+
+    def wait_for_tensorflow(self) -> None:
+        def importing(name: str, *args: Any, **kwargs: Any) -> Any:
+            if name.partition(".")[0] == "graphsync":  # It would be half imported in the hook.
+                self.join()
+            return self._import(name, *args, **kwargs)
+
+        builtins.__import__ = self._importing = importing
+        wrapt.register_post_import_hook(lambda _: self.join(), "tensorflow")
+
+    def join(self) -> None:
+        """An executor ends in here."""
+        if self._has_begun or os.getpid() != self._process:
+            return
+        self._has_begun = True
+        if builtins.__import__ is getattr(self, "_importing", None):
+            builtins.__import__ = self._import
+        try:
+            joining = importlib.import_module("graphsync.auto.joining")
+            always_splits, checks = "--always-split" in self._flags, "--check" in self._flags
+            self.chief = joining.join(self._launchers, always_splits, checks)
+        except Exception:  # The script might catch it, and MPI would wait for the others at exit.
+            traceback.print_exc()
+            os._exit(1)
 
 
 def main() -> None:
-    modes, *words = sys.argv[1:]
-    checker, guard = start("auto" in modes, "check" in modes)
+    words, flags = sys.argv[1:], []
+    while words[0] in ("--always-split", "--check"):
+        flags.append(words.pop(0))
+    rank = environment.start_mpi()
+    if rank:
+        os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")  # The chief's copy is enough.
+    joiner = _Joiner(flags)
+    if rank == 0:
+        joiner.wait_for_tensorflow()
+    else:
+        joiner.join()
+    sys.meta_path.insert(0, environment.WithoutHorovod())
     try:
-        _run_script(words)
-    except Refused as refusal:
-        report.stop(str(refusal), 2)
-    except BaseException as error:
-        if checker is None:
-            raise
-        checker.finish(error)
-    if checker is not None:
-        checker.finish(None)
-    elif guard is not None:
-        guard.finish()
+        run_script(words)
+    finally:
+        joiner.join()
+        if joiner.chief is not None:
+            joiner.chief.on_script_end(sys.exc_info()[1])
 
 
 if __name__ == "__main__":

@@ -1,43 +1,55 @@
-"""What `--auto` tells the user."""
+"""The few lines that the chief prints at the end."""
 
 from __future__ import annotations
 
-import os
 import sys
-import time
-from typing import Any, NoReturn
+from typing import Iterator, Sequence
 
-import graphsync as gs
-from graphsync.cluster import launcher, world
-from graphsync.process.exits import exit_now
-from graphsync.util import frames
+from graphsync.auto.policy import SHORTEST_SECS
+from graphsync.auto.steps import NO_MODEL, Record
+from graphsync.partition.plan import NO_ROWS
 
-_said: set[str] = set()
-_CHIEFS_TURN_SECS = 5
+_NOTABLE_SHARE, _MOST_KINDS = 0.1, 5
 
 
-def here() -> str:
-    return next(frames.user_lines(), "no line of the script")
+def lines(records: Sequence[Record], size: int, between_secs: float) -> Iterator[str]:
+    total = sum(record.secs for record in records)
+    notable = [r for r in records if r.split_runs or r.secs > _NOTABLE_SHARE * total]
+    notable = [r for r in notable if r.refusal not in (NO_MODEL, NO_ROWS)]
+    for record in sorted(notable, key=lambda record: -record.secs)[:_MOST_KINDS]:
+        yield f"{record.line}: {_outcome(record, size)}"
+        causes = list(record.obstacles) if record.split_runs else []
+        if record.input_secs > _NOTABLE_SHARE * record.split_secs:
+            share = record.input_secs / record.split_secs
+            causes.append(f"the input pipeline takes {share:.0%} of a step")
+        if causes:
+            yield f"  held back: {'; '.join(causes)}"
+    if between_secs > _NOTABLE_SHARE * (total + between_secs):
+        share = between_secs / (total + between_secs)
+        yield f"  held back: Python between the steps takes {share:.0%} of the time"
+    if not notable:
+        yield "the script has repeated no Session.run on a batch, so the chief has run it alone"
 
 
-def line_of(op: Any) -> str:
-    """The script's line that has built it."""
-    lines = [(frame[0], frame[1]) for frame in op.traceback if frames.is_users(frame[0])]
-    return f"{os.path.basename(lines[-1][0])}:{lines[-1][1]}" if lines else here()
+def _outcome(record: Record, size: int) -> str:
+    gain, usual = record.policy.gain, record.policy.whole_secs or 0
+    if record.refusal:
+        return f"the chief has run it alone, as {record.refusal}"
+    if not record.split_runs:
+        why = (
+            f"{usual * 1000:.2g} ms is too short" if usual < SHORTEST_SECS else "it ran too seldom"
+        )
+        return f"the chief has run it alone, as {why} to split"
+    text = (
+        f"{record.split_runs} of {record.runs} runs were split over {size} workers, "
+        f"{record.share:.0%} of the work in each"
+    )
+    if gain is not None:
+        text += f", at {gain:.2f} times the chief's speed alone"
+        text += "" if record.policy.is_splitting else ", which does not pay"
+    return text
 
 
-def say(change: str, line: str | None = None) -> None:
-    """The chief says each thing once."""
-    text = f"graphsync --auto: {line or here()}: {change}"
-    if text not in _said and gs.is_initialized() and gs.is_chief():
-        _said.add(text)
-        print(text, file=sys.stderr, flush=True)
-
-
-def stop(message: str, status: int = 1) -> NoReturn:
-    """Ends the job. An exception would not do, as old scripts catch everything."""
-    if launcher.is_later_rank():
-        time.sleep(_CHIEFS_TURN_SECS)  # It has most likely found the same, and one copy is enough.
-    print(f"graphsync: {message}", file=sys.stderr, flush=True)
-    world.abort_launch(status)
-    exit_now(status)
+def show(records: Sequence[Record], size: int, between_secs: float) -> None:
+    for line in lines(records, size, between_secs):
+        print(f"graphsync --auto: {line}", file=sys.stderr, flush=True)

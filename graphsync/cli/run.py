@@ -101,7 +101,8 @@ def _launch(
         say(f"the job failed with status {status}; restart {restart} of {args.max_restarts}")
         status = supervisor.launch(command, settings)
     # A script may answer the signal by exiting with 0, and a scheduler would not run it again.
-    return status or (supervisor.signalled and 128 + supervisor.signalled)
+    # Under --auto the status is the script's own.
+    return status or (0 if args.auto or not supervisor.signalled else 128 + supervisor.signalled)
 
 
 def _settings(args: argparse.Namespace) -> dict[str, str]:
@@ -142,7 +143,10 @@ def _command(
             f"-n counts the ps tasks too: --num-ps {num_ps} needs -n {num_ps + 1} or more"
         )
     log_dir = os.path.abspath(os.path.expanduser(args.log_dir)) if args.log_dir else ""
-    words = [str(processes - num_ps), "plain" if args.no_tag else "tagged", log_dir, *program]
+    style = "auto" if args.auto else "plain" if args.no_tag else "tagged"
+    if args.auto and num_ps:
+        raise SetupError("--auto has no use for a ps: leave --num-ps out")
+    words = [str(processes - num_ps), style, log_dir, *program]
     wrapper = [sys.executable, "-I", task.__file__, *map(task.encode, words)]
     return [*mpirun.command(processes, args.mpi_arg), *flags, *args.mpi_arg, *wrapper]
 

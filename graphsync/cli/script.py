@@ -16,8 +16,9 @@ _STAND_IN = os.path.join(os.path.dirname(os.path.dirname(__file__)), "horovod", 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--as-horovod", action="store_true", help="make graphsync answer imports of horovod")
-    add("--auto", action="store_true", help="run an unedited single-process script data-parallel")
-    add("--check", action="store_true", help="run a few steps, and report porting mistakes")
+    add("--auto", action="store_true", help="share the steps of an unedited script among workers")
+    add("--always-split", action="store_true", help="with --auto: even where that is slower")
+    add("--check", action="store_true", help="run a few steps, and report what is wrong")
     add("-m", dest="module", nargs=argparse.REMAINDER, help="a module to run, and its arguments")
     add("script", nargs=argparse.REMAINDER, help="a Python script and its arguments")
 
@@ -30,12 +31,16 @@ def settings(args: argparse.Namespace, others: dict[str, str]) -> dict[str, str]
 
 def command(args: argparse.Namespace) -> list[str]:
     python, words = _split(args)
-    modes = ",".join(mode for mode in ("auto", "check") if getattr(args, mode))
+    if args.always_split and not args.auto:
+        raise SetupError("--always-split is an option of --auto: add that")
     if args.auto and args.as_horovod:
         raise SetupError("a script for Horovod is distributed already: leave --auto out")
-    if modes and words[0].startswith("-") and words[0] != "-m":
+    if (args.auto or args.check) and words[0].startswith("-") and words[0] != "-m":
         raise SetupError(f"--auto and --check need a script or -m MODULE, and not {words[0]}")
-    return [*python, "-m", "graphsync.auto", modes, *words] if modes else [*python, *words]
+    if args.auto:
+        flags = ["--always-split"] * args.always_split + ["--check"] * args.check
+        return [*python, "-m", "graphsync.auto", *flags, *words]
+    return [*python, "-m", "graphsync.check", *words] if args.check else [*python, *words]
 
 
 def _split(args: argparse.Namespace) -> tuple[list[str], list[str]]:

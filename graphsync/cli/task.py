@@ -24,7 +24,7 @@ WARNINGS = (signal.SIGUSR1, signal.SIGUSR2)  # Of a scheduler. They go to the sc
 # A file that a failed task creates for `graphsync run`, if that is on the same host.
 FAILURE_FLAG = "GRAPHSYNC_FAILURE_FLAG"
 
-_RANK_VARIABLES = (
+RANK_VARIABLES = (
     "OMPI_COMM_WORLD_RANK PMI_RANK PMIX_RANK MV2_COMM_WORLD_RANK PMI_ID PALS_RANKID".split()
 )
 _SET_PARENT_DEATH_SIGNAL = 1
@@ -62,7 +62,7 @@ def _copy_tagged(source: IO[bytes], descriptor: int, tag: bytes) -> None:
 
 def main() -> int:
     workers, style, log_dir, *program = map(_decode, sys.argv[1:])
-    rank = int(next((os.environ[name] for name in _RANK_VARIABLES if name in os.environ), 0))
+    rank = int(next((os.environ[name] for name in RANK_VARIABLES if name in os.environ), 0))
     name = f"worker {rank}" if rank < int(workers) else f"ps {rank - int(workers)}"
     output: Any = subprocess.PIPE if style == "tagged" else None
     if log_dir:
@@ -96,7 +96,7 @@ def main() -> int:
             open(os.environ[FAILURE_FLAG], "w").close()
     for copier in copiers:
         copier.join(2)  # A child of the script may still hold the pipe.
-    if status:
+    if status < 0 or (status and not (style == "auto" and rank == 0)):  # It is the script's own.
         how = f"exited with status {status}"
         with contextlib.suppress(ValueError):
             how = f"was killed by {signal.Signals(-status).name}"

@@ -61,11 +61,7 @@ class Endings:
         Scripts and MonitoredSession take an OutOfRangeError for the end of their data, and say
         nothing. So the first is logged, and a script that keeps trying gets another type.
         """
-        if (
-            request.key in (START_OF_TRAINING, END_OF_TRAINING)
-            or request.is_prefetched
-            or request.is_optional
-        ):
+        if request.key in (START_OF_TRAINING, END_OF_TRAINING) or request.is_prefetched:
             return error
         rank, finished = self._transport.rank, self._finished
         is_first = all(earlier in finished for earlier in range(rank))

@@ -27,7 +27,6 @@ from graphsync.engine.request import (
     JOIN,
     START_OF_TRAINING,
     Request,
-    is_optional,
 )
 from graphsync.engine.rounds import Heard, Round
 from graphsync.engine.timeline import Recorder
@@ -378,9 +377,6 @@ class Engine:
         if table.ranks(START_OF_TRAINING) and 0 in table.ranks(IMMEDIATE):
             starting = [row for row in table if row.key == START_OF_TRAINING]
             self._refuse(errors.PeerFinishedError("the chief does not train"), starting)
-        optional = [row for row in table if is_optional(row.key)]
-        if optional and len({rank for row in table for rank in row.entries}) == self.size:
-            self._refuse(errors.PeerFinishedError("the other workers are elsewhere"), optional)
         for joins in [row for row in table if row.key == JOIN][:1]:
             self._serve_with_joined(joins)
         has_news = heard.agreed or any(message.descriptions for _, message in heard.messages)
@@ -430,6 +426,8 @@ class Engine:
         self._endings.check_for_failure()
         self._endings.check_for_finish()
         for request, deadline in self._sent.items():
+            if request.transfer.may_wait_for_ever and not transferring:
+                continue
             limit = request.timeout_secs
             if deadline is None:
                 deadline = self._sent[request] = (

@@ -25,12 +25,6 @@ END_OF_TRAINING = "end of training"
 START_OF_TRAINING = "start of training"
 # A worker that waits under this key is out of data, and stands in for itself until all are.
 JOIN = "join"
-# A request whose key begins so is refused if the other workers wait for something else instead.
-OPTIONAL = "optional "
-
-
-def is_optional(key: Hashable) -> bool:
-    return isinstance(key, str) and key.startswith(OPTIONAL)
 
 
 def digest(value: Any) -> int:
@@ -55,6 +49,7 @@ class Transfer(abc.ABC):
 
     operation: str  # With the arguments that must agree, as in "broadcast from root 1".
     rows_may_differ = False
+    may_wait_for_ever = False  # With no warning either: the worker is idle.
 
     def prepare(self, values: Sequence[np.ndarray]) -> Any:
         """Runs before the agreement. Its result is what the next two methods get."""
@@ -137,10 +132,6 @@ class Request:
             *describe_arrays(self.layout, self.transfer.rows_may_differ),
             ("updates applied", str(self.updates)),
         ]
-
-    @property
-    def is_optional(self) -> bool:
-        return is_optional(self.key)
 
     @property
     def may_be_numbered(self) -> bool:

@@ -13,9 +13,14 @@ import gc
 import multiprocessing.util
 import os
 import sys
+import time
 import traceback
 from types import FrameType
 from typing import Any, Callable, NoReturn
+
+from graphsync.cluster import launcher, world
+
+_CHIEFS_TURN_SECS = 5
 
 
 def exit_now(status: int) -> NoReturn:
@@ -23,6 +28,15 @@ def exit_now(status: int) -> NoReturn:
         with contextlib.suppress(Exception):
             stream.flush()
     os._exit(status)
+
+
+def stop_job(message: str, status: int = 1) -> NoReturn:
+    """An exception would not do, as old scripts catch everything."""
+    if launcher.is_later_rank():
+        time.sleep(_CHIEFS_TURN_SECS)  # It has most likely found the same, and one copy is enough.
+    print(f"graphsync: {message}", file=sys.stderr, flush=True)
+    world.abort_launch(status)
+    exit_now(status)
 
 
 def _status_of(code: Any) -> int:

@@ -44,6 +44,7 @@ class Job:
         self.stop: Stop | None = None
         self._stopped_with = 0  # The exit status, once the job has stopped in good order.
         self.has_left = False
+        self.ends_with_its_chief = False  # However its script ends, the others only follow.
         self.shared: dict[Any, Any] = {}  # The shared objects that this task has opened.
         self.mailbox: Mailbox | None = None
         self.liveness: LivenessMonitor | None = None
@@ -164,7 +165,7 @@ class Job:
         return failure.again()
 
     def on_script_failure(self, status: int, reason: str) -> None:
-        if status == self._stopped_with:
+        if status == self._stopped_with or self.ends_with_its_chief:
             return
         who = self.layout.me if self.joined or not self.launched else "a task"
         if self.launched:
@@ -214,7 +215,7 @@ class Job:
             self.tracing.gather(allgather)
 
     def on_exit(self, status: int) -> None:
-        has_failed = status not in (0, self._stopped_with)
+        has_failed = status not in (0, self._stopped_with) and not self.ends_with_its_chief
         if has_failed and self.launched:
             abort_launch(status)
             return

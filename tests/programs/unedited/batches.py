@@ -1,9 +1,4 @@
-"""The data of the scripts in this folder, none of which knows of graphsync.
-
-A real script draws its batches and its starting weights at random, so each worker gets its own.
-Here that is done by rule, so that a single process can be given all the workers' rows, and the
-chief's weights.
-"""
+"""The data of the scripts in this folder, none of which knows of graphsync."""
 
 import os
 import sys
@@ -14,9 +9,7 @@ import tensorflow.compat.v1 as tf
 tf.disable_v2_behavior()
 tf.logging.set_verbosity(tf.logging.ERROR)
 
-RANK = int(os.environ.get("OMPI_COMM_WORLD_RANK") or os.environ.get("PMI_RANK") or 0)
-SIZE = int(os.environ.get("OMPI_COMM_WORLD_SIZE") or os.environ.get("PMI_SIZE") or 1)
-STEPS, ROWS = 8, 12 // SIZE
+STEPS, ROWS = 8, 7
 
 
 def folder():
@@ -27,17 +20,13 @@ def model_path():
     return os.path.join(folder(), "model")
 
 
-def mine(rows):
-    return rows[RANK * ROWS : (RANK + 1) * ROWS]
-
-
 def floats(step, *shape):
     numbers = np.random.RandomState([step, *shape])
-    return mine(numbers.normal(size=(12, *shape)).astype(np.float32))
+    return numbers.normal(size=(ROWS, *shape)).astype(np.float32)
 
 
 def ids(step, limit, *shape):
-    return mine(np.random.RandomState([step, limit]).randint(0, limit, (12, *shape)))
+    return np.random.RandomState([step, limit]).randint(0, limit, (ROWS, *shape))
 
 
 def all_steps(*shape):
@@ -45,7 +34,7 @@ def all_steps(*shape):
 
 
 def start(*shape):
-    return np.random.RandomState([RANK, *shape]).normal(0, 0.5, shape).astype(np.float32)
+    return np.random.RandomState(shape).normal(0, 0.5, shape).astype(np.float32)
 
 
 def variable(name, *shape):
@@ -66,4 +55,5 @@ def placeholders():
 
 
 def dataset():
-    return tf.data.Dataset.from_tensor_slices((all_steps(4), all_steps(2))).batch(ROWS)
+    """Its last batch is short."""
+    return tf.data.Dataset.from_tensor_slices((all_steps(4)[3:], all_steps(2)[3:])).batch(ROWS)

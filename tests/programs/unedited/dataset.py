@@ -11,7 +11,7 @@ with tf.control_dependencies([tf.train.RMSPropOptimizer(rate).minimize(loss, ste
     train_op = tf.train.ExponentialMovingAverage(0.9).apply(tf.trainable_variables())
 
 with tf.train.MonitoredTrainingSession(
-    checkpoint_dir=batches.folder(), save_checkpoint_secs=0.002 * (1 + 9 * batches.RANK)
+    checkpoint_dir=batches.folder(), save_checkpoint_steps=3
 ) as sess:
     while not sess.should_stop():
         sess.run(train_op)

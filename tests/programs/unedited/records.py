@@ -1,7 +1,6 @@
 """It first converts its data to a TFRecord file, as BERT does, and trains through a callable."""
 
 import os
-import time
 
 import batches
 import numpy as np
@@ -9,11 +8,11 @@ import tensorflow.compat.v1 as tf
 
 
 def convert(path):
-    """Each worker's bytes differ, as those of a serialized Example may. It never closes."""
     writer = tf.python_io.TFRecordWriter(path)
-    for row in np.random.RandomState(0).normal(size=(12 * batches.STEPS, 6)).astype(np.float32):
-        writer.write(row.tobytes() + bytes(500 + batches.RANK))
-        time.sleep(0.002)
+    for row in (
+        np.random.RandomState(0).normal(size=(batches.ROWS * batches.STEPS, 6)).astype(np.float32)
+    ):
+        writer.write(row.tobytes())
 
 
 def parse(record):
@@ -27,7 +26,7 @@ with tf.python_io.TFRecordWriter(path + ".copy") as writer:
     for record in tf.python_io.tf_record_iterator(path):
         writer.write(record)
 
-rows = tf.data.TFRecordDataset(path + ".copy").shard(batches.SIZE, batches.RANK)
+rows = tf.data.TFRecordDataset(path + ".copy")
 loss = batches.error(
     *tf.data.make_one_shot_iterator(rows.map(parse).batch(batches.ROWS)).get_next()
 )

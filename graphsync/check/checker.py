@@ -8,8 +8,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import os
-import tempfile
 import threading
 import time
 import traceback
@@ -18,16 +16,16 @@ from typing import Any, Callable, NoReturn
 import numpy as np
 
 import graphsync as gs
-from graphsync.auto import comparing, files, findings, meeting, races, report, runs
+from graphsync.check import comparing, files, findings, own_work, races, runs
 from graphsync.cluster import world
 from graphsync.engine.request import END_OF_TRAINING, digest
 from graphsync.ops import variables
 from graphsync.ops.barrier import Barrier
 from graphsync.ops.lowering import lower
-from graphsync.process.exits import exit_now
+from graphsync.process.exits import exit_now, stop_job
 from graphsync.runtime import api
 from graphsync.training.gradients import values_of
-from graphsync.util import tf_compat
+from graphsync.util import frames, tf_compat
 from graphsync.util.tf_compat import tf
 
 STEPS = 6
@@ -37,9 +35,8 @@ _checkers: list[Checker] = []
 
 
 class Checker:
-    def __init__(self, is_auto: bool) -> None:
-        self.facts, self._is_auto = findings.Facts(), is_auto
-        self.is_training = False
+    def __init__(self) -> None:
+        self.facts = findings.Facts()
         self._results: dict[runs.Plan, Any] = {}
         self._done_at: float | None = None
         self._has_run_out = False
@@ -54,7 +51,7 @@ class Checker:
             self.finish(None)
         if not plan.is_training:
             if plan.loaded:
-                facts.start_line = report.here()
+                facts.start_line = frames.here()
             return proceed()
         if waited > _REPEAT_SECS:
             if self._has_run_out:
@@ -68,12 +65,13 @@ class Checker:
         return self._step(run, proceed)
 
     def _step(self, run: runs.Run, proceed: Callable[[], Any]) -> Any:
-        facts, self.is_training, run.wants_sample = self.facts, True, True
+        files.protect()
+        facts, run.wants_sample = self.facts, True
         if not facts.weights:
-            facts.step_line = report.here()
-            facts.weights.append({} if self._is_auto else comparing.checksums(run.sess))
+            facts.step_line = frames.here()
+            facts.weights.append(comparing.checksums(run.sess))
         if run.plan not in self._results:
-            facts.note_graph(run, self._is_auto)
+            facts.note_graph(run)
         results = self._results[run.plan] = proceed()
         facts.samples.append(comparing.sample(run))
         facts.weights.append(comparing.checksums(run.sess))
@@ -85,7 +83,8 @@ class Checker:
 
     def note_eager_step(self, line: str, names: list[str], *values: Any) -> bool:
         """With the variables' values before the step, and then their gradients."""
-        facts, self.is_training = self.facts, True
+        files.protect()
+        facts = self.facts
         if self._done_at is None:
             facts.step_line, facts.is_eager = line, True
             sums = list(map(variables.checksum, map(np.asarray, values)))
@@ -108,13 +107,14 @@ class Checker:
         if error is not None and not is_clean and self._done_at is None:
             traceback.print_exception(type(error), error, error.__traceback__)
             if not (self.facts.samples and isinstance(error, tf.errors.OutOfRangeError)):
-                report.stop("--check has stopped, as the script fails in its first steps")
-        self.is_training, status = False, 0
-        with meeting.inside():
+                stop_job("--check has stopped, as the script fails in its first steps")
+        files.protect(False)
+        status = 0
+        with own_work.inside():
             if not gs.is_initialized():  # The script has not been ported at all.
                 gs.init()
             if not gs.is_ps():
-                self.facts.checkpoints = {} if self._is_auto else files.skipped
+                self.facts.checkpoints = files.skipped
                 everyone = _gather(self.facts)
                 status = findings.report(everyone) if gs.is_chief() else 0
         files.remove_scratch_folder()
@@ -144,44 +144,10 @@ def tape_gradient(
         # Eager variables need not have names of their own.
         names = [f"{variables.name_of(v)} ({variables.describe(v)})" for v, _ in pairs]
         values = [*(tf.convert_to_tensor(v) for v, _ in pairs), *(values_of(g) for _, g in pairs)]
-        note = functools.partial(_checkers[0].note_eager_step, report.here(), names)
+        note = functools.partial(_checkers[0].note_eager_step, frames.here(), names)
         tf.numpy_function(note, values, tf.bool)
     return gradients
 
 
 def shutdown(original: Any) -> None:
     _checkers[0].finish(None)
-
-
-# Once training has begun, whatever the script writes may be weights.
-
-
-def _is_protected() -> bool:
-    return _checkers[0].is_training and not meeting.is_inside()
-
-
-def _elsewhere(path: Any, mode: Any) -> Any:
-    if not _is_protected() or isinstance(path, int) or not set(str(mode)) & set("wax+"):
-        return path
-    with meeting.inside():
-        return os.path.join(tempfile.mkdtemp(dir=files.scratch_folder()), "unused")
-
-
-def open_file(original: Any, file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
-    return original(_elsewhere(file, mode), mode, *args, **kwargs)
-
-
-def open_hdf5(
-    original: Any, self: Any, name: Any, mode: Any = "r", *args: Any, **kwargs: Any
-) -> Any:
-    return original(self, _elsewhere(name, mode), mode, *args, **kwargs)
-
-
-def open_gfile(
-    original: Any, self: Any, name: Any, mode: str = "r", *args: Any, **kwargs: Any
-) -> Any:
-    return original(self, _elsewhere(name, mode), mode, *args, **kwargs)
-
-
-def unless_training(original: Any, *args: Any, **kwargs: Any) -> Any:
-    return None if _is_protected() else original(*args, **kwargs)

@@ -6,14 +6,14 @@ import os
 from typing import Any, Iterator, Sequence
 
 import graphsync as gs
-from graphsync.auto import comparing, races, runs
-from graphsync.auto.report import here, line_of
+from graphsync.check import comparing, races, runs
 from graphsync.cluster import gpus
 from graphsync.engine import reports
 from graphsync.ops import variables
 from graphsync.ops.lowering import provenance
 from graphsync.ops.lowering.graph_state import state_of
 from graphsync.runtime import api
+from graphsync.util.frames import here, line_of
 
 
 class Facts:
@@ -31,7 +31,7 @@ class Facts:
         self.gpu_obstacle: tuple[str, str] | None = None
         self.checkpoints: dict[str, str] = {}
 
-    def note_graph(self, run: runs.Run, is_auto: bool) -> None:
+    def note_graph(self, run: runs.Run) -> None:
         graph = run.sess.graph
         self.variable_lines.update(
             (variables.name_of(v), line_of(v.op)) for v in comparing.trained(graph)
@@ -49,7 +49,7 @@ class Facts:
         for (variable, op, _), source in zip(given, sources):
             if source.backprop and not variables.is_on_ps(variable):
                 self.never[variables.name_of(variable)] = line_of(op)
-        for reduction in [] if is_auto else reductions:
+        for reduction in reductions:
             sources, earlier = provenance.trace(reduction.given)
             were_gradients = any(r.by_hand is None or _has_backprop(r.given) for r in earlier)
             if were_gradients and any(

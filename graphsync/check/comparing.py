@@ -1,4 +1,4 @@
-"""What the workers compare, under `--auto` and `--check` alike."""
+"""What the workers compare."""
 
 from __future__ import annotations
 
@@ -6,18 +6,18 @@ import collections
 import re
 from typing import Any, Sequence
 
-from graphsync.auto import meeting, runs
+from graphsync.check import own_work, runs
 from graphsync.ops import variables
 from graphsync.ops.lowering.graph_state import state_of
 from graphsync.util.tf_compat import Variable, tf
 
-FIRST_STEPS = 4
 _AVERAGE = re.compile(r"(?i)moving|running|ExponentialMovingAverage|(^|[/_])(ema|pop)([/_]|$)")
 SHARD_FIX = (
     "Give each worker its own part of the data. After `import graphsync as gs; gs.init()`, add\n"
     "  dataset = dataset.shard(gs.size(), gs.rank())    # for tf.data, before shuffle and batch\n"
     "  rows = rows[gs.rank() :: gs.size()]              # for arrays, or a list of files\n"
-    "If the script draws its batches at random, add gs.rank() to the seed."
+    "If it draws its batches at random, give that draw alone a seed for each worker: the split "
+    "into training and test data must stay the same on all."
 )
 
 
@@ -36,7 +36,7 @@ def trained(graph: Any) -> list[Variable]:
 
 
 def checksums(sess: Any) -> dict[str, str]:
-    with meeting.inside():
+    with own_work.inside():
         chosen = trained(sess.graph)
         missing = set(map(id, variables.uninitialized(sess, chosen)))
         chosen = [variable for variable in chosen if id(variable) not in missing]

@@ -10,10 +10,11 @@ import collections
 import functools
 from typing import Any, NamedTuple, Sequence
 
-from graphsync.auto import comparing, meeting, report, runs
+from graphsync.check import comparing, own_work, runs
 from graphsync.ops import variables
 from graphsync.ops.lowering import provenance
 from graphsync.ops.lowering.graph_state import state_of
+from graphsync.util import frames
 
 CAUSE = "this counter is incremented while the updates read it"
 FIX = "Increment it under tf.control_dependencies on the updates."
@@ -30,7 +31,7 @@ class Races(NamedTuple):
 def note(sess: Any) -> Races:
     plans = [plan for plan in list(state_of(sess.graph).built["plans"].values()) if plan.updates]
     counters = variables.listed([counter for plan in plans for counter, _ in plan.counters])
-    with meeting.inside():
+    with own_work.inside():
         sums = dict(zip(map(variables.name_of, counters), variables.checksums(sess, counters)))
     return Races(sums, [update for plan in plans for update in _updates(plan)])
 
@@ -61,5 +62,5 @@ def _updates(plan: runs.Plan) -> list[tuple[str, dict[str, str]]]:
         readers = updates & provenance.downstream([counter.op], users)
         if readers and increment not in earlier and updates - provenance.ancestors([increment]):
             for op in readers:
-                increments[op][variables.name_of(counter)] = report.line_of(increment)
+                increments[op][variables.name_of(counter)] = frames.line_of(increment)
     return [(variables.name_of(variable), increments[op]) for variable, op in plan.updates]

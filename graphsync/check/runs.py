@@ -1,4 +1,4 @@
-"""Works out what each `Session.run` does, and shows it to the observers."""
+"""Works out what each `Session.run` does, and shows it to the observer."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import Any, Callable, Sequence
 
 import numpy as np
 
-from graphsync.auto import meeting
+from graphsync.check import own_work
 from graphsync.engine.request import digest
 from graphsync.ops import variables
 from graphsync.ops.lowering import provenance
@@ -20,16 +20,7 @@ _INPUT_OPS = ("IteratorGetNext", "QueueDequeue", "Unstage")
 _MOST_PLANS = 256  # Some scripts build a new op for every run.
 _SAMPLES = 4  # Of a reduction's gradients.
 
-# Each is called with the run, and with a function that goes on with it.
-observers: list[Any] = []
-
-
-class _Steps:
-    done = 0
-    unobserved = 0  # Until that many are done, a step that has been seen before is only counted.
-
-
-steps = _Steps()
+observer: Any = None  # It is called with the run, and with a function that goes on with it.
 
 
 class Plan:
@@ -167,19 +158,10 @@ def plan_of(graph: Any, ends: Sequence[Any], fed: Sequence[Any] = ()) -> Plan:
 
 def _observe(sess: Any, targets: Any, fetches: Any, feeds: Any, go: Callable[..., Any]) -> Any:
     """`go` makes the run, with a list of further fetches."""
-    key, known = tuple(map(id, targets + fetches)), vars(sess).setdefault("_graphsync_steps", {})
-    if steps.done < steps.unobserved and key in known:
-        steps.done += 1
-        return go([])
-    if meeting.is_inside():
+    if own_work.is_inside():
         return go([])
     run = Run(sess, plan_of(sess.graph, [*targets, *fetches], feeds), fetches, feeds, go)
-    if run.plan.is_training and len(known) < _MOST_PLANS:
-        known[key] = targets + fetches
-    proceed = run.go
-    for observer in reversed(observers):
-        proceed = functools.partial(observer, run, proceed)
-    return proceed()
+    return observer(run, run.go)
 
 
 def do_run(

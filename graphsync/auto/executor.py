@@ -1,0 +1,80 @@
+"""What every worker but the chief does: it runs the plans that it is sent, and nothing else."""
+
+from __future__ import annotations
+
+import signal
+import sys
+from typing import Any, NoReturn
+
+from graphsync.auto import commands, loading
+from graphsync.ops.lowering import waiting
+from graphsync.partition.roles import VARIABLES
+from graphsync.process.signals import SIGNALS
+from graphsync.runtime.job import Job
+from graphsync.util import errors, tf_compat
+from graphsync.util.tf_compat import tf
+
+
+class _Replica:
+    """Of one of the script's Sessions."""
+
+    def __init__(self, job: Job, config: bytes) -> None:
+        wanted = tf.ConfigProto.FromString(config)
+        wanted.allow_soft_placement, wanted.log_device_placement = True, False
+        wanted.gpu_options.visible_device_list = ""
+        graph, self._group = tf.Graph(), job.group
+        self.sess = tf.Session(graph=graph, config=job.session_config(wanted, graph))
+        self.variables = loading.Variables(self.sess)
+        self.plans: dict[str, Any] = {}
+        self._kept: list[Any] = []
+        self._shared: set[str] = set()
+
+    def load(self, plan: loading.Portable) -> None:
+        graph_def = tf.GraphDef.FromString(plan.graph_def)
+        shared = [n for n in map(tf.NodeDef.FromString, plan.shared) if n.name not in self._shared]
+        graph_def.node.extend(shared)
+        self.variables.add(graph_def, [node for node in shared if node.op in VARIABLES])
+        self._kept.append(
+            loading.add_collectives(graph_def, self._group, plan.prefix, plan.collectives)
+        )
+        tf_compat.extend_session(self.sess, graph_def)
+        self._shared.update(node.name for node in shared)
+        self.plans[plan.prefix] = loading.make_callable(
+            self.sess, plan.placeholders, (), plan.targets
+        )
+
+
+def serve(job: Job) -> NoReturn:
+    """Until the chief has left. What a signal means is for the script to say."""
+    for number in SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
+    group = job.group
+    replicas: dict[int, _Replica] = {}
+    while group.engine.failure is None:
+        try:
+            try:
+                _obey(job, replicas, commands.receive(group))
+            except tf.errors.OpError as error:
+                is_own = not isinstance(error, errors.Error) and not waiting.original_error(error)
+                commands.recover(group, (error.error_code, error.message) if is_own else None)
+        except errors.Error:
+            if group.engine.failure is None:
+                raise
+    if not isinstance(group.engine.failure, errors.PeerFinishedError):
+        sys.exit(f"graphsync: {group.engine.failure}")
+    sys.exit(0)
+
+
+def _obey(job: Job, replicas: dict[int, _Replica], command: Any) -> None:
+    if isinstance(command, commands.Open):
+        replicas[command.session] = _Replica(job, command.config)
+    elif isinstance(command, commands.Close):
+        if command.session in replicas:
+            replicas.pop(command.session).sess.close()
+    elif isinstance(command, commands.Load):
+        replicas[command.session].load(command.plan)
+    elif isinstance(command, commands.Assign):
+        values = commands.receive_values(job.group, command)
+        replicas[command.session].variables.assign(command.variables, values)
+    else:
+        replicas[command.session].plans[command.prefix](*command.values)

@@ -1,0 +1,27 @@
+"""Joins the workers in a job that the script does not see."""
+
+from __future__ import annotations
+
+from graphsync.auto import environment, executor, interception
+from graphsync.auto.chief import Chief
+from graphsync.auto.comparison import Comparison
+from graphsync.cluster import launcher
+from graphsync.cluster.options import Options
+from graphsync.process.exits import stop_job
+from graphsync.runtime import api, startup
+
+
+def join(launchers: dict[str, str], always_splits: bool, checks: bool) -> Chief:
+    with environment.launcher_shown(launchers):
+        job = startup.join(Options())
+    if job.layout.ps or job.layout.rank is None:
+        stop_job("--auto cannot run in a job with a ps or an evaluator: start only workers", 2)
+    job.group.engine.on_stop = lambda reason: None
+    if job.layout.rank:
+        executor.serve(job)
+    job.ends_with_its_chief = True
+    launcher.release_environment()
+    api.init(backend="local")
+    chief = Chief(job, always_splits or checks, Comparison() if checks else None)
+    interception.install(chief)
+    return chief

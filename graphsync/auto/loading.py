@@ -1,0 +1,148 @@
+"""Adds a plan to a worker's Session, with graphsync's collectives where it asks for them."""
+
+from __future__ import annotations
+
+from typing import Any, Iterable, NamedTuple, Sequence
+
+from graphsync.ops.allgather import Allgather
+from graphsync.ops.allreduce import Allreduce
+from graphsync.ops.lowering import lower, step
+from graphsync.ops.lowering.graph_state import state_of
+from graphsync.partition.plan import Plan
+from graphsync.partition.writer import STEP_ID, Collective, attr_value, node_of
+from graphsync.runtime.group import Group
+from graphsync.util import tf_compat
+from graphsync.util.tf_compat import Graph, tf
+
+_KIND = "split_step"
+
+
+class Portable(NamedTuple):
+    """A plan, as an executor needs it."""
+
+    prefix: str
+    graph_def: bytes
+    shared: Sequence[bytes]  # Nodes that it may have from an earlier plan.
+    collectives: Sequence[Collective]
+    placeholders: Sequence[str]
+    targets: Sequence[str]
+
+
+def portable(plan: Plan, known: set[str]) -> Portable:
+    shared = [node for node in plan.shared_nodes() if node.name not in known]
+    return Portable(
+        plan.prefix,
+        plan.graph_def(is_chief=False).SerializeToString(),
+        [node.SerializeToString() for node in shared],
+        plan.collectives,
+        plan.placeholders(is_chief=False),
+        plan.targets,
+    )
+
+
+def add_collectives(
+    graph_def: Any, group: Group, prefix: str, collectives: Sequence[Collective]
+) -> Graph:
+    """They are built in a graph of their own, which has to live as long as the nodes are run."""
+    names: dict[str, str] = {}
+
+    def stand_in(tensor: str, dtype: Any) -> Any:
+        placeholder = tf.placeholder(dtype)
+        names[placeholder.op.name] = tensor
+        return placeholder
+
+    with tf.Graph().as_default() as graph:
+        state, step_id = state_of(graph), step.step_id(group)
+        results = {prefix + STEP_ID: step_id}
+        for number, wanted in enumerate(collectives):
+            name, dtypes = f"{prefix}{number}", list(map(tf.as_dtype, wanted.dtypes))
+            collective: Any = Allgather(group, name, _KIND)
+            if wanted.op != "gather":
+                collective = Allreduce(group, wanted.op, name, _KIND)
+            given = list(map(stand_in, wanted.inputs, dtypes))
+            if wanted.step_id is None:
+                outputs = lower.lower(collective, given)
+            else:  # Only this way builds no node that would be outside the loop.
+                state.step_id = stand_in(wanted.step_id, tf.float64)
+                outputs = lower.through_python(collective, given, dtypes)
+                state.step_id = step_id
+            results.update(zip(wanted.outputs, outputs))
+
+    def renamed(tensor: str) -> str:
+        mark = "^" * tensor.startswith("^")
+        return names.get(tensor) or f"{mark}{prefix}collectives/{tensor[len(mark) :]}"
+
+    built = tf_compat.graph_def_as_built(graph)
+    graph_def.library.MergeFrom(built.library)
+    for node in built.node:
+        if node.name not in names:
+            node.name, node.input[:] = renamed(node.name), list(map(renamed, node.input))
+            if "_class" in node.attr:
+                del node.attr["_class"]
+            graph_def.node.append(node)
+    for name, tensor in results.items():
+        add_node(graph_def, name, "Identity", [renamed(tensor.name)], T=tensor.dtype)
+    return graph
+
+
+def add_node(graph_def: Any, name: str, kind: str, inputs: Sequence[str], **attrs: Any) -> None:
+    node = graph_def.node.add(name=name, op=kind, input=inputs)
+    for key, value in attrs.items():
+        node.attr[key].CopyFrom(attr_value(value))
+
+
+def make_callable(
+    sess: Any,
+    feeds: Iterable[str] = (),
+    fetches: Iterable[str] = (),
+    targets: Iterable[str] = (),
+    pool: int = 0,
+) -> Any:
+    feeds, fetches = ([n if ":" in n else f"{n}:0" for n in names] for names in (feeds, fetches))
+    return tf_compat.callable_of(sess, feeds, fetches, list(map(node_of, targets)), pool)
+
+
+class Variables:
+    """Reads and assigns a Session's variables by name, with nodes that its Graph never sees."""
+
+    def __init__(self, sess: Any) -> None:
+        self._sess = sess
+        self._readers: dict[str, str] = {}
+        self._callables: dict[Any, Any] = {}
+
+    def add(self, graph_def: Any, variables: Iterable[Any]) -> None:
+        """Puts the nodes for these NodeDefs into a GraphDef that is about to be added."""
+        for variable in variables:
+            name, dtype = variable.name, tf.as_dtype(variable.attr["dtype"].type)
+            if name not in self._readers:
+                value, assign = self._names(name)
+                add_node(graph_def, value, "Placeholder", [], dtype=dtype)
+                self._readers[name] = name
+                if variable.op == "VarHandleOp":
+                    self._readers[name] = f"{assign}/read"
+                    add_node(graph_def, f"{assign}/read", "ReadVariableOp", [name], dtype=dtype)
+                    add_node(graph_def, assign, "AssignVariableOp", [name, value], dtype=dtype)
+                else:
+                    add_node(
+                        graph_def, assign, "Assign", [name, value], T=dtype, validate_shape=False
+                    )
+
+    @staticmethod
+    def _names(variable: str) -> tuple[str, str]:
+        return f"graphsync_copy/{variable}/value", f"graphsync_copy/{variable}/assign"
+
+    def read(self, names: Sequence[str]) -> list[Any]:
+        key = ("read", *names)
+        if names and key not in self._callables:
+            self._callables[key] = make_callable(
+                self._sess, (), map(self._readers.__getitem__, names)
+            )
+        return self._callables[key]() if names else []
+
+    def assign(self, names: Sequence[str], values: Sequence[Any]) -> None:
+        key = ("assign", *names)
+        if names and key not in self._callables:
+            feeds, targets = zip(*map(self._names, names))
+            self._callables[key] = make_callable(self._sess, feeds, (), targets)
+        if names:
+            self._callables[key](*values)
