@@ -37,8 +37,9 @@ def model_fn(features, labels, mode):
     gradients, _ = tf.clip_by_global_norm(gradients, 1.0)
     optimizer = DecayedDescent(tf.train.polynomial_decay(0.2, step, 200, 0.01))
     update = optimizer.apply_gradients(zip(gradients, weights))
-    with tf.control_dependencies([update]):  # The rate reads the step, so it moves afterwards.
-        return tf.estimator.EstimatorSpec(mode, loss=loss, train_op=step.assign_add(1))
+    return tf.estimator.EstimatorSpec(
+        mode, loss=loss, train_op=tf.group(update, step.assign_add(1))
+    )
 
 
 def rows():

@@ -29,15 +29,15 @@ from graphsync.runtime.api import (
     workers_done,
 )
 from graphsync.runtime.group import Group
-from graphsync.session.drift import assert_in_sync
 from graphsync.session.hooks import InitBarrierHook
 from graphsync.session.initialize import initialize
 from graphsync.session.join import join
 from graphsync.session.monitored import MonitoredTrainingSession
 from graphsync.session.session import Session
-from graphsync.training.gradients import reduce_gradients
+from graphsync.training.drift import allow_drift, assert_in_sync
 from graphsync.training.normalization import batch_normalization, moments
 from graphsync.training.optimizer import DistributedOptimizer
+from graphsync.training.sync import reduce_gradients
 from graphsync.util.errors import (
     DeadlockError,
     Error,
@@ -65,6 +65,7 @@ __all__ = [
     "abort",
     "allgather",
     "allgather_object",
+    "allow_drift",
     "allreduce",
     "alltoall",
     "assert_in_sync",

@@ -60,6 +60,7 @@ class OneHostTest(support.TestCase):
 
     @needs_root
     @multiprocess(2, ps=1)
+    @support.slow
     def test_only_the_owner_runs_ops_and_no_noise_stops_the_job(self):
         if gs.is_chief():
             limit = resource.getrlimit(resource.RLIMIT_NOFILE)[1]

@@ -196,7 +196,9 @@ def training(loss, optimizer=None):
     optimizer = optimizer or tf.train.MomentumOptimizer(
         tf.train.exponential_decay(0.1, step, 1, 0.9), 0.5
     )
-    gradients, _ = tf.clip_by_global_norm(tf.gradients(loss, weights), 1.0)
+    gradients = tf.gradients(loss, weights)
+    with tf.control_dependencies([loss]):  # Or one process may update a weight before it reads it.
+        gradients, _ = tf.clip_by_global_norm(gradients, 1.0)
     with tf.control_dependencies([optimizer.apply_gradients(zip(gradients, weights), step)]):
         average = tf.train.ExponentialMovingAverage(0.5).apply(weights[:1])
     return tf.group(average, *tf.get_collection(tf.GraphKeys.UPDATE_OPS))

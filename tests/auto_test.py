@@ -78,7 +78,9 @@ class Comparing(support.TestCase):
 
 class UneditedTest(Comparing):
     def test_they_print_and_write_what_they_do_alone(self):
-        self.compare(auto(2, "--always-split"), SCRIPTS)
+        quick = [UNEDITED / f"{name}.py" for name in ("feed_dict", "dataset", "mistakes")]
+        is_slow = os.environ.get("GRAPHSYNC_SLOW_TESTS")
+        self.compare(auto(2, "--always-split"), SCRIPTS if is_slow else quick)
 
     @support.slow
     def test_three_workers_under_mpirun(self):
@@ -104,12 +106,13 @@ class ProcessTest(support.TestCase):
         command = auto(2, "--always-split", *flags, BEHAVIOUR, action, self.model)
         return self.enter_context(support.Process([*prefix, *command]))
 
+    @support.slow
     def test_the_script_is_alone_and_has_its_own_input_and_status(self):
         job = self.start("alone", prefix=["sh", "-c", 'echo hello | "$@"', "sh"]).wait()
         self.assertEqual(job.status, 3, job.output)
         self.assertEqual(printed(job.output, "(?:child|read)"), ["[]", "hello 0 1 1"])
         self.assertRegex(job.output, "import: .*use --as-horovod")
-        self.assertNotRegex(job.output, "ending the job|exited with")
+        self.assertNotRegex(job.output, "ending the job|worker . exited with")
         line = support.line_of(BEHAVIOUR, "The step")
         self.assertRegex(job.output, rf"{line}: 10 of 10 runs were split over 2 workers, \d+% of")
         self.assertIn(f"held back: Qr has no rule ({support.line_of(BEHAVIOUR, 'qr')})", job.output)

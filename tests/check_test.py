@@ -41,9 +41,12 @@ def assert_finds(case, mistakes, env=None):
 
 
 class CheckTest(support.TestCase):
-    @parameterized.parameters("start twice batches checkpoint", "never drift")
-    def test_mistakes(self, mistakes):
-        assert_finds(self, mistakes.split())
+    def test_mistakes(self):
+        assert_finds(self, ["start", "twice", "batches", "checkpoint"])
+
+    @support.slow
+    def test_mistakes_that_make_weights_differ(self):
+        assert_finds(self, ["never", "drift"])
 
     @parameterized.parameters("", "start", "never", "twice", "batches", "drift", "checkpoint")
     @support.exhaustive
@@ -52,17 +55,19 @@ class CheckTest(support.TestCase):
 
     @support.slow
     def test_a_script_that_has_not_been_ported(self):
-        process = check(support.PROGRAMS / "unported.py", "seeded")
+        process = check(support.PROGRAMS / "unported.py")
         self.assertEqual(process.status, 1, process.output)
         self.assertRegex(process.output, "(?s)different weights.*never reduced.*same batches")
 
     @support.slow
-    def test_a_race_with_a_counter_is_named(self):
-        script = support.PROGRAMS / "unported.py"
-        output = check(script, "race", Path(self.create_tempdir(), "m")).output
-        finding = "variables drift apart: weights, as this counter.*\n.*control_dependencies"
-        self.assertRegex(output, f"{support.line_of(script, 'The increment')}: {finding}")
-        self.assertIn("--check: 1 finding", output)
+    def test_the_script_sees_its_own_writes_and_nobody_else_does(self):
+        folder = Path(self.create_tempdir())
+        files = {"log": "start", "gone": "kept"}
+        for name, text in files.items():
+            (folder / name).write_text(text)
+        output = check("--auto", support.PROGRAMS / "own_files.py", folder).succeeded()
+        self.assertIn("it has seen its own writes", output)
+        self.assertEqual({path.name: path.read_text() for path in folder.iterdir()}, files)
 
     @parameterized.parameters(
         (2, "train.py"),

@@ -34,6 +34,22 @@ def in_process(*words):
 
 
 class RunTest(support.TestCase):
+    def test_a_progress_bar_shows_as_it_goes(self):
+        seen = Path(self.create_tempdir(), "seen")
+        script = self.create_tempfile(
+            "bar.py",
+            "import os, sys, time\n"
+            "print('\\r10%\\r20%', end='', file=sys.stderr)\n"
+            "while not os.path.exists(sys.argv[1]): time.sleep(0.05)\n"
+            "print(' done', file=sys.stderr)",
+        ).full_path
+        with support.Process(
+            support.python("-m", "graphsync", "run", "-n", 1, script, seen)
+        ) as job:
+            job.wait_for("[worker 0] 20%", timeout=30)
+            seen.touch()
+            self.assertIn("[worker 0] 20% done\n", job.wait().succeeded())
+
     @parameterized.parameters(signal.SIGTERM, signal.SIGINT)
     @support.slow
     def test_arguments_tags_and_signals(self, number):

@@ -407,6 +407,7 @@ class ShmPairTest(ManyWorkers, support.TestCase):
     backend = "shm"
 
 
+@support.slow
 @support.everywhere(workers=3)
 class ShmTest(ManyWorkers, support.TestCase):
     backend = "shm"

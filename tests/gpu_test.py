@@ -17,17 +17,16 @@ import support
 import tensorflow.compat.v1 as tf
 from absl.testing import parameterized
 
-from graphsync import testing
+from graphsync import compat, testing
 from graphsync.cluster import gpus
 from graphsync.transport import cuda, libnccl
-from graphsync.util import tf_compat
 
 RIG = support.ROOT / "tests" / "gpu_rig"
 SCENARIOS = support.PROGRAMS / "gpu_scenarios.py"
 NAMES = re.findall(r"@case\ndef (\w+)", SCENARIOS.read_text())
 HEADERS = Path(tf.sysconfig.get_include())
 needs_cuda_build = unittest.skipUnless(
-    tf.test.is_built_with_cuda() and tf_compat.VERSION >= (2, 15),
+    tf.test.is_built_with_cuda() and compat.VERSION >= (2, 15),
     "the simulated GPUs need a TensorFlow that is built for CUDA 12",
 )
 

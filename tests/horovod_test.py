@@ -17,12 +17,11 @@ from absl.testing import parameterized
 
 import graphsync as gs
 import graphsync.horovod as hvd
-from graphsync import testing
+from graphsync import compat, testing
 from graphsync.runtime import api
-from graphsync.util import tf_compat
 
 needs_horovod = unittest.skipUnless(importlib.util.find_spec("horovod"), "needs Horovod")
-needs_tf2 = unittest.skipUnless(tf_compat.VERSION >= (2, 11), "needs TensorFlow 2's optimizers")
+needs_tf2 = unittest.skipUnless(compat.VERSION >= (2, 11), "needs TensorFlow 2's optimizers")
 RESULTS = support.ROOT / "tests" / "horovod_results"
 STAND_IN = support.python("-m", "graphsync", "run", "-n", 2, "--as-horovod")
 
@@ -56,6 +55,20 @@ class DifferentialTest(support.TestCase):
     @support.slow
     def test_keras_2_beside_keras_3(self):
         self.assertComputesAsRecorded(STAND_IN, "horovod_eager")
+
+    @parameterized.parameters("0", "1")
+    @needs_tf2
+    @support.slow
+    def test_keras_trains_as_one_process(self, legacy):
+        if legacy == "1" and not importlib.util.find_spec("tf_keras"):
+            self.skipTest("needs tf-keras")
+        command = [
+            *STAND_IN,
+            support.PROGRAMS / "keras_training.py",
+            self.create_tempdir().full_path,
+        ]
+        output = support.run(command, 240, env={"TF_USE_LEGACY_KERAS": legacy}).succeeded()
+        self.assertEqual(output.count("stopped: the workers train on different weights"), 2, output)
 
     @parameterized.parameters("horovod_script", "horovod_eager")
     @needs_horovod
@@ -97,7 +110,7 @@ class StandInTest(support.TestCase):
                 self.assertClose(sess.run(weights) / step, wanted)
 
     @parameterized.parameters(1, 2)
-    @unittest.skipIf(tf_compat.VERSION > (2, 15), "Keras 3 has no graph mode")
+    @unittest.skipIf(compat.VERSION > (2, 15), "Keras 3 has no graph mode")
     @testing.multiprocess()
     def test_keras_in_graph_mode(self, passes):
         x, y = (np.random.RandomState(n).normal(size=(8, n)) for n in (3, 2))
@@ -123,7 +136,7 @@ class StandInTest(support.TestCase):
         for pair in zip(found, wanted):
             self.assertClose(*pair)
 
-    @unittest.skipIf(tf_compat.VERSION >= (2, 0), "later, Horovod cannot pair the variables either")
+    @unittest.skipIf(compat.VERSION > (2, 15), "Keras 3 has no graph mode")
     @testing.multiprocess()
     def test_only_the_chief_loads_a_keras_model(self):
         x, y = (np.random.RandomState(hvd.rank()).normal(size=(4, n)) for n in (3, 2))
@@ -131,7 +144,7 @@ class StandInTest(support.TestCase):
 
         def build():
             model = tf.keras.Sequential([tf.keras.layers.Dense(2, input_shape=[3])])
-            optimizer = tf.keras.optimizers.SGD(0.1, momentum=0.5)
+            optimizer = getattr(tf.keras.optimizers, "legacy", tf.keras.optimizers).SGD(0.1, 0.5)
             model.compile(hvd.keras.DistributedOptimizer(optimizer), "mse")
             return model
 
@@ -144,6 +157,25 @@ class StandInTest(support.TestCase):
         model.fit(x, y, 2, 1, 0, [hvd.keras.callbacks.BroadcastGlobalVariablesCallback(0)])
         self.assertEqual(model.optimizer.get_weights()[0], 3)
         self.assertSameEverywhere(model.get_weights()[0])
+
+    @unittest.skipIf(compat.VERSION > (2, 15), "Keras 3 has no graph mode")
+    @testing.multiprocess()
+    def test_two_accumulations_on_one_keras_optimizer(self):
+        made = [tf.Variable(0.0, use_resource=True) for _ in range(2)]
+        x, sgd = (
+            tf.placeholder(tf.float32, []),
+            getattr(tf.keras.optimizers, "legacy", tf.keras.optimizers).SGD,
+        )
+        optimizer = hvd.keras.DistributedOptimizer(
+            sgd(1.0), backward_passes_per_step=2, average_aggregated_gradients=True
+        )
+        gradients = [optimizer.get_gradients(w * x, [w]) for w in made]
+        steps = [optimizer.apply_gradients(zip(g, [w])) for g, w in zip(gradients, made)]
+        with tf.Session() as sess:
+            sess.run([tf.global_variables_initializer(), tf.local_variables_initializer()])
+            for number in range(8):
+                sess.run(steps, {x: number + hvd.rank()})
+            self.assertEqual(sess.run(made), [-16, -16])
 
     def test_a_schedule_reads_and_writes_an_eager_rate(self):
         with support.eager_mode():

@@ -10,9 +10,11 @@ SOURCE = Path(__file__).resolve().parent.parent / "graphsync"
 # From the top. Those in one string are adapters, which may use each other.
 LAYERS = [
     "__init__ __main__ exports errors cli horovod auto check testing ray",
-    *"partition session training ps ops runtime engine".split(),
-    *"transport native process cluster util".split(),
+    *"partition session training ps ops analysis runtime engine".split(),
+    *"transport native process cluster compat util".split(),
 ]
+NOT_TENSORFLOWS = "_replace _fields _asdict _exit _getframe _current_frames _handleof".split()
+NOT_TENSORFLOWS += "_test_method _testMethodName".split()
 DEPTH = {name: depth for depth, names in enumerate(LAYERS) for name in names.split()}
 
 
@@ -22,6 +24,13 @@ def imported(path):
             yield from (f"{node.module}.{alias.name}".split(".") for alias in node.names)
         elif isinstance(node, ast.Import):
             yield from (alias.name.split(".") for alias in node.names)
+
+
+def private_names(node):
+    names = [node.attr] if isinstance(node, ast.Attribute) else []
+    if isinstance(node, ast.Call) and getattr(node.func, "id", "").endswith("attr"):
+        names += [ast.literal_eval(arg) for arg in node.args[1:2] if hasattr(arg, "s")]
+    return [name for name in names if re.fullmatch("_[a-z]\\w*", name)]
 
 
 class LayersTest(absltest.TestCase):
@@ -39,9 +48,39 @@ class LayersTest(absltest.TestCase):
         users = {
             path.relative_to(SOURCE).parts[0]
             for path in SOURCE.rglob("*.py")
-            if any("keras" in part for name in imported(path) for part in name)
+            if any(name[0] != "graphsync" and "keras" in str(name) for name in imported(path))
+            or "tensorflow.keras" in path.read_text()
         }
         self.assertEqual(users, {"horovod"})
+
+    def test_only_compat_uses_tensorflows_private_names(self):
+        """A private name is ours if code outside compat/ defines it."""
+        trees = {
+            path.relative_to(SOURCE): ast.parse(path.read_text())
+            for path in SOURCE.rglob("*.py")
+            if path.parent.name != "compat"
+        }
+        nodes = [(path, node) for path, tree in trees.items() for node in ast.walk(tree)]
+        ours = set(NOT_TENSORFLOWS)
+        for _, node in nodes:
+            if isinstance(node, (ast.FunctionDef, ast.ClassDef, ast.keyword)):
+                ours.add(getattr(node, "name", None) or getattr(node, "arg", None))
+            elif isinstance(getattr(node, "ctx", None), ast.Store):
+                is_own = getattr(getattr(node, "value", None), "id", None) in (None, "self")
+                ours.update([getattr(node, "attr", None) or getattr(node, "id", None)] * is_own)
+        found = [
+            f"{path}: {name}"
+            for path, node in nodes
+            for name in private_names(node)
+            if name not in ours and not name.startswith("_graphsync")
+        ]
+        found += [
+            f"{path} imports {'.'.join(name)}"
+            for path in trees
+            for name in imported(SOURCE / path)
+            if name[0].startswith("tensorflow") and name[1:2] not in ([], ["compat"])
+        ]
+        self.assertEqual(found, [])
 
     def test_c(self):
         folder = SOURCE / "native" / "c"

@@ -12,11 +12,11 @@ import tensorflow.compat.v1 as tf
 from absl.testing import parameterized
 
 import graphsync as gs
-from graphsync import testing
+from graphsync import compat, testing
 from graphsync.native import loader
 from graphsync.runtime import api
 from graphsync.testing import multiprocess
-from graphsync.util import arrays, tf_compat
+from graphsync.util import arrays
 
 needs_compiler = unittest.skipUnless(shutil.which("cc"), "needs a C compiler")
 SOURCES = Path(loader.__file__).with_name("c")
@@ -85,7 +85,7 @@ class KernelTest(support.TestCase):
 
     def compare_with_numpy(self):
         self.assertTrue(uses_kernel(), loader.find()[1])
-        halves = [np.float16] + [tf.bfloat16.as_numpy_dtype] * (tf_compat.VERSION > (1, 15))
+        halves = [np.float16] + [tf.bfloat16.as_numpy_dtype] * (compat.VERSION > (1, 15))
         for dtype in [*halves, np.float32, np.float64]:
             width = np.dtype(dtype).itemsize
             given = [

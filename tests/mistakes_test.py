@@ -13,11 +13,12 @@ from absl.testing import parameterized
 
 import graphsync as gs
 import graphsync.horovod as hvd
-from graphsync import testing
+from graphsync import compat, testing
 from graphsync.cluster import firewall, host, launcher, mailbox, server
 from graphsync.ps import limits
 from graphsync.runtime import api
 from graphsync.testing import multiprocess
+from graphsync.training import drift
 
 SGD = tf.train.GradientDescentOptimizer
 
@@ -54,26 +55,102 @@ class ForgottenStepsTest(support.TestCase):
     @parameterized.parameters(*WAYS)
     @multiprocess()
     def test_no_init_barrier(self, way):
-        with support.warnings(self, "kernel differs after step 1.*graphsync.initialize"):
+        with self.assertRaisesRegex(gs.MismatchError, "kernel differs.*graphsync.initialize"):
             train(WAYS[way](self.loss, self.w), plain_initializer)
 
     @parameterized.parameters(*WAYS)
     @multiprocess()
-    def test_a_correct_script_gets_no_warning_and_soon_no_check(self, way):
+    def test_a_correct_script_goes_on(self, way):
         with support.warnings(self):
             train(WAYS[way](self.loss, self.w), gs.initialize, 30)
-        self.assertEmpty(tf.get_default_graph()._graphsync.after_run)
-
-    @multiprocess()
-    def test_gradients_that_the_stand_in_never_averages(self):
-        with support.warnings(self, "gradient of kernel is applied, but never averaged"):
-            pairs = zip(tf.gradients(self.loss, [self.w]), [self.w])
-            train(hvd.DistributedOptimizer(SGD(1.0)).apply_gradients(pairs), gs.initialize, 1)
 
     @multiprocess()
     def test_an_optimizer_that_is_not_wrapped(self):
-        with support.warnings(self, "never averaged.*Wrap the optimizer"):
-            train(tf.train.AdamOptimizer().minimize(self.loss), gs.initialize)
+        train_op = tf.train.AdamOptimizer().minimize(self.loss)
+        with self.assertRaisesRegex(gs.SetupError, "kernel is applied, but never averaged"):
+            train(train_op, gs.initialize)
+        gs.allow_drift([self.w])
+        train(train_op, gs.initialize)
+
+    @parameterized.product(in_function=[False, True], broadcasts=[False, True])
+    @multiprocess()
+    def test_eager_steps(self, in_function, broadcasts):
+        with support.eager_mode():
+            w = tf.Variable(100.0 * gs.rank(), name="kernel", use_resource=True)
+
+            def step():
+                with tf.GradientTape() as tape:
+                    loss = w * w
+                w.assign_sub(hvd.DistributedGradientTape(tape).gradient(loss, w) / 10)
+
+            def run(step):
+                for number in range(6):
+                    step()
+                    if broadcasts and number == 0:
+                        hvd.broadcast_variables([w], 0)
+
+            step = tf.function(step) if in_function else step
+            if broadcasts:
+                run(step)
+                self.assertSameEverywhere(w.numpy())
+            else:
+                self.assertRaisesRegex(gs.MismatchError, "kernel differs", run, step)
+
+    @multiprocess()
+    def test_a_function_that_several_others_call(self):
+        with support.eager_mode():
+            inner = tf.function(lambda x: gs.allreduce(x, "sum"), autograph=False)
+            outers = [tf.function(lambda x, n=n: inner(x) + n, autograph=False) for n in (1, 2)]
+            self.assertEqual([f(tf.constant(1.0)).numpy() for f in [*outers, inner]], [3, 4, 2])
+
+    @parameterized.parameters(25, 100)
+    @multiprocess()
+    def test_no_checkpoint_holds_weights_that_have_drifted(self, period):
+        self.enter_context(mock.patch.object(drift, "_EARLY_SECS", 0))
+        step, nudge = tf.train.get_or_create_global_step(), self.w.assign_add([1, 0])
+        train_op = gs.DistributedOptimizer(SGD(0.1)).minimize(self.loss, step)
+        options = {"checkpoint_dir": self.shared_dir, "save_checkpoint_steps": period}
+        with self.assertRaisesRegex(gs.MismatchError, "kernel differs"):
+            with gs.MonitoredTrainingSession(**options) as sess:
+                for number in range(60):
+                    if number == 49 and gs.is_chief():
+                        sess.run(nudge)
+                    sess.run(train_op)
+        self.assertEndsWith(tf.train.latest_checkpoint(self.shared_dir), f"-{25 * (period == 25)}")
+
+    @multiprocess()
+    def test_a_counter_that_races_with_the_rate(self):
+        class ByHand(tf.train.Optimizer):
+            def apply_gradients(self, pairs, global_step=None, name=None):
+                return tf.group([v.assign(v - rate * gradient) for gradient, v in pairs])
+
+        step = tf.train.get_or_create_global_step()
+        rate = tf.cast(tf.cast(step, tf.int32), tf.float32)
+        update = gs.DistributedOptimizer(ByHand(False, "ByHand")).minimize(self.loss)
+        train_op = tf.group(update, step.assign(step + 1))
+        with tf.Session(config=support.threads(4)) as sess:
+            gs.initialize(sess)
+            for _ in range(1000):
+                sess.run(train_op)
+            self.assertSame(sess.run(self.w), np.array([1, 0]) - 1.5 * sum(range(1000)))
+
+    @multiprocess()
+    def test_no_checkpoint_loses_accumulated_passes(self):
+        optimizer = gs.DistributedOptimizer(SGD(1.0), accumulate=3)
+        train_op = optimizer.minimize(self.loss, tf.train.get_or_create_global_step())
+        saver, saved_at = tf.train.Saver(), []
+        listener = mock.Mock(after_save=lambda *_: saved_at.append(passes))
+        hook = tf.train.CheckpointSaverHook(
+            self.shared_dir, 1e-9, saver=saver, listeners=[listener]
+        )
+        passes, path = 0, self.create_tempdir().full_path + "/model"
+        with gs.MonitoredTrainingSession(hooks=[hook]) as sess:
+            for passes in range(1, 8):  # noqa: B007
+                sess.run(train_op)
+            with self.assertRaisesRegex(gs.SetupError, "would lose 1 pass"):
+                saver.save(compat.raw_session(sess), path)
+        self.assertEqual(saved_at, [0, 3, 6] * gs.is_chief())
+        self.assertFalse(tf.train.checkpoint_exists(path))
 
 
 def estimator(folder):
@@ -93,7 +170,7 @@ class EstimatorTest(support.TestCase):
 
     @multiprocess()
     def test_without_the_hook(self):
-        with support.warnings(self, "kernel differs.*InitBarrierHook"):
+        with self.assertRaisesRegex(gs.MismatchError, "kernel differs.*InitBarrierHook"):
             estimator(self.create_tempdir()).train(lambda: tf.constant(1.0), steps=5)
 
     @parameterized.product(then=["exit", "barrier"], hook=["graphsync", "stand-in"])
@@ -106,7 +183,7 @@ class EstimatorTest(support.TestCase):
             if attempt == "first" or not gs.is_chief():
                 model = estimator(self.create_tempdir(attempt))
             model.train(lambda: tf.constant(1.0), hooks, max_steps=3)
-        self.assertEqual(model.get_variable_value("global_step"), 3 if gs.is_chief() else 0)
+        self.assertEqual(str(model.latest_checkpoint())[-2:] == "-3", gs.is_chief())
         if then == "barrier":
             gs.barrier()
 
@@ -119,37 +196,41 @@ class SavedStateTest(support.TestCase):
             lookup_ops.MutableHashTable(tf.string, tf.int64, -1),
             tf.lookup.experimental.DenseHashTable(tf.int64, tf.float32, -1, -2, -3),
         ]
-        iterator = tf.data.make_initializable_iterator(tf.data.Dataset.range(100))
-        position = tf.data.experimental.make_saveable_from_iterator(iterator)
-        tf.add_to_collection(tf.GraphKeys.SAVEABLE_OBJECTS, position)
         local = tf.Variable(0, collections=[tf.GraphKeys.LOCAL_VARIABLES], name="local")
         saver = tf.train.Saver([local, *tf.get_collection(tf.GraphKeys.SAVEABLE_OBJECTS)])
         keys = [tf.constant("a"), tf.constant([7], tf.int64)]
         fill = [
             tables[0].insert(keys[0], tf.constant(5, tf.int64)),
             tables[1].insert(keys[1], [2.0]),
+            local.assign(9),
         ]
-        reads = [
-            tables[0].lookup(keys[0]),
-            tables[1].lookup(keys[1])[0],
-            local,
-            iterator.get_next(),
-        ]
-        return iterator, saver, [*fill, local.assign(9), reads[-1]], reads
+        return saver, fill, [tables[0].lookup(keys[0]), tables[1].lookup(keys[1])[0], local]
 
     @multiprocess()
     def test_all_that_the_saver_restores_reaches_every_worker(self):
         for restoring in (False, True):
             with tf.Graph().as_default(), gs.Session() as sess:
-                iterator, saver, fill, reads = self.build()
-                sess.run(iterator.initializer)
+                saver, fill, reads = self.build()
                 if restoring:
-                    with support.warnings(self, "resumes from the chief's state"):
-                        gs.initialize(sess, checkpoint_dir=self.shared_dir, saver=saver)
-                    self.assertEqual(sess.run(reads), [5, 2, 9, 1])
+                    gs.initialize(sess, checkpoint_dir=self.shared_dir, saver=saver)
+                    self.assertEqual(sess.run(reads), [5, 2, 9])
                 elif gs.is_chief():
                     sess.run(fill)
                     saver.save(sess, self.shared_dir + "/model")
+
+    @multiprocess()
+    def test_the_chiefs_position_in_its_input_is_not_given_to_all(self):
+        iterator = tf.data.make_one_shot_iterator(tf.data.Dataset.range(100).shard(2, gs.rank()))
+        position = tf.data.experimental.make_saveable_from_iterator(iterator)
+        tf.add_to_collection(tf.GraphKeys.SAVEABLE_OBJECTS, position)
+        saver, row = tf.train.Saver(), iterator.get_next()
+        with gs.Session() as sess:
+            gs.initialize(sess, checkpoint_dir=self.shared_dir, saver=saver)
+            self.assertEqual(sess.run(row), gs.rank())
+            if gs.is_chief():
+                saver.save(sess, self.shared_dir + "/model")
+            with self.assertRaisesRegex(gs.SetupError, "only the chief's position.*Leave the"):
+                gs.initialize(sess, checkpoint_dir=self.shared_dir, saver=saver)
 
 
 class EndingsTest(support.TestCase):

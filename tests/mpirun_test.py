@@ -34,7 +34,7 @@ class EndingTest(support.TestCase):
         while any(map(support.is_running, pids)) and time.monotonic() < deadline:
             time.sleep(0.05)
         self.assertEqual(list(map(support.is_running, pids)), [False, False])
-        self.assertFalse(os.path.exists(re.search(r"/dev/shm/graphsync-\w+", result.output)[0]))
+        self.assertRegex(result.output, r"/dev/shm/#\d+ \(deleted\)")  # It never had a name.
 
 
 class StartingTest(support.TestCase):
@@ -107,7 +107,7 @@ class StartingTest(support.TestCase):
 
     @testing.multiprocess()
     def test_an_untested_tensorflow_gets_one_warning(self):
-        with mock.patch("graphsync.util.tf_compat.VERSION", (2, 3)):
+        with mock.patch("graphsync.compat.versions.VERSION", (2, 3)):
             with mock.patch("graphsync.util.log.logger.warning") as warning:
                 support.rejoin()
                 gs.init()
@@ -128,7 +128,7 @@ class StartingTest(support.TestCase):
             (ValueError, {"cluster": {"worker": ["localhost:1"]}}),
         ]:
             self.assertRaisesRegex(error, next(iter(options)), gs.init, **options)
-        self.assertRaisesRegex(gs.SetupError, r"init\(\) first", gs.rank)
+        self.assertFalse(gs.is_initialized())
 
 
 if __name__ == "__main__":

@@ -11,13 +11,12 @@ import tensorflow.compat.v1 as tf
 from absl.testing import parameterized
 
 import graphsync as gs
-from graphsync import testing
+from graphsync import compat, testing
 from graphsync.cluster import host
 from graphsync.native import kernels, loader, path
 from graphsync.ops.lowering import native
 from graphsync.runtime import api
 from graphsync.testing import multiprocess
-from graphsync.util import tf_compat
 from graphsync.util.log import logger
 
 
@@ -153,7 +152,7 @@ class NativePathTest(support.TestCase):
 class TrialTest(support.TestCase):
     @support.slow
     def test_a_newer_tensorflow_gets_the_ops_only_after_a_trial(self):
-        self.enter_context(mock.patch.object(tf_compat, "VERSION", (9, 0)))
+        self.enter_context(mock.patch.object(compat, "VERSION", (9, 0)))
         register = self.enter_context(mock.patch.object(kernels, "_register"))
         obstacle, library = kernels.obstacle.__wrapped__, loader.find()[0]
         with mock.patch.object(sys, "executable", "false"):

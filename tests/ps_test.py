@@ -10,9 +10,8 @@ import tensorflow.compat.v1 as tf
 from absl.testing import parameterized
 
 import graphsync as gs
-from graphsync import testing
+from graphsync import compat, testing
 from graphsync.testing import multiprocess
-from graphsync.util import tf_compat
 
 SGD = tf.train.GradientDescentOptimizer
 
@@ -94,6 +93,7 @@ class PlacementTest(support.TestCase):
             for restored, value in zip(sess.run(made), values):
                 self.assertSame(restored, value)
 
+    @support.slow
     @multiprocess(2, 2)
     def test_workers_that_place_differently_raise(self):
         with tf.device(gs.replica_device_setter(strategy=lambda op: gs.rank())):
@@ -119,6 +119,85 @@ class PlacementTest(support.TestCase):
         models.assert_equals_one_process(build)
 
 
+@support.everywhere(workers=2, ps=1)
+class SharedStateTest(support.TestCase):
+    def test_a_synchronous_step_changes_it_once(self):
+        for resource, passes in [(False, 1), (True, 1), (True, 2)]:
+            with tf.Graph().as_default(), tf.device(gs.replica_device_setter()):
+                w, step, seen, mean = (
+                    tf.Variable(0.0, name=name, use_resource=resource, trainable=name == "w")
+                    for name in ("w", "step", "seen", "mean")
+                )
+                rows, average = (
+                    tf.placeholder(tf.float32, []),
+                    tf.train.ExponentialMovingAverage(0.5),
+                )
+                with tf.control_dependencies([mean.assign_sub((mean - rows) / 2)]):
+                    update = gs.DistributedOptimizer(SGD(1.0), accumulate=passes).minimize(-w)
+                with tf.control_dependencies([update]):
+                    count = step.assign_add(1)
+                    after = average.apply([w])
+                fetches = [count, after, seen.assign_add(rows).op]
+                with gs.Session() as sess:
+                    gs.initialize(sess)
+                    counts = [sess.run(fetches, {rows: 16})[0] for _ in range(4)]
+                    self.assertEqual(
+                        counts[passes - 1 :: passes], [1, 2, 3, 4][passes - 1 :: passes]
+                    )
+                    self.assertEqual(sess.run([w, step, mean]), [4 / passes, 4, 15])
+                    self.assertEqual(sess.run(seen), 128) if resource else None
+                    if resource and passes == 1:
+                        self.assertEqual(sess.run(average.average(w)), 3.0625)
+                    gs.barrier()
+
+    def test_a_plain_optimizer_applies_reduced_gradients_once(self):
+        with tf.device(gs.replica_device_setter()):
+            w, own = tf.Variable(0.0), tf.Variable(0.0, trainable=False, name="own")
+            train = SGD(1.0).apply_gradients(gs.reduce_gradients(SGD(1.0).compute_gradients(-w)))
+            only_mine = own.assign(1.0)
+        with gs.Session() as sess:
+            gs.initialize(sess)
+            sess.run(train)
+            self.assertEqual(sess.run(w), 1)
+            if gs.is_chief():
+                sess.run(train)
+            else:
+                self.assertRaisesRegex(
+                    gs.MismatchError, "changes own", sess.run, [train, only_mine]
+                )
+
+    def test_each_graph_has_variables_of_its_own(self):
+        def model(start):
+            with tf.Graph().as_default(), tf.device(gs.replica_device_setter()):
+                w = tf.Variable(start, name="w")
+                return gs.Session(), w, gs.DistributedOptimizer(SGD(1.0)).minimize(-w)
+
+        made = []
+        for start in (0.0, 100.0):
+            made.append(model(start))
+            gs.initialize(made[-1][0])
+            if gs.is_chief():
+                sess, w, _ = model(-5.0)
+                sess.run(w.initializer)
+        for sess, _, train in made * 2:
+            sess.run(train)
+        self.assertEqual([sess.run(w) for sess, w, _ in made], [2, 102])
+
+    def test_metrics_are_each_workers_own(self):
+        for resource in (False, True):
+            with tf.Graph().as_default(), tf.variable_scope("", use_resource=resource):
+                with tf.device(gs.replica_device_setter()):
+                    mean, update = tf.metrics.mean(tf.constant(1.0 - gs.rank()))
+                reset = tf.local_variables_initializer()
+                with gs.Session() as sess:
+                    for turn in range(2):
+                        if turn == gs.rank():
+                            sess.run(reset)
+                            sess.run(update)
+                        gs.barrier()
+                    self.assertEqual(sess.run(mean), 1 - gs.rank())
+
+
 class TrainingTest(support.TestCase):
     @parameterized.product(model=["perceptron", "embedding"], resource=[False, True])
     @multiprocess(2, 1)
@@ -140,7 +219,7 @@ class TrainingTest(support.TestCase):
             pairs = [(tf.constant(1.0), w)]
             optimizer = gs.DistributedOptimizer(SGD(1.0))
             if under_v2_cond:
-                if (2, 4) <= tf_compat.VERSION <= (2, 12):
+                if (2, 4) <= compat.VERSION <= (2, 12):
                     self.skipTest("this TensorFlow cannot place even a plain optimizer there")
                 tf.enable_control_flow_v2()
                 self.addCleanup(tf.disable_control_flow_v2)
@@ -162,6 +241,7 @@ class TrainingTest(support.TestCase):
         with self.assertRaisesRegex(ValueError, "shared is on a ps and own on this worker"):
             gs.DistributedOptimizer(SGD(1.0)).minimize(shared * tf.Variable(1.0, name="own"))
 
+    @support.slow
     @multiprocess(2, 1, mpi=False)
     def test_an_asynchronous_worker_may_finish_before_another_begins(self):
         with tf.device(gs.replica_device_setter()):

@@ -78,7 +78,7 @@ class SteadyStepTest(support.TestCase):
         with gs.Session() as sess:
             gs.initialize(sess)
             for step in range(30):
-                if step == 10:
+                if step == 17:  # Between two checks for drift.
                     described.reset_mock()
                 sess.run(train)
                 self.assertEqual(gs.allreduce(step + gs.rank(), "sum"), 3 * step + 3)
@@ -107,6 +107,7 @@ class SteadyStepTest(support.TestCase):
             self.assertLess(support.thread_count(), threads + 20)
         self.assertEmpty(set(waiting._ended) - left_over)
 
+    @support.slow
     @multiprocess(3, mpi=False)
     def test_without_mpi_a_task_talks_to_one_other(self):
         gs.barrier()

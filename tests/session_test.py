@@ -15,9 +15,8 @@ import tensorflow.compat.v1 as tf
 from absl.testing import parameterized
 
 import graphsync as gs
-from graphsync import testing
+from graphsync import compat, testing
 from graphsync.testing import multiprocess
-from graphsync.util import tf_compat
 
 
 def counting_model():
@@ -168,7 +167,7 @@ class ExportTest(support.TestCase):
                 add_op(*args)
 
             graph.finalize()
-            with mock.patch.object(graph, "_add_op", export_first), tf_compat.unfinalized(graph):
+            with mock.patch.object(graph, "_add_op", export_first), compat.unfinalized(graph):
                 tf.constant(1, name="ours")
             self.assertEqual([node.name for node in exports[0].result().node], ["ours"])
 

@@ -87,11 +87,13 @@ class OnPsTest(Shared, support.TestCase):
     pass
 
 
+@support.slow
 @support.everywhere(workers=3, servers=True)
 class OnChiefTest(Shared, support.TestCase):
     pass
 
 
+@support.slow
 @support.everywhere(workers=3, mpi=False)
 class WithoutMpiTest(Shared, support.TestCase):
     pass
@@ -103,6 +105,7 @@ class OneProcessTest(Shared, support.TestCase):
 
 
 class CasesTest(support.TestCase):
+    @support.slow
     @multiprocess(3, 1, block_ps=False)
     def test_the_ps_reads_a_queue_until_the_producers_have_left(self):
         queue = gs.shared_queue("items", tf.int32, [], capacity=4)

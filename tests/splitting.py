@@ -9,12 +9,12 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import tensorflow.compat.v1 as tf
 
+from graphsync import compat
 from graphsync.auto import loading
 from graphsync.partition.plan import Plan
 from graphsync.partition.roles import VARIABLES
 from graphsync.partition.step import Step
 from graphsync.partition.writer import STEP_ID
-from graphsync.util import tf_compat
 
 _COMBINE = {
     "sum": lambda parts: np.sum(parts, 0, parts[0].dtype),
@@ -74,10 +74,8 @@ class Split:
             )
         for node in graph_def.node:
             if node.op == "PyFunc" and node.name in callbacks:
-                node.attr["token"].s = tf_compat.register_callback(
-                    self, callbacks[node.name]
-                ).encode()
-        tf_compat.extend_session(sess, graph_def)
+                node.attr["token"].s = compat.register_callback(self, callbacks[node.name]).encode()
+        compat.extend_session(sess, graph_def)
         fetches = [] if rank else plan.fetches
         return loading.make_callable(sess, plan.placeholders(rank == 0), fetches, plan.targets)
 
@@ -143,7 +141,7 @@ def compare(fetches, batches, size, targets=(), optimizes=False, tolerance=2e-4)
         copies = loading.Variables(whole)
         graph_def = tf.GraphDef()
         copies.add(graph_def, [node.op.node_def for node in split.plan.variables])
-        tf_compat.extend_session(whole, graph_def)
+        compat.extend_session(whole, graph_def)
         copies.assign(split.names, list(map(np.array, split.variables[0].read(split.names))))
         for feeds in batches:
             wanted = whole.run([fetches, list(targets)], feeds)[0] + copies.read(split.names)

@@ -76,6 +76,17 @@ class StrategyTest(support.TestCase):
             )
 
     @multiprocess()
+    def test_a_plain_optimizer_that_would_sum_again_is_refused(self):
+        strategy = mirrored()
+        with strategy.scope():
+            w = tf.Variable(1.0)
+            strategy.extended.call_for_each_replica(
+                lambda: SGD(1.0).apply_gradients(gs.reduce_gradients([(one_to_four(), w)]))
+            )
+        with session() as sess:
+            self.assertRaisesRegex(gs.SetupError, "would sum it over them again", sess.run, w)
+
+    @multiprocess()
     def test_a_merge_call_with_no_strategy(self):
         (total,) = tf.distribute.get_replica_context().merge_call(
             lambda _: gs.reduce_gradients([tf.constant(gs.rank() + 1.0)], "sum")

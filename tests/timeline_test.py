@@ -17,7 +17,7 @@ import sys, time, numpy, graphsync as gs, tensorflow.compat.v1 as tf
 gs.init(servers=sys.argv[1] == "True")
 with tf.Graph().as_default(), gs.Session() as sess:
     total = gs.allreduce(tf.ones([100000]), name="loss")
-    for delay in (0.2, 0.2, 0, 0):
+    for delay in (0.2, 0.5, 0.5, 0):
         time.sleep(delay * gs.rank())
         sess.run(total)
 gs.allreduce(numpy.ones(100000), name="loss")
@@ -51,6 +51,15 @@ class TimelineTest(support.TestCase):
         slices = [e for e in json.loads(Path(path).read_text())["traceEvents"] if e["ph"] == "X"]
         self.assertEqual([e["tid"] for e in slices], [1, 1, 2, 2, 1, 1])
         self.assertIn("waited 4.000 s, moved data for 3.000 s", logs.output[0])
+
+    def test_neither_start_up_nor_jitter_makes_a_straggler(self):
+        def events(rank, delays):
+            waits = [max(0, delay * (1 - 2 * rank)) for delay in delays]
+            return [("a", n, n + wait, n + 0.9) for n, wait in enumerate(waits)]
+
+        for delays, is_named in [([9] + [0.01, -0.01] * 50, False), ([0.3] * 100, True)]:
+            summary = timeline.summarize([events(rank, delays) for rank in range(2)])
+            self.assertEqual("straggler is worker 1" in summary, is_named, summary)
 
     def test_a_path_that_cannot_be_written_fails_at_the_start(self):
         with mock.patch.dict(os.environ, GRAPHSYNC_TIMELINE=self.create_tempdir().full_path):

@@ -9,9 +9,8 @@ import tensorflow.compat.v1 as tf
 from absl.testing import parameterized
 
 import graphsync as gs
-from graphsync import testing
+from graphsync import compat, testing
 from graphsync.testing import multiprocess
-from graphsync.util import tf_compat
 
 SGD = tf.train.GradientDescentOptimizer
 
@@ -118,8 +117,18 @@ class Training:
     def test_a_collective_that_the_weight_cannot_reach(self):
         w = tf.Variable(1.0)
         loss = tf.while_loop(lambda x: x < 9, lambda x: gs.allreduce(x + w), [w * 1])
-        with support.warnings(self, "weight= cannot reach"):
+        with self.assertRaisesRegex(ValueError, "weight= cannot reach"):
             gs.reduce_gradients(tf.gradients(loss, [w]), weight=2)
+        gs.reduce_gradients(tf.gradients(w * w, [w]), weight=2)
+        with support.eager_mode():
+            x = tf.constant(1.0)
+            with tf.GradientTape() as tape:
+                tape.watch(x)
+                loss = gs.allreduce(x)
+            with self.assertRaisesRegex(ValueError, "weight= cannot reach"):
+                gs.reduce_gradients([tape.gradient(loss, x)], weight=2)
+            gs.reduce_gradients([x])
+            gs.reduce_gradients([x], weight=2)
 
     def test_batch_normalization_with_weights(self):
         self.assertTrainsAlike(
@@ -135,6 +144,7 @@ class TrainingTest(Training, Case):
     pass
 
 
+@support.slow
 @support.everywhere(workers=3, ps=1)
 class TrainingOnAPsTest(Training, Case):
     def test_the_chief_cannot_serve_an_update(self):
@@ -173,7 +183,7 @@ class OptionsTest(Case):
             variable = tf.get_variable("v", initializer=0.0)
 
             def step(**options):
-                number = 2.0 * gs.rank() + tf_compat.replica_number()
+                number = 2.0 * gs.rank() + compat.replica_number()
                 return gs.DistributedOptimizer(SGD(1.0), weight=number, **options).minimize(
                     variable * number
                 )
@@ -307,6 +317,12 @@ class OptionsTest(Case):
 
 
 class MisuseTest(support.TestCase):
+    @multiprocess(3, deadlock_secs=0.3)
+    def test_waits_in_different_groups_are_a_deadlock(self):
+        pairs = [gs.group([rank, (rank + 1) % 3]) for rank in range(3)]
+        with self.assertRaisesRegex(gs.DeadlockError, '(?s)worker 0: barrier "0".*2: barrier "2"'):
+            gs.barrier(str(gs.rank()), group=pairs[gs.rank()])
+
     @parameterized.parameters("shm", "mpi")
     def test_it_is_named_everywhere_and_the_job_goes_on(self, backend):
         multiprocess(3, backend=backend)(MisuseTest.misuse)(self)

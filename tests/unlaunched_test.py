@@ -20,6 +20,7 @@ SCENARIOS = """
 TASKS = ["worker 0", "worker 1", "ps 0"]
 
 
+@support.slow
 class UnlaunchedTest(support.TestCase):
     @classmethod
     def setUpClass(cls):

@@ -280,10 +280,32 @@ class OnceTest(support.TestCase):
                 sess.run(update)
             self.assertClose(sess.run(w), -12)
 
-    def test_a_second_sum_by_hand_gets_a_warning(self):
+    def test_a_second_sum_by_hand_is_refused(self):
         [(reduced, _)] = gs.DistributedOptimizer(SGD(1.0)).compute_gradients(tf.Variable(1.0) * 2)
-        with support.warnings(self, "sums a gradient that has been reduced"):
-            gs.allreduce(reduced, "sum")
+        self.assertRaisesRegex(ValueError, "sums a gradient that has", gs.allreduce, reduced, "sum")
+
+    def test_an_eager_sum_that_has_been_clipped_is_not_summed_again(self):
+        with support.eager_mode():
+            w, optimizer = (
+                tf.Variable(0.0, use_resource=True),
+                gs.DistributedOptimizer(SGD(1.0), "sum"),
+            )
+            for reduce in (gs.reduce_gradients, gs.allreduce):
+                (total,) = reduce([tf.constant(gs.rank() + 1.0)], "sum")
+                pairs = [(tf.minimum(total, 100), w)]
+                self.assertRaisesRegex(ValueError, "cannot tell", optimizer.apply_gradients, pairs)
+                optimizer.apply_gradients(pairs, reduced=True)
+            optimizer.apply_gradients([(tf.constant(gs.rank() + 1.0), w)])
+            self.assertEqual(w.numpy(), -9)
+
+    def test_the_stand_in_averages_what_tf_gradients_gives(self):
+        w = tf.Variable(0.0)
+        pairs = zip(tf.gradients(w * (gs.rank() + 1), w), [w])
+        train = hvd.DistributedOptimizer(SGD(1.0)).apply_gradients(pairs)
+        with gs.Session() as sess:
+            gs.initialize(sess)
+            sess.run(train)
+            self.assertEqual(sess.run(w), -1.5)
 
     def test_a_gradient_penalty(self):
         def smooth(x, ids):

@@ -13,6 +13,7 @@ from typing import Any, Callable, NoReturn
 
 import numpy as np
 
+from graphsync import compat
 from graphsync.auto import report
 from graphsync.auto.comparison import Comparison
 from graphsync.auto.policy import SHORTEST_SECS
@@ -23,7 +24,7 @@ from graphsync.partition.plan import Inputs, Plan
 from graphsync.partition.step import Step
 from graphsync.process.exits import stop_job
 from graphsync.runtime.job import Job
-from graphsync.util import errors, tf_compat
+from graphsync.util import errors
 
 _UNWATCHED = 200  # Runs of a step that is too short to split, between two that are timed.
 
@@ -122,7 +123,7 @@ class Chief:
             finally:
                 self._busy.release()
         if failure is not None and failure.is_final:
-            tf_compat.with_errors_of(state.sess, _raise, failure.error)
+            compat.with_errors_of(state.sess, _raise, failure.error)
         try:
             results = kind.run_whole(step, inputs)  # After a failure, it raises TensorFlow's own.
         finally:

@@ -6,13 +6,14 @@ import signal
 import sys
 from typing import Any, NoReturn
 
+from graphsync import compat
 from graphsync.auto import commands, loading
+from graphsync.compat import tf
 from graphsync.ops.lowering import waiting
 from graphsync.partition.roles import VARIABLES
 from graphsync.process.signals import SIGNALS
 from graphsync.runtime.job import Job
-from graphsync.util import errors, tf_compat
-from graphsync.util.tf_compat import tf
+from graphsync.util import errors
 
 
 class _Replica:
@@ -37,7 +38,7 @@ class _Replica:
         self._kept.append(
             loading.add_collectives(graph_def, self._group, plan.prefix, plan.collectives)
         )
-        tf_compat.extend_session(self.sess, graph_def)
+        compat.extend_session(self.sess, graph_def)
         self._shared.update(node.name for node in shared)
         self.plans[plan.prefix] = loading.make_callable(
             self.sess, plan.placeholders, (), plan.targets

@@ -6,33 +6,23 @@ import functools
 import os
 from typing import Any, Callable
 
-import numpy as np
-
+from graphsync import compat
 from graphsync.auto.chief import Chief
 from graphsync.auto.sessions import SessionState
 from graphsync.check import patches
-from graphsync.util import tf_compat
-from graphsync.util.tf_compat import BaseSession, tf
+from graphsync.compat import BaseSession, tf
 
 _STATE = "_graphsync_auto"
 
 
 def install(chief: Chief) -> None:
     if chief.comparison is not None:
-        patches.install(patches.FILES)
-    tf_compat.wrap_session_run(functools.partial(_run, chief))
-    for owner, name, replacement in [
-        (BaseSession, "__init__", _open),
-        (BaseSession, "close", _close),
-        (BaseSession, "make_callable", _make_callable),
-        (BaseSession, "_make_callable_from_options", _make_keras_callable),
-        *[(type(os.environ), "__setitem__", _set_variable)] * _shares_gpus(chief),
-    ]:
-        setattr(owner, name, _calling(replacement, chief, getattr(owner, name)))
-
-
-def _calling(replacement: Any, chief: Chief, original: Any) -> Any:
-    return functools.wraps(original)(lambda *a, **k: replacement(chief, original, *a, **k))
+        patches.protect_files()
+    compat.intercept_runs(functools.partial(_run, chief))
+    compat.patch(BaseSession, "__init__", functools.partial(_open, chief))
+    compat.patch(BaseSession, "close", functools.partial(_close, chief))
+    if _shares_gpus(chief):
+        compat.patch(type(os.environ), "__setitem__", functools.partial(_set_variable, chief))
 
 
 def _shares_gpus(chief: Chief) -> bool:
@@ -87,52 +77,13 @@ def _run(chief: Chief, original: Callable[..., Any]) -> Callable[..., Any]:
         ends = state.by_ids.get((*map(id, fetches), *map(id, targets))) or state.ends(
             fetches, targets
         )
-        if ends.unwatched > 0 or handle is not None or tf_compat.asks_for_more(rest[0]):
+        if ends.unwatched > 0 or handle is not None or compat.asks_for_more(rest[0]):
             ends.unwatched -= 1
             try:
                 return original(sess, handle, targets, fetches, feeds, *rest)
             finally:
                 state.alone.add(ends if handle is None else None)
         whole = functools.partial(original, sess, handle, targets, fetches, feeds, *rest)
-        return chief.run(state, ends, tf_compat.feeds_by_name(feeds), whole)
+        return chief.run(state, ends, compat.feeds_by_name(feeds), whole)
 
     return run
-
-
-def _make_callable(
-    chief: Chief,
-    original: Any,
-    sess: Any,
-    fetches: Any,
-    feed_list: Any = None,
-    accept_options: bool = False,
-) -> Any:
-    """With feeds, TensorFlow's own goes through `run`. Without, it would go unseen."""
-    own = original(sess, fetches, feed_list, accept_options)
-    return functools.partial(sess.run, fetches, None) if feed_list is None else own
-
-
-def _make_keras_callable(chief: Chief, original: Any, sess: Any, options: Any) -> Any:
-    plain, find, state = (
-        original(sess, options),
-        sess.graph.as_graph_element,
-        getattr(sess, _STATE, None),
-    )
-    if state is None:
-        return plain
-    connected = [find(pair.from_tensor).op for pair in options.tensor_connection]
-    ends = state.ends(list(map(find, options.fetch)), [*map(find, options.target), *connected])
-    names = [find(name).name for name in options.feed]
-    is_plain = not connected and not options.run_options.ByteSize()
-
-    def call(*values: Any, **kwargs: Any) -> Any:
-        whole = functools.partial(plain, *values, **kwargs)
-        if is_plain and ends.unwatched <= 0:
-            return chief.run(state, ends, dict(zip(names, map(np.asarray, values))), whole)
-        ends.unwatched -= 1
-        try:
-            return whole()
-        finally:
-            state.alone.add(ends)
-
-    return call

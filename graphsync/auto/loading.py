@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Any, Iterable, NamedTuple, Sequence
 
+from graphsync import compat
+from graphsync.compat import Graph, tf
 from graphsync.ops.allgather import Allgather
 from graphsync.ops.allreduce import Allreduce
 from graphsync.ops.lowering import lower, step
@@ -11,8 +13,6 @@ from graphsync.ops.lowering.graph_state import state_of
 from graphsync.partition.plan import Plan
 from graphsync.partition.writer import STEP_ID, Collective, attr_value, node_of
 from graphsync.runtime.group import Group
-from graphsync.util import tf_compat
-from graphsync.util.tf_compat import Graph, tf
 
 _KIND = "split_step"
 
@@ -72,13 +72,13 @@ def add_collectives(
         mark = "^" * tensor.startswith("^")
         return names.get(tensor) or f"{mark}{prefix}collectives/{tensor[len(mark) :]}"
 
-    built = tf_compat.graph_def_as_built(graph)
+    built = compat.graph_def_as_built(graph)
     graph_def.library.MergeFrom(built.library)
     for node in built.node:
         if node.name not in names:
             node.name, node.input[:] = renamed(node.name), list(map(renamed, node.input))
-            if "_class" in node.attr:
-                del node.attr["_class"]
+            if compat.COLOCATION in node.attr:
+                del node.attr[compat.COLOCATION]
             graph_def.node.append(node)
     for name, tensor in results.items():
         add_node(graph_def, name, "Identity", [renamed(tensor.name)], T=tensor.dtype)
@@ -99,7 +99,9 @@ def make_callable(
     pool: int = 0,
 ) -> Any:
     feeds, fetches = ([n if ":" in n else f"{n}:0" for n in names] for names in (feeds, fetches))
-    return tf_compat.callable_of(sess, feeds, fetches, list(map(node_of, targets)), pool)
+    return compat.callable_of(
+        sess, feeds, fetches, list(map(node_of, targets)), tf.RunOptions(inter_op_thread_pool=pool)
+    )
 
 
 class Variables:

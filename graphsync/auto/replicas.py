@@ -10,14 +10,15 @@ from typing import Any, Sequence
 
 import numpy as np
 
+from graphsync import compat
 from graphsync.auto import commands, loading
+from graphsync.compat import tf
 from graphsync.ops import variables
 from graphsync.ops.lowering import waiting
 from graphsync.partition.nodes import Node
 from graphsync.partition.plan import Inputs, Plan
 from graphsync.runtime.group import Group
-from graphsync.util import errors, tf_compat
-from graphsync.util.tf_compat import tf
+from graphsync.util import errors
 
 _SHARE_FOR_REFRESHING = 0.001
 _sessions = itertools.count()
@@ -89,14 +90,12 @@ class Replicas:
         callbacks[plan.gate] = functools.partial(setattr, self, "_has_written", True)
         for node in graph_def.node:
             if node.name in callbacks:
-                node.attr["token"].s = tf_compat.register_callback(
-                    self, callbacks[node.name]
-                ).encode()
+                node.attr["token"].s = compat.register_callback(self, callbacks[node.name]).encode()
         self.variables.add(graph_def, [node.op.node_def for node in plan.variables])
         self._kept.append(
             loading.add_collectives(graph_def, self._group, plan.prefix, plan.collectives)
         )
-        tf_compat.extend_session(self._sess, graph_def)
+        compat.extend_session(self._sess, graph_def)
         feeds = plan.placeholders(is_chief=True)
         self._plans[plan] = loading.make_callable(self._sess, feeds, plan.fetches, plan.targets)
         self._shared.update(node.name for node in plan.variables)

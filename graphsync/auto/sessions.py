@@ -5,11 +5,11 @@ from __future__ import annotations
 import weakref
 from typing import Any, Sequence
 
+from graphsync.analysis import ancestry
 from graphsync.auto.replicas import Replicas
 from graphsync.auto.steps import Kind
-from graphsync.ops.lowering import provenance
+from graphsync.compat import Operation, Tensor
 from graphsync.partition import roles
-from graphsync.util.tf_compat import Operation, Tensor
 
 _MOST_ENDS = 512  # Some scripts build a new op for every run.
 
@@ -26,7 +26,7 @@ class Ends:
     @property
     def written(self) -> set[str]:
         if self._written is None:
-            self._written = roles.written_by(provenance.ancestors([*self.fetches, *self.targets]))
+            self._written = roles.written_by(ancestry.ancestors([*self.fetches, *self.targets]))
         return self._written
 
 

@@ -8,15 +8,16 @@ from typing import Any, Mapping, Sequence
 
 import numpy as np
 
+from graphsync import compat
 from graphsync.auto import loading
 from graphsync.auto.policy import Policy
+from graphsync.compat import Operation, Tensor, tf
 from graphsync.partition import roles
 from graphsync.partition.nodes import Unsplittable
 from graphsync.partition.plan import Inputs, Plan
 from graphsync.partition.propagation import HEAVY
 from graphsync.partition.step import Step
-from graphsync.util import frames, tf_compat
-from graphsync.util.tf_compat import Operation, Tensor, tf
+from graphsync.util import frames
 
 NO_MODEL = "it runs no model"
 _MOST_PLANS = 8
@@ -79,7 +80,7 @@ class Kind:
         key = tuple(feeds), tuple(fetches), tuple(targets)
         if key not in self._callables:
             self._callables[key] = loading.make_callable(self.sess, *key)
-        return tf_compat.with_errors_of(self.sess, self._callables[key], *feeds.values())
+        return compat.with_errors_of(self.sess, self._callables[key], *feeds.values())
 
     def take_input(self, step: Step, feeds: Inputs) -> dict[str, np.ndarray]:
         inputs = dict(feeds)

@@ -2,15 +2,24 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 
+from graphsync import compat
 from graphsync.check import checker, patches, runs
+from graphsync.compat import tf
+from graphsync.runtime import api
+from graphsync.runtime.group import Group
 from graphsync.util.scripts import run_script
 
 
 def main() -> None:
-    runs.observer = watching = checker.Checker()
-    patches.install(patches.FILES + patches.STEPS)
+    watching = checker.Checker()
+    Group.checks_drift = False  # It would stop the job before the findings.
+    compat.intercept_runs(functools.partial(runs.observed, watching))
+    patches.protect_files()
+    patches.replace(tf.GradientTape, "gradient", watching.tape_gradient)
+    patches.replace(api, "shutdown", lambda _: watching.finish(None))
     try:
         run_script(sys.argv[1:])
     except BaseException as error:

@@ -16,22 +16,23 @@ from typing import Any, Callable, NoReturn
 import numpy as np
 
 import graphsync as gs
-from graphsync.check import comparing, files, findings, own_work, races, runs
+from graphsync import compat
+from graphsync.check import comparing, files, findings, own_work, runs
 from graphsync.cluster import world
+from graphsync.compat import tf
 from graphsync.engine.request import END_OF_TRAINING, digest
 from graphsync.ops import variables
 from graphsync.ops.barrier import Barrier
 from graphsync.ops.lowering import lower
 from graphsync.process.exits import exit_now, stop_job
 from graphsync.runtime import api
+from graphsync.training import drift
 from graphsync.training.gradients import values_of
-from graphsync.util import frames, tf_compat
-from graphsync.util.tf_compat import tf
+from graphsync.util import frames
 
 STEPS = 6
 _REPEAT_SECS, _ENDING_SECS = 3, 5
 _ENOUGH = "graphsync --check has seen enough"
-_checkers: list[Checker] = []
 
 
 class Checker:
@@ -41,7 +42,6 @@ class Checker:
         self._done_at: float | None = None
         self._has_run_out = False
         self._ending = threading.Lock()
-        _checkers.append(self)
 
     def __call__(self, run: runs.Run, proceed: Callable[[], Any]) -> Any:
         facts, plan = self.facts, run.plan
@@ -50,7 +50,7 @@ class Checker:
         if waited > _REPEAT_SECS + _ENDING_SECS and is_main:
             self.finish(None)
         if not plan.is_training:
-            if plan.loaded:
+            if plan.loads:
                 facts.start_line = frames.here()
             return proceed()
         if waited > _REPEAT_SECS:
@@ -75,13 +75,29 @@ class Checker:
         results = self._results[run.plan] = proceed()
         facts.samples.append(comparing.sample(run))
         facts.weights.append(comparing.checksums(run.sess))
-        facts.races = races.note(run.sess)
         facts.note_gpus(run.sess)
         if len(facts.samples) == STEPS:
             self._done_at = time.monotonic()
         return results
 
-    def note_eager_step(self, line: str, names: list[str], *values: Any) -> bool:
+    def tape_gradient(
+        self, original: Any, tape: Any, target: Any, sources: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        """Outside a Session, this marks a step. In a tf.function it becomes part of the graph."""
+        gradients = original(tape, target, sources, *args, **kwargs)
+        everything = zip(
+            map(compat.unwrapped, tf.nest.flatten(sources)), tf.nest.flatten(gradients)
+        )
+        pairs = [(v, g) for v, g in everything if drift.is_compared(v) and g is not None]
+        if pairs and compat.is_eager_outside():
+            # Eager variables need not have names of their own.
+            names = [f"{variables.name_of(v)} ({variables.describe(v)})" for v, _ in pairs]
+            values = [tf.convert_to_tensor(v) for v, _ in pairs] + [values_of(g) for _, g in pairs]
+            note = functools.partial(self._note_eager_step, frames.here(), names)
+            tf.numpy_function(note, values, tf.bool)
+        return gradients
+
+    def _note_eager_step(self, line: str, names: list[str], *values: Any) -> bool:
         """With the variables' values before the step, and then their gradients."""
         files.protect()
         facts = self.facts
@@ -90,7 +106,7 @@ class Checker:
             sums = list(map(variables.checksum, map(np.asarray, values)))
             # Several tapes may train a part of the variables each.
             latest = facts.weights[-1] if facts.weights else {}
-            facts.weights.append({**latest, **dict(zip(names, sums))})
+            facts.weights.append({**latest, **dict(zip(names, zip(names, sums)))})
             facts.samples.append((digest(sums[len(names) :]), {}))
             if len(facts.samples) == STEPS:
                 self._done_at = time.monotonic()
@@ -131,23 +147,3 @@ def _gather(facts: findings.Facts) -> list[findings.Facts]:
         with contextlib.suppress(gs.PeerFinishedError):
             return gs.allgather_object(facts)
     return gs.allgather_object(facts)
-
-
-def tape_gradient(
-    original: Any, self: Any, target: Any, sources: Any, *args: Any, **kwargs: Any
-) -> Any:
-    """Outside a Session, this marks a step. In a tf.function it becomes part of the graph."""
-    gradients = original(self, target, sources, *args, **kwargs)
-    everything = zip(tf.nest.flatten(sources), tf.nest.flatten(gradients))
-    pairs = [(v, g) for v, g in everything if hasattr(v, "assign") and g is not None]
-    if pairs and tf_compat.is_eager_outside():
-        # Eager variables need not have names of their own.
-        names = [f"{variables.name_of(v)} ({variables.describe(v)})" for v, _ in pairs]
-        values = [*(tf.convert_to_tensor(v) for v, _ in pairs), *(values_of(g) for _, g in pairs)]
-        note = functools.partial(_checkers[0].note_eager_step, frames.here(), names)
-        tf.numpy_function(note, values, tf.bool)
-    return gradients
-
-
-def shutdown(original: Any) -> None:
-    _checkers[0].finish(None)

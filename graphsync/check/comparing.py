@@ -6,10 +6,11 @@ import collections
 import re
 from typing import Any, Sequence
 
+from graphsync.analysis import ancestry, provenance
 from graphsync.check import own_work, runs
+from graphsync.compat import Variable, tf
 from graphsync.ops import variables
-from graphsync.ops.lowering.graph_state import state_of
-from graphsync.util.tf_compat import Variable, tf
+from graphsync.training import drift
 
 _AVERAGE = re.compile(r"(?i)moving|running|ExponentialMovingAverage|(^|[/_])(ema|pop)([/_]|$)")
 SHARD_FIX = (
@@ -23,28 +24,26 @@ SHARD_FIX = (
 
 def trained(graph: Any) -> list[Variable]:
     """Old code often leaves its moving averages trainable. They may differ between workers."""
-    reduced, found = state_of(graph).reduced_variables, []
+    reductions = provenance.reductions_by_op(graph).values()
+    reduced, found = {id(variable) for each in reductions for variable in each.variables}, []
     for variable in variables.listed(graph.get_collection(tf.GraphKeys.TRAINABLE_VARIABLES)):
-        name = variables.name_of(variable)
-        writers = [
-            op.name for op in variable.op.outputs[0].consumers() if variables.WRITE.match(op.type)
-        ]
-        is_average = _AVERAGE.search(name) or any("AssignMovingAvg" in writer for writer in writers)
-        if not variables.is_on_ps(variable) and (name in reduced or not is_average):
+        writers = filter(ancestry.is_write, variable.op.outputs[0].consumers())
+        is_average = any("AssignMovingAvg" in writer.name for writer in writers)
+        is_average |= bool(_AVERAGE.search(variables.name_of(variable)))
+        if drift.is_compared(variable) and (id(variable) in reduced or not is_average):
             found.append(variable)
     return found
 
 
-def checksums(sess: Any) -> dict[str, str]:
+def checksums(sess: Any) -> dict[Any, tuple[str, str]]:
     with own_work.inside():
         chosen = trained(sess.graph)
         missing = set(map(id, variables.uninitialized(sess, chosen)))
-        chosen = [variable for variable in chosen if id(variable) not in missing]
-        return dict(zip(map(variables.name_of, chosen), variables.checksums(sess, chosen)))
+        return drift.checksums(sess, [v for v in chosen if id(v) not in missing])
 
 
-def differing(tables: Sequence[dict[str, str]]) -> list[str]:
-    return [name for name, own in tables[0].items() if any(t.get(name, own) != own for t in tables)]
+def differing(tables: Sequence[dict[Any, tuple[str, str]]]) -> list[str]:
+    return [name for name, _ in drift.differing(tables).values()]
 
 
 def sample(run: runs.Run) -> tuple[Any, ...]:

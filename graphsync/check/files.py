@@ -8,16 +8,18 @@ import inspect
 import numbers
 import os
 import shutil
-import sys
 import tempfile
+import traceback
 from typing import Any
 
+from graphsync import compat
 from graphsync.check import own_work
+from graphsync.compat import tf
 from graphsync.util import frames
-from graphsync.util.tf_compat import tf
 
 skipped: dict[str, str] = {}  # The checkpoints that it would have written, and at which lines.
 _is_training = False
+_copies: dict[str, str] = {}  # For each file that the script has changed, what it sees instead.
 
 
 @functools.lru_cache(maxsize=None)
@@ -48,7 +50,7 @@ def save(original: Any, *args: Any, **kwargs: Any) -> Any:
     if step is not None and not isinstance(step, numbers.Integral):
         with own_work.inside():
             step = tf.train.global_step(given["sess"], step)
-    digits = "08d" if getattr(given["self"], "_pad_step_number", False) else "d"
+    digits = compat.step_format(given["self"])
     return _note_skipped(path if step is None else f"{path}-{step:{digits}}")
 
 
@@ -80,13 +82,17 @@ def in_scratch_folder(original: Any, *args: Any, **kwargs: Any) -> Any:
 
 def delete_tree(original: Any, path: Any, *args: Any, **kwargs: Any) -> None:
     """Many scripts begin by emptying their folder."""
-    callers = [sys._getframe(depth).f_code for depth in (2, 3)]
-    caller = callers[callers[0].co_name == "delete_recursively"].co_filename
+    codes = [frame.f_code for frame, _ in traceback.walk_stack(inspect.currentframe())]
+    caller = next(
+        code.co_filename
+        for code in codes
+        if not frames.is_ours(code.co_filename) and code.co_name != "delete_recursively"
+    )
     if own_work.is_inside() or not frames.is_users(caller) or "-packages" in caller:
         original(path, *args, **kwargs)
 
 
-# Once training has begun, whatever the script writes may be weights.
+# Once training has begun, whatever the script writes may be weights. So it changes copies.
 
 
 def protect(is_training: bool = True) -> None:
@@ -98,26 +104,60 @@ def _is_protected() -> bool:
     return _is_training and not own_work.is_inside()
 
 
-def _elsewhere(path: Any, mode: Any) -> Any:
-    is_write = not isinstance(path, int) and set(str(mode)) & set("wax+")
-    return _unused_path() if is_write and _is_protected() else path
+def _key(path: Any) -> str | None:
+    is_path = isinstance(path, (str, bytes, os.PathLike))
+    return os.path.abspath(os.fsdecode(path)) if is_path and _is_protected() else None
+
+
+def _to_read(path: Any) -> Any:
+    return _copies.get(_key(path) or "", path)
+
+
+def _to_change(path: Any, keeps_contents: bool = True) -> Any:
+    key = _key(path)
+    if key is None or key.startswith(("/dev/", "/proc/")):
+        return path
+    if key not in _copies:
+        copy = _unused_path()
+        with own_work.inside():
+            if os.path.isfile(key):
+                shutil.copyfile(key, copy) if keeps_contents else open(copy, "w").close()
+        _copies[key] = copy
+    return _copies[key]
+
+
+def _for_mode(path: Any, mode: Any) -> Any:
+    if not set(str(mode)) & set("wax+"):
+        return _to_read(path)
+    return _to_change(path, keeps_contents="w" not in str(mode))
 
 
 def open_file(original: Any, file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
-    return original(_elsewhere(file, mode), mode, *args, **kwargs)
+    if kwargs.get("opener") and os.path.isdir(file):  # That is how tempfile makes its files.
+        return original(file, mode, *args, **kwargs)
+    return original(_for_mode(file, mode), mode, *args, **kwargs)
 
 
-def open_hdf5(
+def open_object(
     original: Any, self: Any, name: Any, mode: Any = "r", *args: Any, **kwargs: Any
 ) -> Any:
-    return original(self, _elsewhere(name, mode), mode, *args, **kwargs)
+    return original(self, _for_mode(name, mode), mode, *args, **kwargs)
 
 
-def open_gfile(
-    original: Any, self: Any, name: Any, mode: str = "r", *args: Any, **kwargs: Any
-) -> Any:
-    return original(self, _elsewhere(name, mode), mode, *args, **kwargs)
+def look(original: Any, path: Any, *args: Any, **kwargs: Any) -> Any:
+    return original(_to_read(path), *args, **kwargs)
 
 
-def unless_training(original: Any, *args: Any, **kwargs: Any) -> Any:
-    return None if _is_protected() else original(*args, **kwargs)
+def remove(original: Any, path: Any, **kwargs: Any) -> None:
+    if kwargs.get("dir_fd") is not None:  # The removal of a tree, which `delete_tree` has allowed.
+        return original(path, **kwargs)
+    original(_to_change(path, keeps_contents=False))
+
+
+def rename(original: Any, src: Any, dst: Any, *args: Any, **kwargs: Any) -> None:
+    if not (_is_protected() and os.path.isdir(src)):
+        original(_to_change(src), _to_change(dst, keeps_contents=False), *args, **kwargs)
+
+
+def copy(original: Any, src: Any, dst: Any, *args: Any, **kwargs: Any) -> None:
+    original(_to_read(src), _to_change(dst, keeps_contents=False), *args, **kwargs)

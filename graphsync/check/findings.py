@@ -6,13 +6,14 @@ import os
 from typing import Any, Iterator, Sequence
 
 import graphsync as gs
-from graphsync.check import comparing, races, runs
+from graphsync.analysis import provenance
+from graphsync.check import comparing, runs
 from graphsync.cluster import gpus
 from graphsync.engine import reports
 from graphsync.ops import variables
-from graphsync.ops.lowering import provenance
 from graphsync.ops.lowering.graph_state import state_of
 from graphsync.runtime import api
+from graphsync.training import graph_checks
 from graphsync.util.frames import here, line_of
 
 
@@ -21,12 +22,11 @@ class Facts:
 
     def __init__(self) -> None:
         self.start_line = self.step_line = ""
-        self.weights: list[dict[str, str]] = []  # Checksums: before the first step, and after each.
+        self.weights: list[dict[Any, Any]] = []  # Checksums: before the first step, and after each.
         self.samples: list[Any] = []
         self.variable_lines: dict[str, str] = {}
         self.never: dict[str, str] = {}  # By the variable's name, the line of its update.
         self.twice: set[str] = set()
-        self.races = races.Races({}, [])
         self.may_differ = self.is_eager = False
         self.gpu_obstacle: tuple[str, str] | None = None
         self.checkpoints: dict[str, str] = {}
@@ -37,24 +37,12 @@ class Facts:
             (variables.name_of(v), line_of(v.op)) for v in comparing.trained(graph)
         )
         # Copies of a ps's variables, and groups that train apart, differ by design.
-        self.may_differ |= any(variables.is_on_ps(v) for v, _ in run.plan.updates)
+        self.may_differ |= any(variables.is_on_ps(v) for v, *_ in run.plan.updates)
         self.may_differ |= any(group is not group.job_group for group in state_of(graph).parts)
-        given = [
-            (variable, op, tensor)
-            for variable, op in run.plan.updates
-            for tensor in list(op.inputs)[1:]
-            if tensor.dtype.is_floating
-        ]
-        sources, reductions = provenance.trace([tensor for _, _, tensor in given])
-        for (variable, op, _), source in zip(given, sources):
-            if source.backprop and not variables.is_on_ps(variable):
-                self.never[variables.name_of(variable)] = line_of(op)
-        for reduction in reductions:
-            sources, earlier = provenance.trace(reduction.given)
-            were_gradients = any(r.by_hand is None or _has_backprop(r.given) for r in earlier)
-            if were_gradients and any(
-                (s.reduced or s.allreduced) and not s.backprop for s in sources
-            ):
+        for op, variable in graph_checks.unaveraged(run.plan.updates).items():
+            self.never[variables.name_of(variable)] = line_of(op)
+        for reduction in {each for *_, found in run.plan.updates for each in found.reductions}:
+            if any(map(_is_reduced_gradient, provenance.of(reduction.given))):
                 self.twice.update(
                     op.label.rpartition("(")[2].rstrip(")") for op in reduction.ops[:1]
                 )
@@ -68,8 +56,8 @@ class Facts:
             self.gpu_obstacle = (here(), why) if why else None
 
 
-def _has_backprop(tensors: Sequence[Any]) -> bool:
-    return any(source.backprop for source in provenance.trace(tensors)[0])
+def _is_reduced_gradient(found: provenance.Provenance) -> bool:
+    return found.kind == provenance.REDUCED and any(map(runs.takes_gradients, found.reductions))
 
 
 def _some(names: Sequence[str]) -> str:
@@ -125,7 +113,7 @@ def _in_training(workers: Sequence[Facts]) -> Iterator[tuple[str, str, str]]:
             next(iter(first.never.values())),
             f"gradients are never reduced: that of {_some(list(first.never))}",
             "Wrap the optimizer in gs.DistributedOptimizer, or pass the gradients through "
-            "gs.reduce_gradients. Horovod's optimizer reduces only in compute_gradients.",
+            "gs.reduce_gradients.",
         )
     for line in sorted(first.twice):
         yield (
@@ -136,25 +124,14 @@ def _in_training(workers: Sequence[Facts]) -> Iterator[tuple[str, str, str]]:
     if comparing.have_the_same_data([facts.samples for facts in workers]):
         yield first.step_line, "every worker gets the same batches", comparing.SHARD_FIX
     drifting = [name for name in at_end if name not in [*at_start, *first.never]]
-    if first.may_differ:
-        return
-    racing = races.by_variable([facts.races for facts in workers])
-    raced = [name for name in drifting if name in racing]
-    if raced:
-        yield (
-            racing[raced[0]],
-            f"variables drift apart: {_some(raced)}, as {races.CAUSE}",
-            races.FIX,
-        )
-    drifting = [name for name in drifting if name not in racing]
-    if drifting:
+    if drifting and not first.may_differ:
         yield (
             first.variable_lines.get(drifting[0], first.step_line),
             f"variables drift apart: {_some(drifting)}, by step {len(history) - 1}",
             "Pass the gradients through gs.reduce_gradients, or use DistributedGradientTape."
             if first.is_eager
-            else "Change it only with values that are the same on all workers, from gs.allreduce "
-            "say; or if it may differ, make it with trainable=False.",
+            else "Change it only with values that are the same on all workers, such as reduced "
+            "gradients; or if it may differ, pass it to gs.allow_drift.",
         )
 
 

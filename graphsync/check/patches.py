@@ -1,88 +1,72 @@
-"""Every name that `--check` replaces. Without that flag this file is never imported.
+"""Every name that `--check` replaces.
 
 Each replacement is called with the original, and then with the original's arguments.
 """
 
 from __future__ import annotations
 
-import functools
-import importlib
+import builtins
+import importlib.util
 import inspect
+import io
 import os
+import shutil
 import sys
-from typing import Any, Callable, List, Tuple
+from typing import Any, Callable
 
-from graphsync.check import checker, files, runs
+import wrapt
 
-_TF = "tensorflow.python."
-# Where TensorFlow has moved a module, both places are listed. Some exist only in some releases.
-_OBJECT_CHECKPOINTS = f"{_TF}checkpoint.checkpoint {_TF}training.tracking.util"
-
-Table = List[Tuple[str, str, Callable[..., Any]]]  # Modules, names, and what replaces them.
-
-STEPS: Table = [
-    (_TF + "client.session", "BaseSession._do_run", runs.do_run),
-    (_TF + "client.session", "BaseSession.make_callable", runs.make_callable),
-    (_TF + "client.session", "BaseSession._make_callable_from_options", runs.callable_from_options),
-    (_TF + "eager.backprop", "GradientTape.gradient", checker.tape_gradient),
-    ("graphsync.runtime.api", "shutdown", checker.shutdown),
-]
-FILES: Table = [
-    (_TF + "training.saver", "Saver.save", files.save),
-    (_TF + "training.saver", "Saver.restore", files.restore),
-    (_OBJECT_CHECKPOINTS, "TrackableSaver.save", files.save_objects),
-    (_TF + "lib.io.file_io", "atomic_write_string_to_file", files.never),
-    (_TF + "lib.io.file_io", "delete_recursively_v2", files.delete_tree),
-    ("shutil", "rmtree", files.delete_tree),
-    (_TF + "summary.writer.event_file_writer", "EventFileWriter.__init__", files.in_scratch_folder),
-    (_TF + "summary.writer.writer", "SummaryToEventTransformer._add_event", files.never),
-    (_TF + "ops.gen_summary_ops", "create_summary_file_writer", files.in_scratch_folder),
-    (_TF + "saved_model.builder_impl", "_SavedModelBuilder.__init__", files.in_scratch_folder),
-    (
-        "tensorflow_estimator.python.estimator.estimator",
-        "Estimator._export_all_saved_models",
-        files.export,
-    ),
-    ("builtins", "open", files.open_file),
-    ("io", "open", files.open_file),
-    ("h5py", "File.__init__", files.open_hdf5),
-    (_TF + "lib.io.file_io", "FileIO.__init__", files.open_gfile),
-    (_TF + "lib.io.file_io", "delete_file_v2 rename_v2 copy_v2", files.unless_training),
-    ("os", "remove unlink rename replace", files.unless_training),
-]
+from graphsync import compat
+from graphsync.check import files
+from graphsync.compat import tf
 
 
-def install(table: Table) -> None:
-    for modules, names, replacement in table:
-        module = next(filter(None, map(_import, modules.split())), None)
-        for name in names.split() if module else ():
-            _replace(module, name, replacement)
+def protect_files() -> None:
+    places = compat.saving_methods()
+    file_io = places.file_io
+    table: list[Any] = [
+        (tf.train.Saver, "save", files.save),
+        (tf.train.Saver, "restore", files.restore),
+        (*places.save_objects, files.save_objects),
+        (*places.add_event, files.never),
+        *[(*place, files.in_scratch_folder) for place in places.taking_a_folder],
+        (file_io, "atomic_write_string_to_file", files.never),
+        (file_io, "delete_recursively_v2", files.delete_tree),
+        (shutil, "rmtree", files.delete_tree),
+        (builtins, "open", files.open_file),
+        (io, "open", files.open_file),
+        (file_io.FileIO, "__init__", files.open_object),
+        (file_io, "file_exists_v2 stat_v2", files.look),
+        (os, "stat", files.look),
+        (file_io, "delete_file_v2", files.remove),
+        (os, "remove unlink", files.remove),
+        (file_io, "rename_v2", files.rename),
+        (os, "rename replace", files.rename),
+        (file_io, "copy_v2", files.copy),
+    ]
+    for owner, names, replacement in table:
+        for name in names.split():
+            replace(owner, name, replacement)
+    if importlib.util.find_spec("h5py"):
+        replace(importlib.import_module("h5py").File, "__init__", files.open_object)
+    wrapt.register_post_import_hook(
+        lambda module: replace(module.Estimator, places.estimator_export, files.export),
+        compat.ESTIMATOR_MODULE,
+    )
 
 
-def _import(name: str) -> Any:
-    try:
-        return importlib.import_module(name)
-    except ImportError:
-        return None
-
-
-def _replace(module: Any, path: str, replacement: Callable[..., Any]) -> None:
-    holder, _, name = path.rpartition(".")
-    owner = getattr(module, holder, None) if holder else module
-    if owner is None or name not in vars(owner):
-        return
+def replace(owner: Any, name: str, replacement: Callable[..., Any]) -> None:
     original, process = getattr(owner, name), os.getpid()
 
-    @functools.wraps(original)
-    def patched(*args: Any, **kwargs: Any) -> Any:
+    def in_this_process(original: Any, *args: Any, **kwargs: Any) -> Any:
         if os.getpid() != process:  # A forked child is no worker.
             return original(*args, **kwargs)
         return replacement(original, *args, **kwargs)
 
-    setattr(owner, name, patched)
+    compat.patch(owner, name, in_this_process)
     if inspect.ismodule(owner) and owner.__name__.startswith(("tensorflow", "graphsync")):
         # The public API holds further references to it, some under other names.
         for other_name, other in list(sys.modules.items()):
             if other_name.startswith(("tensorflow", "graphsync")):
                 for alias in [key for key, value in vars(other).items() if value is original]:
-                    setattr(other, alias, patched)
+                    setattr(other, alias, getattr(owner, name))

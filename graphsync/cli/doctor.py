@@ -15,13 +15,13 @@ from typing import Iterator, NamedTuple, Sequence
 import numpy as np
 
 import graphsync
+from graphsync import compat
 from graphsync.cli import probe
 from graphsync.cluster import gpus, world
 from graphsync.cluster.mpirun import Mpirun, find_mpirun
+from graphsync.compat import tf
 from graphsync.native import kernels, loader
 from graphsync.transport import cuda, libnccl, segment, shm
-from graphsync.util import tf_compat
-from graphsync.util.tf_compat import tf
 
 _TIMEOUT_SECS = 180
 # In a process of its own: MPI that fails to start takes the process with it.
@@ -59,7 +59,7 @@ def _examine(args: argparse.Namespace) -> Iterator[Finding]:
     yield Finding(
         "versions",
         f"graphsync {graphsync.__version__}, Python {platform.python_version()}, "
-        f"TensorFlow {tf.__version__}{'' if tf_compat.is_tested() else ' (untested)'}, "
+        f"TensorFlow {tf.__version__}{'' if compat.is_tested() else ' (untested)'}, "
         f"NumPy {np.__version__}",
     )
     memory, count = _shared_memory(), len(tf.config.experimental.list_physical_devices("GPU"))

@@ -9,8 +9,8 @@ import time
 import numpy as np
 
 import graphsync as gs
+from graphsync.compat import tf
 from graphsync.runtime import gpu_kernels
-from graphsync.util.tf_compat import tf
 
 MARK = "graphsync probe: "
 _VALUES = 1 << 21

@@ -148,6 +148,8 @@ def _command(
         raise SetupError("--auto has no use for a ps: leave --num-ps out")
     words = [str(processes - num_ps), style, log_dir, *program]
     wrapper = [sys.executable, "-I", task.__file__, *map(task.encode, words)]
+    if mpirun.vendor == "Open MPI" and int(mpirun.version.partition(".")[0] or 0) >= 5:
+        flags += unless_given(args.mpi_arg, "--stream-buffering", "0")  # It would hold back a line.
     return [*mpirun.command(processes, args.mpi_arg), *flags, *args.mpi_arg, *wrapper]
 
 

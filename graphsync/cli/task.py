@@ -9,6 +9,7 @@ import contextlib
 import ctypes
 import os
 import re
+import select
 import signal
 import subprocess
 import sys
@@ -28,6 +29,7 @@ RANK_VARIABLES = (
     "OMPI_COMM_WORLD_RANK PMI_RANK PMIX_RANK MV2_COMM_WORLD_RANK PMI_ID PALS_RANKID".split()
 )
 _SET_PARENT_DEATH_SIGNAL = 1
+_QUIET_SECS = 0.3
 
 
 def encode(word: str) -> str:
@@ -49,22 +51,29 @@ def shell_status(returncode: int) -> int:
 
 
 def _copy_tagged(source: IO[bytes], descriptor: int, tag: bytes) -> None:
-    """Whole lines in one write each, so that the tasks' lines do not mix."""
-    rest = b""
+    """Whole lines in one write each, so that the tasks' lines do not mix, unless one is slow."""
+    rest, is_open = b"", False  # Whether the last line that has gone out has yet to end.
     with open(descriptor, "wb", closefd=False) as out:
-        for data in iter(lambda: os.read(source.fileno(), 1 << 16), b""):
+        while True:
+            is_quiet = bool(rest) and not select.select([source], [], [], _QUIET_SECS)[0]
+            data = b"" if is_quiet else os.read(source.fileno(), 1 << 16)
             *lines, rest = re.split(rb"(?<=\n)|(?<=\r)(?=[^\n])", rest + data)
-            out.write(b"".join(tag + line for line in lines))
+            if rest and not data:
+                lines, rest = [*lines, rest], b""
+            for line in lines:
+                out.write(line if is_open else tag + line)
+                is_open = not line.endswith((b"\n", b"\r"))
+            if not (data or is_quiet):
+                out.write(b"\n" * is_open)
+                return
             out.flush()
-        if rest:
-            out.write(tag + rest + b"\n")
 
 
 def main() -> int:
     workers, style, log_dir, *program = map(_decode, sys.argv[1:])
     rank = int(next((os.environ[name] for name in RANK_VARIABLES if name in os.environ), 0))
     name = f"worker {rank}" if rank < int(workers) else f"ps {rank - int(workers)}"
-    output: Any = subprocess.PIPE if style == "tagged" else None
+    output: Any = None if style == "auto" else subprocess.PIPE
     if log_dir:
         os.makedirs(log_dir, exist_ok=True)
         output = open(os.path.join(log_dir, name.replace(" ", "-") + ".log"), "ab")
@@ -83,8 +92,9 @@ def main() -> int:
     )
     for number, relayed in RELAYED_AS.items():
         signal.signal(relayed, lambda *_, number=number: script.send_signal(number))
+    tag = f"[{name}] ".encode() * (style == "tagged")
     copiers = [
-        threading.Thread(target=_copy_tagged, args=(pipe, fd, f"[{name}] ".encode()), daemon=True)
+        threading.Thread(target=_copy_tagged, args=(pipe, fd, tag), daemon=True)
         for fd, pipe in [(1, script.stdout), (2, script.stderr)]
         if pipe is not None
     ]

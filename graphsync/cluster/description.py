@@ -9,8 +9,8 @@ import re
 from typing import Any, Mapping, Sequence
 
 from graphsync.cluster.layout import Layout, Task, split_address
+from graphsync.compat import tf
 from graphsync.util.errors import SetupError
-from graphsync.util.tf_compat import tf
 
 _EXAMPLE = (
     '{"cluster": {"worker": ["localhost:2222", "localhost:2223"], "ps": ["localhost:2224"]}, '

@@ -19,8 +19,8 @@ from typing import Iterator, Sequence
 
 import psutil
 
+from graphsync import compat
 from graphsync.cluster import sockets
-from graphsync.util import tf_compat
 
 _SO_ATTACH_FILTER, _SO_ATTACH_REUSEPORT_CBPF = 26, 51
 # Classic BPF, as in linux/filter.h. A TCP socket's filter sees the TCP header at offset 0.
@@ -102,7 +102,7 @@ class Firewall:
         its port with a socket of ours, which is given every packet, and drops it.
         """
         with self._holder as holder, contextlib.ExitStack() as undo:
-            if tf_compat.SERVER_CAN_SHARE_ITS_PORT:
+            if compat.SERVER_CAN_SHARE_ITS_PORT:
                 undo.callback(_set_reuse, os.environ.get(_REUSE))
                 _set_reuse("true")
                 holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)

@@ -9,9 +9,9 @@ from __future__ import annotations
 
 from typing import Any, Callable
 
-from graphsync.util import tf_compat
+from graphsync import compat
+from graphsync.compat import Graph, tf
 from graphsync.util.errors import SetupError
-from graphsync.util.tf_compat import Graph, tf
 
 # TensorFlow's complaints of a second choice. Before 2.4, XLA is the first to notice.
 _REMAPPED = ("being mapped to multiple", "not supported by XLA service", "XLA_GPU_JIT device")
@@ -24,9 +24,9 @@ _eager_has_no_gpu = False
 def install(local_rank: int, local_size: int) -> None:
     global _place
     if _place is None:
-        tf_compat.wrap_session_init(_open_session)
-        tf_compat.wrap_list_local_devices(_list_local_devices)
-        tf_compat.wrap_eager_start(_start_eager)
+        compat.wrap_session_init(_open_session)
+        compat.wrap_list_local_devices(_list_local_devices)
+        compat.wrap_eager_start(_start_eager)
     _place = local_rank, local_size
 
 
@@ -53,7 +53,7 @@ def _choose(wants_many: bool = False) -> str:
         return _fixed
     settings = tf.config.experimental
     physical, visible = settings.list_physical_devices("GPU"), settings.get_visible_devices("GPU")
-    is_settled = tf_compat.eager_has_started() and not _eager_has_no_gpu
+    is_settled = compat.eager_has_started() and not _eager_has_no_gpu
     is_virtual = any(map(settings.get_virtual_device_configuration, visible))
     if visible == physical and not (wants_many or is_settled or is_virtual):
         visible = physical[_place[0] % max(1, len(physical)) :][:1]
@@ -76,7 +76,7 @@ def fix(config: Any) -> None:
 
 def _make_devices(make: Callable[[Any], Any], given: Any, graph: Graph | None) -> Any:
     config = tf.ConfigProto()
-    config.CopyFrom(tf_compat.default_session_config() if given is None else given)
+    config.CopyFrom(compat.default_session_config() if given is None else given)
     if given is None and not config.gpu_options.experimental.virtual_devices:
         config.gpu_options.visible_device_list = ""  # It lists all GPUs, which is no choice.
         del config.device_count["GPU"]
@@ -111,7 +111,7 @@ def _open_session(
                 spec = tf.DeviceSpec.from_string(op.device).replace(
                     device_type="CPU", device_index=0
                 )
-                tf_compat.set_device(op, spec.to_string())
+                compat.set_device(op, spec.to_string())
     if target or not isinstance(config, (tf.ConfigProto, type(None))):
         return open_session(config)  # A server has its devices already.
     _make_devices(open_session, config, graph)
@@ -128,7 +128,7 @@ def _start_eager(start: Callable[[], None], needs_gpu: bool) -> None:
     physical = settings.list_physical_devices("GPU")
     is_open = _fixed is None and settings.get_visible_devices("GPU") == physical
     if physical and is_open and not needs_gpu:
-        with tf_compat.gpus_hidden_from_eager():
+        with compat.gpus_hidden_from_eager():
             start()
         _eager_has_no_gpu = True
         return

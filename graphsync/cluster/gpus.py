@@ -10,7 +10,7 @@ import os
 from ctypes import POINTER, byref, c_char_p, c_uint, c_void_p
 from typing import Any, NamedTuple, Sequence
 
-from graphsync.util.tf_compat import tf
+from graphsync.compat import tf
 
 # The tests compare these with nvml.h.
 DECLARATIONS: dict[str, list[Any]] = {

@@ -75,6 +75,13 @@ def refuse_other_clusters() -> None:
             )
 
 
+def shows_a_job() -> bool:
+    """Whether this process may be one of several, or the child of one."""
+    signs = [_CLAIM, "TF_CONFIG", "RAY_RAYLET_PID"]
+    counts = [os.environ.get(variable, "1").strip() for variable in _OTHERS]
+    return bool(find_launcher() or any(map(os.environ.get, signs)) or set(counts) - {"1"})
+
+
 def is_later_rank() -> bool:
     """Whether a launcher has started a rank 0 too, which can do the talking."""
     return any(map(_number, _RANKS))

@@ -7,7 +7,7 @@ from typing import Callable
 from graphsync.cluster import server
 from graphsync.cluster.layout import Layout, Task
 from graphsync.cluster.mailbox import Mailbox
-from graphsync.util.tf_compat import tf
+from graphsync.compat import tf
 
 # Its body is the queue's NodeDef: a shared queue can be opened only with the same attributes.
 QUEUE_MADE = "queue"

@@ -7,11 +7,11 @@ import os
 import socket
 from typing import Any, Sequence
 
+from graphsync import compat
 from graphsync.cluster import firewall
 from graphsync.cluster.layout import Layout, Task, split_address
-from graphsync.util import tf_compat
+from graphsync.compat import Graph, tf
 from graphsync.util.errors import SetupError
-from graphsync.util.tf_compat import Graph, tf
 
 _inner_targets: dict[str, Any] = {}
 
@@ -44,7 +44,7 @@ class Server:
         keep_for_ever(server)
         self.target = f"grpc://localhost:{split_address(address)[1]}"
         if not _inner_targets:
-            tf_compat.wrap_session_target(lambda target: _inner_targets.get(target, target))
+            compat.wrap_session_target(lambda target: _inner_targets.get(target, target))
         # By its own target, a Session finds a server in its process, and uses no connection.
         _inner_targets[self.target] = _inner_targets[f"grpc://{address}"] = server.target
 

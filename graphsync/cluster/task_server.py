@@ -7,15 +7,15 @@ import socket
 import threading
 from typing import Any, Sequence
 
+from graphsync import compat
 from graphsync.cluster import addresses, forwarder, gpu_choice, gpus, handshake, host, server
 from graphsync.cluster.layout import Layout, split_address
 from graphsync.cluster.listener import Listener, Service
 from graphsync.cluster.mailbox import Mailbox
 from graphsync.cluster.options import Options
-from graphsync.util import tf_compat
+from graphsync.compat import Graph, tf
 from graphsync.util.errors import SetupError
 from graphsync.util.log import logger
-from graphsync.util.tf_compat import Graph, tf
 
 
 class TaskServer:
@@ -134,7 +134,7 @@ class TaskServer:
                 # So that it does not even start CUDA. Every Session on the server gains this
                 # filter, so it must match no other task.
                 config.device_filters.append(layout.me.device + "/device:CPU:*")
-                if layout.me in layout.ps and tf_compat.XLA_OPENS_EVERY_GPU:
+                if layout.me in layout.ps and compat.XLA_OPENS_EVERY_GPU:
                     os.environ["CUDA_VISIBLE_DEVICES"] = ""
         gpu_choice.configure(config)
         return config

@@ -38,6 +38,7 @@ _INLINE_SECS = 0.02
 _HANDOVER_SECS = 0.0003
 _QUIET_SECS = 0.001  # A wait shorter than this does not look for trouble.
 _DEADLOCKED, _CLOSING = 1, 2  # Why a worker calls a round when it has no news.
+_OWN_REPORT_SECS = 2  # The time that a group gets to report a deadlock of its own.
 _DESCRIBE_AFTER_SECS = 0.01  # For so long all workers may wait for different numbers.
 
 
@@ -53,8 +54,10 @@ class Engine:
         self.me = members.name([transport.rank])
         self.rank, self.size = transport.rank, transport.size
         self.failure: errors.RunError | None = None
+        self.coming_failure: errors.RunError | None = None  # One that all workers know of.
         self.on_failure: Callable[[errors.RunError], None] = lambda error: None
         self.on_stop: Callable[[bytes], None] = lambda reason: None
+        self.on_stall: Callable[[], Any] = lambda: None
         self.recorder: Recorder | None = None
         self.failed_runs = 0
         self._timeout_secs = timeout_secs
@@ -79,6 +82,7 @@ class Engine:
         self._round: Round | None = None
         self._fruitless, self._fruitless_since = 0, 0.0  # Rounds in a row that have run nothing.
         self._last_news = time.monotonic()
+        self._stall: tuple[float, list[str]] = (0, [])  # When it was last seen, and in what.
         self._stuck = 0
         self._refused_steps: dict[float | None, errors.RunError] = {}
         self._exact = arrays.exact_arithmetic()
@@ -139,7 +143,7 @@ class Engine:
     def fail(self, error: errors.RunError) -> None:
         """Makes every pending and later request raise `error`. Any thread may call it."""
         if self.failure is None:
-            self.failure = error
+            self.failure = self.coming_failure or error
             if self._native_path is not None:
                 self._native_path.close()
             self._work.set()
@@ -154,6 +158,15 @@ class Engine:
                 self._driving.release()
         if self.failure is not None and not isinstance(self.failure, errors.PeerFinishedError):
             raise self.failure.again()
+
+    @property
+    def quiet_secs(self) -> float:
+        return time.monotonic() - self._last_news
+
+    def stalled_in(self) -> list[str]:
+        """What it has been waiting in for longer than its own report of a deadlock would take."""
+        seen, labels = self._stall
+        return labels if seen > self._last_news and time.monotonic() - seen < 1 else []
 
     def leave(self, error: errors.RunError | None = None) -> None:
         """Tells the peers that this worker has finished, or failed with `error`."""
@@ -438,9 +451,14 @@ class Engine:
             if limit is not None or request is next(iter(self._sent)):
                 deadline.check(lambda: self._describe_wait(request, transferring))  # noqa: B023
 
+        quiet_secs = self.quiet_secs
+        if self._deadlock_secs is not None and self._sent and not transferring:
+            waited = time.monotonic() - max(request.asked for request in self._sent)
+            if min(waited, quiet_secs) > self._deadlock_secs + _OWN_REPORT_SECS:
+                self._stall = time.monotonic(), [request.label for request in self._sent]
+                self.on_stall()
         if self._round is not None:
             return
-        quiet_secs = time.monotonic() - self._last_news
         if quiet_secs > LONGEST_PAUSE_SECS and any(r.is_abandoned() for r in self._sent):
             self._stuck = _CLOSING
         elif self._deadlock_secs is not None and quiet_secs > self._deadlock_secs:

@@ -6,6 +6,7 @@ import math
 import pickle
 from typing import Any, Sequence
 
+import cloudpickle
 import numpy as np
 
 from graphsync.engine.request import Transfer
@@ -49,7 +50,7 @@ def _share(transport: Transport, data: np.ndarray, payloads: Sequence[Any]) -> l
 
 
 def pickled(value: Any) -> np.ndarray:
-    return np.frombuffer(pickle.dumps(value, 4), np.uint8)
+    return np.frombuffer(cloudpickle.dumps(value, 4), np.uint8)
 
 
 def share_object(transport: Transport, value: Any) -> list[Any]:

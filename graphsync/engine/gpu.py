@@ -15,6 +15,7 @@ from typing import Any, Callable, Iterator, Sequence
 import numpy as np
 
 from graphsync.cluster import gpus
+from graphsync.compat import tf
 from graphsync.engine import exchange
 from graphsync.engine.engine import Engine
 from graphsync.engine.request import Request, Share, Transfer
@@ -23,7 +24,6 @@ from graphsync.transport.base import Transport
 from graphsync.util import errors, threads
 from graphsync.util.deadline import Deadline
 from graphsync.util.log import logger
-from graphsync.util.tf_compat import tf
 
 _WATCH_SECS = 0.1
 _ENOUGH_FREE_BYTES = 1 << 30

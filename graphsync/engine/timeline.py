@@ -14,6 +14,7 @@ from graphsync.util.errors import SetupError
 from graphsync.util.log import logger
 
 VARIABLE = "GRAPHSYNC_TIMELINE"
+_NOTABLE_SHARE = 0.05  # Of the job's time.
 _MOST_EVENTS = 200_000  # The latest are kept, by the engine and by the native path.
 
 # A label, and when the collective was asked for, when all had arrived, and when it ended.
@@ -92,17 +93,26 @@ def summarize(workers: Sequence[Sequence[Event]]) -> str:
     """All workers complete the same collectives in one order, so their events line up."""
     count = len(workers[0])
     delay, last = [0.0] * len(workers), [0] * len(workers)
+    started = set()
     for events in zip(*workers):
         # Whoever waited least came last. Durations, unlike times, do not mind drifting clocks.
         waits = sorted((agreed - asked, rank) for rank, (_, asked, agreed, _) in enumerate(events))
         last[waits[0][1]] += 1
-        delay[waits[0][1]] += waits[-1][0] - waits[0][0]
+        if events[0][0] in started:  # The first time, the workers are still setting up.
+            delay[waits[0][1]] += waits[-1][0] - waits[0][0]
+        started.add(events[0][0])
     lines = [
         f"  worker {rank}: waited {_covered([e[1:3] for e in events]):.3f} s, moved data for "
         f"{sum(e[3] - e[2] for e in events):.3f} s, came last in {last[rank]} of {count}"
         for rank, events in enumerate(workers)
     ]
-    if max(delay) > 0:
+    *others, most = sorted(delay)
+    span = (
+        max(event[3] for event in workers[0]) - min(event[1] for event in workers[0])
+        if count
+        else 0
+    )
+    if others and most - others[-1] > max(others[-1], _NOTABLE_SHARE * span):
         lines.append(f"  The straggler is worker {delay.index(max(delay))}.")
     return "\n".join(lines)
 

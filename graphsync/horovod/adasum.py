@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Sequence
 
 import graphsync as gs
-from graphsync.util.tf_compat import Tensor, tf
+from graphsync.compat import Tensor, tf
 
 
 def adasum(tensors: Sequence[Tensor], name: str, group: gs.Group) -> list[Tensor]:

@@ -11,6 +11,7 @@ from typing import Any, Iterable
 import graphsync as gs
 from graphsync import is_initialized, local_rank, local_size, rank, shutdown, size
 from graphsync.cluster import launcher, world
+from graphsync.compat import Tensor, tf
 from graphsync.horovod import errors
 from graphsync.horovod import process_sets as sets
 from graphsync.horovod.process_sets import (
@@ -22,7 +23,6 @@ from graphsync.horovod.process_sets import (
 from graphsync.ops import timeline
 from graphsync.runtime import api
 from graphsync.transport import cuda, libnccl
-from graphsync.util.tf_compat import Tensor, tf
 
 __all__ = [
     "ProcessSet",

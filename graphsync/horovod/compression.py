@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from graphsync.util.tf_compat import Tensor, tf
+from graphsync.compat import Tensor, tf
 
 
 class Compressor:

@@ -1,7 +1,7 @@
 """graphsync's errors, with the types that Horovod's scripts catch as well."""
 
+from graphsync.compat import tf
 from graphsync.util import errors
-from graphsync.util.tf_compat import tf
 
 
 class MismatchError(errors.MismatchError, tf.errors.FailedPreconditionError):

@@ -4,17 +4,17 @@ from __future__ import annotations
 
 from typing import Any, Callable, Iterable
 
-import cloudpickle
-
 import graphsync as gs
+from graphsync import compat
+from graphsync.compat import Operation, Variable, tf
 from graphsync.horovod import names
 from graphsync.horovod.errors import ArgumentError
 from graphsync.horovod.process_sets import global_process_set, group_of
+from graphsync.ops.broadcast import send_variables
+from graphsync.ops.variables import listed
 from graphsync.runtime import api
 from graphsync.session.hooks import chief_trains
 from graphsync.session.stopping import StopTogetherHook
-from graphsync.util import tf_compat
-from graphsync.util.tf_compat import Operation, Variable, tf
 
 
 class _EagerError(RuntimeError, ValueError):
@@ -27,9 +27,17 @@ def broadcast_variables(
     process_set: Any = global_process_set,
     inplace: bool = False,
 ) -> Operation:
-    group = group_of(process_set)
-    name = names.op_name("Broadcast", None)
-    return gs.broadcast_variables(variables, checked_root(root_rank, group), name=name, group=group)
+    return broadcast_listed(
+        listed(variables), root_rank, process_set, not compat.is_eager_outside()
+    )
+
+
+def broadcast_listed(
+    chosen: list[Variable], root: int, process_set: Any, by_name: bool
+) -> Operation:
+    """Keras names an optimizer's variables differently when it loads them."""
+    group, name = group_of(process_set), names.op_name("Broadcast", None)
+    return send_variables(group, chosen, checked_root(root, group), name, by_name)
 
 
 def broadcast_(
@@ -40,7 +48,7 @@ def broadcast_(
 ) -> list[Any]:
     """Broadcasts into the variables, and gives their new values."""
     group, given = group_of(process_set), list(variables)
-    if len({isinstance(variable, tf_compat.ResourceVariable) for variable in given}) > 1:
+    if len({isinstance(variable, compat.ResourceVariable) for variable in given}) > 1:
         raise ValueError("the variables must all be resource variables, or all reference variables")
     name = names.op_name("BroadcastInplace", name)
     done = gs.broadcast_variables(given, checked_root(root_rank, group), name=name, group=group)
@@ -82,11 +90,7 @@ def broadcast_object(
     name: str | None = None,
     process_set: Any = global_process_set,
 ) -> Any:
-    is_root = gs.rank() == root_rank
-    data = gs.broadcast_object(
-        is_root and cloudpickle.dumps(obj), root_rank, group=group_of(process_set)
-    )
-    return obj if is_root else cloudpickle.loads(data)
+    return gs.broadcast_object(obj, root_rank, group=group_of(process_set))
 
 
 def broadcast_object_fn(
@@ -101,9 +105,4 @@ def broadcast_object_fn(
 def allgather_object(
     obj: Any, session: Any = None, name: str | None = None, process_set: Any = global_process_set
 ) -> list[Any]:
-    return list(
-        map(
-            cloudpickle.loads,
-            gs.allgather_object(cloudpickle.dumps(obj), group=group_of(process_set)),
-        )
-    )
+    return gs.allgather_object(obj, group=group_of(process_set))

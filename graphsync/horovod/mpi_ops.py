@@ -7,6 +7,8 @@ from typing import Any, Sequence
 import numpy as np
 
 import graphsync as gs
+from graphsync import compat
+from graphsync.compat import Tensor, tf
 from graphsync.horovod import names
 from graphsync.horovod.absent import explain_absence as __getattr__  # noqa: F401
 from graphsync.horovod.adasum import adasum
@@ -18,8 +20,6 @@ from graphsync.horovod.process_sets import global_process_set, group_of
 from graphsync.ops.barrier import barrier_op
 from graphsync.ops.join import wait_for_all
 from graphsync.ops.lowering.gradient import with_gradient
-from graphsync.util import tf_compat
-from graphsync.util.tf_compat import Tensor, tf
 
 Average, Sum, Adasum, Min, Max, Product = range(6)
 _OPS = {Average: "mean", Sum: "sum", Adasum: "adasum", Min: "min", Max: "max", Product: "product"}
@@ -187,8 +187,8 @@ def join() -> Tensor:
 
     if tf.executing_eagerly():
         return tf.constant(run())
-    with tf_compat.placed_on(group_of(global_process_set).cpu_device):
-        return tf.reshape(tf_compat.python_op(run, [], [tf.int32]).outputs[0], [])
+    with compat.placed_on(group_of(global_process_set).cpu_device):
+        return tf.reshape(compat.python_op(run, [], [tf.int32]).outputs[0], [])
 
 
 def barrier(process_set: Any = global_process_set) -> Any:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, Sequence
 
-from graphsync.util.tf_compat import tf
+from graphsync.compat import tf
 
 
 def op_name(

@@ -5,10 +5,10 @@ from __future__ import annotations
 from typing import Any, Sequence
 
 import graphsync as gs
+from graphsync.compat import tf
 from graphsync.horovod import mpi_ops, names
 from graphsync.horovod.compression import Compression
 from graphsync.horovod.process_sets import global_process_set, group_of
-from graphsync.util.tf_compat import tf
 
 
 def allreduce(
@@ -76,8 +76,10 @@ def _gather_rows(
             "only Average and Sum take IndexedSlices: use tf.convert_to_tensor or sparse_as_dense"
         )
     values, indices = gs.allgather([slices.values, slices.indices], name=name, group=group)
-    factor /= group.size() if op == mpi_ops.Average else 1
-    return tf.IndexedSlices(mpi_ops.scale(values, factor), indices, slices.dense_shape)
+    values = mpi_ops.scale(values, factor)
+    if op == mpi_ops.Average:  # Here Horovod does not round integers.
+        values /= group.size()
+    return tf.IndexedSlices(values, indices, slices.dense_shape)
 
 
 def reducescatter(

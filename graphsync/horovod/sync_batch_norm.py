@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-import inspect
 from typing import Any
 
 import tensorflow
 
 import graphsync as gs
-from graphsync.util import tf_compat
-from graphsync.util.tf_compat import tf
+from graphsync import compat
+from graphsync.compat import tf
 
 _Base: Any = tensorflow.keras.layers.BatchNormalization
-_IS_KERAS_3 = "reduction_axes" not in inspect.signature(_Base._moments).parameters
+_IS_KERAS_3 = hasattr(_Base, "stateless_call")
 
 
-class SyncBatchNormalization(_Base):
+class SyncBatchNormalization(compat.BatchMoments, _Base):
     """Batch normalization with the statistics of all workers' rows."""
 
     def __init__(self, fused: bool = False, **kwargs: Any) -> None:
@@ -29,16 +28,14 @@ class SyncBatchNormalization(_Base):
         )
         super().__init__(**{**kwargs, **own})
 
-    def _moments(self, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        given = inspect.signature(super()._moments).bind(inputs, *args, **kwargs).arguments
-        if given.get("mask") is not None:
+    def batch_moments(self, inputs: Any, axes: Any, keepdims: bool, mask: Any) -> Any:
+        if mask is not None:
             raise ValueError("SyncBatchNormalization takes no mask: gather the rows that count")
-        axes = self._reduction_axes if _IS_KERAS_3 else given["reduction_axes"]
-        return gs.moments(inputs, axes, keepdims=given.get("keep_dims", False))
+        return gs.moments(inputs, axes, keepdims=keepdims)
 
     def call(self, inputs: Any, training: Any = None) -> Any:
         outputs = super().call(inputs, training=training)
-        if not _IS_KERAS_3 and not tf_compat.is_eager_outside():
+        if not _IS_KERAS_3 and not compat.is_eager_outside():
             known = tf.get_collection_ref(tf.GraphKeys.UPDATE_OPS)
             known += [update for update in self.updates if not any(update is op for op in known)]
         return outputs

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 
 from graphsync.cluster import gpus
-from graphsync.util.tf_compat import tf
+from graphsync.compat import tf
 
 
 def _executing_eagerly() -> bool:

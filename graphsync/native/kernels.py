@@ -10,12 +10,14 @@ import ctypes
 import functools
 import subprocess
 import sys
+import threading
 from ctypes import c_char_p, c_void_p
 from typing import Any, Sequence
 
+from graphsync import compat
+from graphsync.compat import Tensor, tf
 from graphsync.native import loader, path
-from graphsync.util import arrays, tf_compat
-from graphsync.util.tf_compat import Tensor, tf
+from graphsync.util import arrays
 
 # In the order of the table in c/graphsync.h.
 _API = """AllocateTensor DataTypeSize DeleteStatus DeleteTensor Dim GetInput NewStatus NumDims
@@ -24,12 +26,13 @@ _API = """AllocateTensor DataTypeSize DeleteStatus DeleteTensor Dim GetInput New
 _OPS = ("step_id", "post", "settle", "wait", "collect", "count", "sum_rows")
 _PREFIX = "graphsync_"
 _TRIAL_SECS = 120
+_registering = threading.Lock()
 
 
 def call(name: str, inputs: Sequence[Tensor], dtypes: Sequence[tf.DType]) -> list[Tensor]:
     graph, given = tf.get_default_graph(), [tensor.dtype.base_dtype for tensor in inputs]
     attributes = _attributes(_PREFIX + name, tuple(given), tuple(dtypes))
-    tf_compat.edit_on_export(graph, _take_label_off)
+    compat.edit_on_export(graph, _take_label_off)
     options = {"dtypes": list(dtypes), "input_types": given, "name": name, "attrs": attributes}
     return graph.create_op("PyFunc", list(inputs), **options).outputs
 
@@ -38,12 +41,14 @@ def call(name: str, inputs: Sequence[Tensor], dtypes: Sequence[tf.DType]) -> lis
 def _attributes(label: str, *dtypes: Sequence[tf.DType]) -> dict[str, tf.AttrValue]:
     given, returned = (tf.AttrValue(list={"type": [d.as_datatype_enum for d in t]}) for t in dtypes)
     text = tf.AttrValue(s=label.encode())
-    return {"token": text, "_kernel": text, "Tin": given, "Tout": returned}
+    return {"token": text, compat.KERNEL_LABEL: text, "Tin": given, "Tout": returned}
 
 
 def _take_label_off(node: tf.NodeDef) -> None:
-    if "_kernel" in node.attr and node.attr["_kernel"].s.startswith(_PREFIX.encode()):
-        del node.attr["_kernel"]
+    if compat.KERNEL_LABEL in node.attr and node.attr[compat.KERNEL_LABEL].s.startswith(
+        _PREFIX.encode()
+    ):
+        del node.attr[compat.KERNEL_LABEL]
 
 
 def numpy_dtype(code: int) -> Any:
@@ -51,7 +56,7 @@ def numpy_dtype(code: int) -> Any:
 
 
 def register(name: str, device_type: str, compute: Any) -> None:
-    api, label = tf_compat.c_api(), _PREFIX + name
+    api, label = compat.c_api(), _PREFIX + name
 
     def function(name: str, result: Any, *arguments: Any) -> Any:
         return ctypes.CFUNCTYPE(result, *arguments)(("TF_" + name, api))
@@ -60,20 +65,25 @@ def register(name: str, device_type: str, compute: Any) -> None:
     builder = new_builder(
         b"PyFunc", device_type.encode(), None, ctypes.cast(compute, c_void_p), None
     )
-    tf_compat.label_kernel_builder(builder, label)
+    compat.label_kernel_builder(builder, label)
     status = function("NewStatus", c_void_p)()
     function("RegisterKernelBuilder", None, c_char_p, c_void_p, c_void_p)(
         label.encode(), builder, status
     )
     function("DeleteStatus", None, c_void_p)(status)
-    if not tf_compat.has_kernel("PyFunc", device_type, label):
+    if not compat.has_kernel("PyFunc", device_type, label):
         raise RuntimeError("it did not take the kernels")
 
 
-@functools.lru_cache(maxsize=None)
 def obstacle(library: Any) -> str | None:
     """Why the ops cannot be used. If they can, they are now registered."""
-    if tf_compat.VERSION > tf_compat.TESTED_VERSIONS[-1]:
+    with _registering:  # A kernel that is registered twice can never be used.
+        return _obstacle(library)
+
+
+@functools.lru_cache(maxsize=None)
+def _obstacle(library: Any) -> str | None:
+    if compat.VERSION > compat.TESTED_VERSIONS[-1]:
         # The C API may change, and a failure may be a crash. Nor could the trial run here:
         # a process's first Session fixes the thread pools and GPUs for all later ones.
         command = [sys.executable, "-c", f"import {__name__} as ops; ops.trial()"]
@@ -89,7 +99,7 @@ def obstacle(library: Any) -> str | None:
 
 
 def _register(library: Any) -> None:
-    table = [ctypes.cast(getattr(tf_compat.c_api(), "TF_" + name), c_void_p) for name in _API]
+    table = [ctypes.cast(getattr(compat.c_api(), "TF_" + name), c_void_p) for name in _API]
     library.graphsync_bind((c_void_p * len(table))(*table))
     for name in _OPS:
         register(name, "CPU", getattr(library, "graphsync_op_" + name))

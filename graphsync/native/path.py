@@ -51,7 +51,7 @@ class OpRecord(ctypes.Structure):
         ("graph", POINTER(GraphRecord)),
         ("place", c_uint64),
         *((name, c_bool) for name in ("is_named", "overlapped")),
-        *((name, c_uint64) for name in ("context", "hint", "checksum")),
+        *((name, c_uint64) for name in ("context", "hint", "asks_for_check")),
         ("updates", POINTER(c_int64)),
         ("posts", c_int64),
         ("path", POINTER(_Path)),

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import copy
 import functools
+import io
 import operator
 import pickle
 from typing import Any, Sequence
 
 import numpy as np
 
+from graphsync import compat
+from graphsync.compat import Tensor, tf
 from graphsync.engine import exchange
 from graphsync.ops.allreduce import Allreduce
 from graphsync.ops.lowering import lower
@@ -19,8 +22,7 @@ from graphsync.runtime import api
 from graphsync.runtime.group import Group
 from graphsync.transport import nccl
 from graphsync.transport.base import NOTHING, Transport
-from graphsync.util import arrays, tf_compat
-from graphsync.util.tf_compat import Tensor, tf
+from graphsync.util import arrays
 
 
 def allgather(value: Any, *, name: str | None = None, group: Group | None = None) -> Any:
@@ -38,7 +40,7 @@ def allgather(value: Any, *, name: str | None = None, group: Group | None = None
 
 
 def allgather_object(obj: Any, *, group: Group | None = None) -> list[Any]:
-    """Every worker's picklable `obj`, in rank order.
+    """Every worker's `obj`, in rank order.
 
     Example:
         reports = gs.allgather_object({"rank": gs.rank()})
@@ -86,7 +88,7 @@ class Allgather(exchange.Exchange, Collective):
 
     def for_gpu(self, tensors: Sequence[Tensor]) -> GpuPlan:
         table = self._count_rows(tensors, self.name)
-        with tf_compat.placed_on(self.group.cpu_device):
+        with compat.placed_on(self.group.cpu_device):
             return GpuPlan(self, tensors, tf.reduce_sum(table, 0), table)
 
     def launch(self, comm: nccl.Communicator, buffers: Sequence[nccl.Buffer], sizes: Any) -> None:
@@ -97,7 +99,7 @@ class Allgather(exchange.Exchange, Collective):
     def gradient(self, inputs: Sequence[Tensor], given: Sequence[Tensor]) -> list[Tensor]:
         totals = lower.differentiable(Allreduce(self.group, "sum", self.gradient_name), given)
         rows, rank = self._count_rows(inputs, self.gradient_name), self.group.place or 0
-        with tf_compat.placed_on(self.group.cpu_device):
+        with compat.placed_on(self.group.cpu_device):
             starts, ends = tf.cumsum(rows, exclusive=True)[rank], tf.cumsum(rows)[rank]
         return [
             tf.reshape(total[starts[index] : ends[index]], tf.shape(inputs[index]))
@@ -106,9 +108,9 @@ class Allgather(exchange.Exchange, Collective):
 
     def _count_rows(self, tensors: Sequence[Tensor], name: str | None) -> Tensor:
         """A table of how many rows each worker has in each tensor."""
-        with tf_compat.placed_on(self.group.device):
+        with compat.placed_on(self.group.device):
             shapes = [tf.shape(tensor) for tensor in tensors]
-        with tf_compat.placed_on(self.group.cpu_device):
+        with compat.placed_on(self.group.cpu_device):
             mine = tf.cast(tf.stack([tf.reduce_prod(shape[:1]) for shape in shapes]), tf.float64)
             # A sum, as a worker that has joined would give an allgather no row at all.
             mine *= tf.one_hot(self.group.place or 0, self.group.size(), dtype=tf.float64)[:, None]
@@ -130,6 +132,16 @@ class AllgatherObject(exchange.Exchange, Collective):
 def gather_objects(group: Group, obj: Any, kind: str | None = None, **options: Any) -> list[Any]:
     received = lower.now(AllgatherObject(group, obj, kind), **options)
     return [pickle.loads(data.data) for data in received]
+
+
+def gather_from_active(group: Group, obj: Any, kind: str, key: Any) -> list[Any]:
+    """The workers that have joined give nothing, and neither does one that passes None."""
+    data = NOTHING if obj is None else exchange.pickled(obj)
+    (gathered,) = lower.now(Allgather(group, None, kind), [data], key=key)
+    stream, objects = io.BytesIO(gathered.tobytes()), []
+    while stream.tell() < gathered.size:
+        objects.append(pickle.load(stream))
+    return objects
 
 
 def _join(transport: Transport, mine: np.ndarray, parts: Sequence[Any]) -> np.ndarray:

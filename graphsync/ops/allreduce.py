@@ -9,16 +9,19 @@ from typing import Any, Sequence
 
 import numpy as np
 
-from graphsync.ops.lowering import gpu, lower, provenance
+from graphsync import compat
+from graphsync.analysis import provenance
+from graphsync.compat import Tensor, tf
+from graphsync.ops.lowering import gpu, lower
 from graphsync.ops.lowering.collective import Collective, GpuPlan, Native
+from graphsync.ops.lowering.graph_state import state_of
 from graphsync.ops.lowering.operands import Operands
 from graphsync.runtime import api
 from graphsync.runtime.group import Group
 from graphsync.transport import nccl
 from graphsync.transport.base import Pair, Transport
-from graphsync.util import arrays, frames, fusion, tf_compat
+from graphsync.util import arrays, frames, fusion
 from graphsync.util.checks import check_choice
-from graphsync.util.tf_compat import Tensor, tf
 
 OPS = ("mean", "sum", "min", "max", "product")
 
@@ -45,17 +48,20 @@ def allreduce(
     operands, group = Operands(value, "allreduce"), api.group_of(group)
     for dtype in {item.dtype for item in operands.values}:
         check_dtype(dtype, op)
-    if (
-        op == "sum"
-        and operands.are_tensors
-        and provenance.is_reduced_gradient(operands.values, group)
-    ):
-        group.warn_once(
-            "second sum",
+    if op == "sum" and operands.are_tensors and _has_synced_gradient(operands.values, group):
+        raise ValueError(
             f"{frames.label_call('allreduce', name)} sums a gradient that has been reduced "
-            "already, and so multiplies it by the number of workers. Leave that call out.",
+            "already, and so would multiply it by the number of workers. Leave that call out."
         )
     return lower.call(Allreduce(group, op, name), operands)
+
+
+def _has_synced_gradient(tensors: Sequence[Tensor], group: Group) -> bool:
+    if not (tf.executing_eagerly() or state_of().reduced_shapes):
+        return False
+    return any(
+        each.kind == provenance.REDUCED and each.synced for each in provenance.of(tensors, group)
+    )
 
 
 def check_dtype(dtype: Any, op: str, kind: str = "allreduce") -> None:
@@ -94,7 +100,7 @@ def divided_for_nccl(collective: Any, tensors: Sequence[Tensor]) -> tuple[Any, S
     total = copy.copy(collective)
     total.op, total.native = "sum", collective.native._replace(divisor=1)
     total._is_divided_before = True
-    with tf_compat.placed_on(gpu.device_of(group, tensors)):
+    with compat.placed_on(gpu.device_of(group, tensors)):
         return total, [tensor / group.size() for tensor in tensors]
 
 

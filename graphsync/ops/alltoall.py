@@ -6,8 +6,10 @@ from typing import Any, Sequence
 
 import numpy as np
 
+from graphsync import compat
+from graphsync.compat import Tensor, tf
 from graphsync.engine.request import Request
-from graphsync.ops.lowering import gpu, lower, provenance
+from graphsync.ops.lowering import gpu, lower
 from graphsync.ops.lowering.collective import Collective, GpuPlan, Native
 from graphsync.ops.lowering.gradient import weighted, with_gradient
 from graphsync.ops.lowering.operands import Operands
@@ -15,8 +17,7 @@ from graphsync.runtime import api
 from graphsync.runtime.group import Group
 from graphsync.transport import nccl
 from graphsync.transport.base import Transport
-from graphsync.util import arrays, tf_compat
-from graphsync.util.tf_compat import Tensor, tf
+from graphsync.util import arrays
 
 
 def alltoall(
@@ -51,22 +52,20 @@ def alltoall(
     if not operands.are_tensors:
         splits = given[0] if given else np.full(group.size(), sum(value.shape[:1]) // group.size())
         return tuple(lower.now(Alltoall(group, name), [value, splits.astype(np.int32)]))
-    with tf_compat.placed_on(group.device):
+    with compat.placed_on(group.device):
         rows = tf.reduce_sum(tf.shape(value)[:1])
         splits = (
             tf.cast(given[0], tf.int32) if given else tf.fill([group.size()], rows // group.size())
         )
-    results = _build(group, name, value, splits)
-    provenance.mark(results, provenance.Reduction(group, () if tf.executing_eagerly() else [value]))
-    return results
+    return _build(group, name, value, splits)
 
 
 def _build(group: Group, name: str | None, value: Tensor, splits: Tensor) -> tuple[Tensor, Tensor]:
     if gpu.takes(group, value) and gpu.has_send(group):
         # The result must be allocated before the launch, so the splits go first, on no columns.
-        with tf_compat.placed_on(group.device):
+        with compat.placed_on(group.device):
             shape = tf.concat([tf.shape(value)[:1], [0]], 0)
-        with tf_compat.placed_on(group.cpu_device):
+        with compat.placed_on(group.cpu_device):
             _, received = lower.lower(Alltoall(group, name), [tf.zeros(shape, tf.int32), splits])
         (rows,) = lower.lower(_AlltoallOnGpu(group, name, splits, received), [value])
     else:
@@ -118,7 +117,7 @@ class _AlltoallOnGpu(Alltoall):
         self._splits, self._received = splits, received
 
     def for_gpu(self, tensors: Sequence[Tensor]) -> GpuPlan:
-        with tf_compat.placed_on(self.group.cpu_device):
+        with compat.placed_on(self.group.cpu_device):
             table = tf.concat([self._splits, self._received], 0)[:, None]
             return GpuPlan(self, tensors, [tf.reduce_sum(self._received)], table, [self._splits])
 

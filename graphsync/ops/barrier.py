@@ -4,15 +4,16 @@ from __future__ import annotations
 
 from typing import Any, Sequence
 
+from graphsync import compat
+from graphsync.analysis import provenance
+from graphsync.compat import Operation, tf
 from graphsync.engine.exchange import Exchange
 from graphsync.ops.allreduce import Allreduce
 from graphsync.ops.lowering import lower
 from graphsync.ops.lowering.collective import Collective
 from graphsync.runtime import api
 from graphsync.runtime.group import Group
-from graphsync.util import tf_compat
 from graphsync.util.checks import check_seconds
-from graphsync.util.tf_compat import Operation, tf
 
 
 def barrier(
@@ -45,7 +46,12 @@ class _BarrierOp(Allreduce):
         return None if 0 in joined else super().stand_in(layout, joined)
 
 
-def barrier_op(group: Group, kind: str) -> Operation:
+def barrier_op(group: Group, kind: str, reduction: provenance.Reduction | None = None) -> Operation:
     """An op that ends once every worker's control dependencies on it have run."""
-    with tf_compat.placed_on(group.cpu_device):
-        return lower.lower(_BarrierOp(group, "sum", None, kind), [tf.constant([])])[0].op
+    collective = _BarrierOp(group, "sum", None, kind)
+    collective.reduction = reduction
+    with compat.placed_on(group.cpu_device):
+        results = lower.lower(collective, [tf.constant([])])
+    if reduction is not None:
+        provenance.mark(results, reduction)
+    return results[0].op

@@ -7,20 +7,21 @@ from typing import Any, Iterable, Sequence
 
 import numpy as np
 
+from graphsync import compat
+from graphsync.compat import Operation, Tensor, Variable, tf
 from graphsync.engine import exchange
 from graphsync.engine.request import Request
 from graphsync.ops import variables
 from graphsync.ops.allreduce import Allreduce
 from graphsync.ops.lowering import lower
 from graphsync.ops.lowering.collective import Collective
+from graphsync.ops.lowering.graph_state import state_of
 from graphsync.ops.lowering.operands import Operands
 from graphsync.runtime import api
 from graphsync.runtime.group import Group
 from graphsync.transport import nccl
 from graphsync.transport.base import NOTHING, Transport
-from graphsync.util import tf_compat
 from graphsync.util.checks import check_whole
-from graphsync.util.tf_compat import Operation, Tensor, Variable, tf
 
 
 def broadcast(
@@ -39,7 +40,7 @@ def broadcast(
 
 
 def broadcast_object(obj: Any, root: int = 0, *, group: Group | None = None) -> Any:
-    """The picklable `obj` that worker `root` passes. The others' are ignored.
+    """The `obj` that worker `root` passes. The others' are ignored.
 
     Example:
         settings = gs.broadcast_object({"rate": 0.1} if gs.is_chief() else None)
@@ -73,9 +74,17 @@ def broadcast_variables(
         if tf.executing_eagerly():
             raise ValueError("eager mode has no global variables: pass var_list")
         var_list = [v for v in tf.global_variables() if not variables.is_on_ps(v)]
-    chosen = variables.listed(var_list)
-    context, updates = variables.manifest(chosen, [variables.describe(v) for v in chosen]), []
-    with tf_compat.placed_on(group.device):
+    return send_variables(group, variables.listed(var_list), root, name, by_name=True)
+
+
+def send_variables(
+    group: Group, chosen: Sequence[Variable], root: int, name: str | None, by_name: bool
+) -> Operation | None:
+    """Their order, dtypes and shapes must agree; and `by_name`, their names too."""
+    state_of().shares_variables, updates = True, []
+    named = chosen if by_name else [None] * len(chosen)
+    context = variables.manifest(named, [variables.describe(v) for v in chosen])
+    with compat.placed_on(group.device):
         # Workers with no variables must still meet those that have some, to disagree with them.
         for batch in variables.batches(chosen) or [[]]:
             collective = _BroadcastVariables(group, root, name)
@@ -133,7 +142,7 @@ class _BroadcastVariables(Broadcast):
         shapes = [tf.TensorShape(variable.shape) for variable in batch]
         self._blanks, inputs = None, []
         if is_root or not all(shape.is_fully_defined() for shape in shapes):
-            inputs = [tf.convert_to_tensor(tf_compat.components(v)[0]) for v in batch]
+            inputs = [tf.convert_to_tensor(compat.components(v)[0]) for v in batch]
         else:
             self._blanks = [blank(d.as_numpy_dtype, s.as_list()) for d, s in zip(dtypes, shapes)]
         if not tf.executing_eagerly() and (is_root or not batch):

@@ -19,7 +19,8 @@ def wait_for_all(everyone: Group, counts_in_means: bool = False) -> int:
     groups = everyone.with_subgroups() or [everyone]
     last = lower.now_in_each([_Join(group, counts_in_means) for group in groups], JOIN)[0]
     for op in [op for group in groups for part in list(group.graphs) for op in part.ops]:
-        op.record.updates[0] = op.record.checksum = 0  # The workers have taken different steps.
+        op.record.updates[0] = 0  # The workers have taken different steps.
+    everyone.joins += 1
     return last
 
 

@@ -6,6 +6,8 @@ from typing import Any, Sequence
 
 import numpy as np
 
+from graphsync import compat
+from graphsync.compat import Tensor, tf
 from graphsync.engine.request import Request
 from graphsync.ops import allreduce
 from graphsync.ops.allgather import Allgather
@@ -16,9 +18,8 @@ from graphsync.runtime import api
 from graphsync.runtime.group import Group
 from graphsync.transport import nccl
 from graphsync.transport.base import Transport
-from graphsync.util import arrays, tf_compat
+from graphsync.util import arrays
 from graphsync.util.checks import check_choice
-from graphsync.util.tf_compat import Tensor, tf
 
 _NO_ROWS = "reducescatter shares out the first dimension, and a scalar has none: use allreduce"
 
@@ -45,7 +46,7 @@ def reducescatter(
 
 
 class Reducescatter(Collective):
-    kind = "reducescatter"
+    kind, results_differ = "reducescatter", True
     native: Any
 
     def __init__(self, group: Group, op: str, name: str | None = None) -> None:
@@ -93,9 +94,9 @@ class Reducescatter(Collective):
         return allreduce.nccl_reduces(self.op, tensor.dtype)
 
     def for_gpu(self, tensors: Sequence[Tensor]) -> GpuPlan:
-        with tf_compat.placed_on(self.group.device):
+        with compat.placed_on(self.group.device):
             shapes = [tf.shape(tensor) for tensor in tensors]
-        with tf_compat.placed_on(self.group.cpu_device):
+        with compat.placed_on(self.group.cpu_device):
             table = tf.stack([self._shares(shape[0]) for shape in shapes], 1)
             rows = table[self.group.rank()]
         return GpuPlan(*allreduce.divided_for_nccl(self, tensors), rows, table)

@@ -9,14 +9,14 @@ from typing import Any, Callable, Iterable, Sequence
 
 import numpy as np
 
+from graphsync import compat
+from graphsync.compat import Tensor, Variable, tf
 from graphsync.engine import reports
 from graphsync.engine.request import Context, digest
 from graphsync.ops.lowering.graph_state import state_of
 from graphsync.ops.lowering.operands import as_array
-from graphsync.util import arrays, tf_compat
-from graphsync.util.tf_compat import Tensor, Variable, tf
+from graphsync.util import arrays
 
-WRITE = re.compile(r"(Resource)?(Sparse)?(Apply|Scatter)|Assign")  # The types of ops.
 _BATCH_BYTES, _PIECE_LENGTH = 16 << 20, 1 << 16
 _COUNTER = re.compile(r"_(\d+)(?=/|$)")
 
@@ -29,14 +29,10 @@ def listed(var_list: Iterable[Any]) -> list[Variable]:
     for item in var_list:
         if not hasattr(item, "assign"):
             raise TypeError(f"expected a variable, but got {item!r}")
-        result += list(item) if type(item).__name__ == "PartitionedVariable" else [unwrapped(item)]
+        result += (
+            list(item) if type(item).__name__ == "PartitionedVariable" else [compat.unwrapped(item)]
+        )
     return result
-
-
-def unwrapped(variable: Any) -> Variable:
-    """Keras 3 has variables of its own, round TensorFlow's."""
-    inner = getattr(variable, "_value", None)
-    return inner if tf_compat.is_variable(inner) else variable
 
 
 def name_of(variable: Variable) -> str:
@@ -45,6 +41,11 @@ def name_of(variable: Variable) -> str:
 
 def dtype_of(variable: Variable) -> tf.DType:
     return tf.as_dtype(variable.dtype).base_dtype
+
+
+def shape_of(value: Variable | Tensor) -> tuple[int | None, ...] | None:
+    shape = tf.TensorShape(value.shape)
+    return None if shape.ndims is None else tuple(shape.as_list())
 
 
 def describe(value: Variable | Tensor) -> str:
@@ -60,7 +61,7 @@ def bytes_of(dtype: tf.DType, shape: Any) -> int:
 
 
 def is_on_ps(variable: Variable) -> bool:
-    device = getattr(tf_compat.components(variable)[0], "device", "")
+    device = getattr(compat.components(variable)[0], "device", "")
     return tf.DeviceSpec.from_string(device or "").job == "ps"
 
 
@@ -115,12 +116,12 @@ def batches(
 
 
 def assign(variable: Variable, value: Tensor) -> Any:
-    copies = tf_compat.components(variable)
+    copies = compat.components(variable)
     if tf.executing_eagerly():
         return [copy.assign(value) for copy in copies]
     updates = []
     for copy in copies:
-        with tf_compat.placed_on(copy.device):
+        with compat.placed_on(copy.device):
             if copy.dtype == dtype_of(copy):
                 updates.append(copy.assign(value, read_value=False))
             else:  # A ref variable, whose shape may be open.
@@ -130,48 +131,48 @@ def assign(variable: Variable, value: Tensor) -> Any:
 
 def read(sess: Any, var_list: Sequence[Variable]) -> list[np.ndarray]:
     """The variables' values. Eager variables need no `sess`."""
-    firsts = [tf_compat.components(variable)[0] for variable in var_list]
-    if firsts and tf_compat.is_graph_value(firsts[0]):
+    firsts = [compat.components(variable)[0] for variable in var_list]
+    if firsts and compat.is_graph_value(firsts[0]):
         return [as_array(value) for value in _session_for(sess, firsts[0]).run(firsts)]
     return [as_array(variable.numpy()) for variable in firsts]
 
 
 def write(sess: Any, var_list: Sequence[Variable], values: Sequence[np.ndarray]) -> None:
     """Assigns the values. The ops for that are built once, even in a finalized graph."""
-    if not var_list or not tf_compat.is_graph_value(tf_compat.components(var_list[0])[0]):
+    if not var_list or not compat.is_graph_value(compat.components(var_list[0])[0]):
         for variable, value in zip(var_list, values):
             variable.assign(value)
         return
     sess = _session_for(sess, var_list[0])
-    built = state_of(sess.graph).built
+    built = state_of(sess.graph).writers
     for variable in var_list:
-        if ("write", variable.name) not in built:
-            with tf_compat.unfinalized(sess.graph), tf.name_scope("graphsync_write/"):
-                with tf_compat.placed_on("" if is_on_ps(variable) else variable.device):
+        if variable.name not in built:
+            with compat.unfinalized(sess.graph), tf.name_scope("graphsync_write/"):
+                with compat.placed_on("" if is_on_ps(variable) else variable.device):
                     fed = tf.placeholder(dtype_of(variable), variable.shape)
-                built["write", variable.name] = fed, assign(variable, fed)
-    feeds, updates = zip(*(built["write", variable.name] for variable in var_list))
+                built[variable.name] = fed, assign(variable, fed)
+    feeds, updates = zip(*(built[variable.name] for variable in var_list))
     sess.run(updates, {fed.name: value for fed, value in zip(feeds, values)})
 
 
 def uninitialized(sess: Any, var_list: Sequence[Variable]) -> list[Variable]:
-    built = state_of(sess.graph).built
+    built = state_of(sess.graph).readiness
     for variable in var_list:
-        if ("ready", variable.name) not in built:
-            with tf_compat.unfinalized(sess.graph), tf.name_scope("graphsync_ready/"):
-                built["ready", variable.name] = []
-                for copy in tf_compat.components(variable):
-                    with tf_compat.placed_on(copy.device):
-                        built["ready", variable.name].append(tf.is_variable_initialized(copy))
-    answers = sess.run([built["ready", variable.name] for variable in var_list])
+        if variable.name not in built:
+            with compat.unfinalized(sess.graph), tf.name_scope("graphsync_ready/"):
+                built[variable.name] = []
+                for copy in compat.components(variable):
+                    with compat.placed_on(copy.device):
+                        built[variable.name].append(tf.is_variable_initialized(copy))
+    answers = sess.run([built[variable.name] for variable in var_list])
     return [variable for variable, answer in zip(var_list, answers) if not all(answer)]
 
 
 def _session_for(sess: Any, variable: Variable) -> Any:
-    sess = sess or tf.get_default_session() or tf_compat.keras_session(variable)
+    sess = sess or tf.get_default_session() or compat.keras_session(variable)
     if sess is None:
         raise ValueError(f"{name_of(variable)} is a graph variable: pass the Session that holds it")
-    return tf_compat.raw_session(sess)
+    return compat.raw_session(sess)
 
 
 def checksums(sess: Any, var_list: Sequence[Variable]) -> list[str]:

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Mapping, Sequence
 
+from graphsync.compat import tf
 from graphsync.partition import nodes
 from graphsync.partition.nodes import ENTERS, MERGES, NEXTS, SWITCHES, Node, Out, Unsplittable
-from graphsync.util.tf_compat import tf
 
 _KEEP_THE_VALUE = ("Identity", "PlaceholderWithDefault", "Squeeze", "Cast", *ENTERS, *SWITCHES)
 

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from typing import Any, Mapping
 
+from graphsync.compat import tf
 from graphsync.partition import roles, sizes
 from graphsync.partition.layouts import CHIEF, PARTIAL, REPLICATED, Layout
 from graphsync.partition.nodes import Out, Unsplittable
 from graphsync.partition.sizes import Size
 from graphsync.partition.writer import CHIEF_ONLY, EXECUTORS, Writer
-from graphsync.util.tf_compat import tf
 
 # Fed to each worker: the batch's rows, the first of its own, and how many those are.
 ROWS, FIRST, COUNT = "rows", "first", "count"

@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 from typing import Any, Mapping, NamedTuple
 
+from graphsync.compat import tf
 from graphsync.partition import nodes, roles, sizes, values
 from graphsync.partition.conversions import COUNT, ROWS, Converter
 from graphsync.partition.layouts import CHIEF, REPLICATED, Layout
@@ -14,7 +15,6 @@ from graphsync.partition.rewrites import SUM_TO_SHAPE
 from graphsync.partition.sizes import Size
 from graphsync.partition.step import Step
 from graphsync.partition.writer import ALL, CHIEF_ONLY, EXECUTORS, Writer, node_of
-from graphsync.util.tf_compat import tf
 
 _LARGE = 1 << 16  # A constant with more elements is sent once for all plans.
 # A ref variable's readers see its memory through these, and so any update that comes first.

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any, Sequence
 
+from graphsync import compat
+from graphsync.compat import tf
 from graphsync.partition.nodes import Node, Out, Unsplittable, copy_op, current
-from graphsync.util import tf_compat
-from graphsync.util.tf_compat import tf
 
 
 def inline(nodes: Sequence[Node]) -> None:
@@ -25,7 +25,7 @@ def _after(node: Node, value: Out, controls: Sequence[Node]) -> Out:
 
 
 def _graph(node: Node, attr: str) -> Any:
-    return tf_compat.function_graph(node.op.graph, node.attr(attr).name)
+    return compat.function_graph(node.op.graph, node.attr(attr).name)
 
 
 def _body(

@@ -6,11 +6,11 @@ from typing import Any, Sequence
 
 import numpy as np
 
+from graphsync.compat import tf
 from graphsync.partition import sizes, values
 from graphsync.partition.nodes import Node
 from graphsync.partition.rules import Axes, Sizes
 from graphsync.partition.sizes import Size, has_rows, is_known
-from graphsync.util.tf_compat import tf
 
 
 def _worth(size: Size) -> int:

@@ -8,9 +8,9 @@ from typing import Any, Callable, Iterable, NamedTuple, Sequence
 
 import numpy as np
 
+from graphsync import compat
+from graphsync.compat import Operation, Tensor, tf
 from graphsync.partition.layouts import REPLICATED, Choice, Layout
-from graphsync.util import tf_compat
-from graphsync.util.tf_compat import Operation, Tensor, tf
 
 SWITCHES, MERGES = ("Switch", "RefSwitch"), ("Merge", "RefMerge")
 ENTERS, EXITS = ("Enter", "RefEnter"), ("Exit", "RefExit")
@@ -143,7 +143,7 @@ def copy_op(op: Operation, prefix: str = "") -> Node:
 
 
 def number_as_built(copies: dict[Operation, Node]) -> None:
-    for op in sorted(copies, key=tf_compat.serial_number):
+    for op in sorted(copies, key=compat.serial_number):
         copies[op].serial = next(_serials)
 
 

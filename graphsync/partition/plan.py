@@ -7,6 +7,8 @@ from typing import Any, Iterator, Mapping, NamedTuple
 
 import numpy as np
 
+from graphsync import compat
+from graphsync.compat import tf
 from graphsync.partition import roles, sizes, values, work
 from graphsync.partition.conversions import COUNT, FIRST, ROWS
 from graphsync.partition.emission import Emission
@@ -15,7 +17,6 @@ from graphsync.partition.nodes import Unsplittable
 from graphsync.partition.propagation import HEAVY, Given, Propagation
 from graphsync.partition.step import Step
 from graphsync.partition.writer import ALL, CHIEF_ONLY, EXECUTORS
-from graphsync.util.tf_compat import tf
 
 Inputs = Mapping[str, np.ndarray]  # By the names of the script's tensors.
 NO_ROWS = "none of its inputs has rows"
@@ -169,7 +170,7 @@ class Plan:
                 definition.attr["value"].tensor.CopyFrom(tf.make_tensor_proto(0))
             else:
                 definition.CopyFrom(node.op.node_def)
-                if "_class" in definition.attr:
-                    del definition.attr["_class"]
+                if compat.COLOCATION in definition.attr:
+                    del definition.attr[compat.COLOCATION]
             result.append(definition)
         return result

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any, Hashable, Mapping, NamedTuple
 
+from graphsync.compat import tf
 from graphsync.partition import containers, inference, nodes, roles, rules, sizes, values
 from graphsync.partition.containers import Container
 from graphsync.partition.layouts import CHIEF, PARTIAL, REPLICATED, SPLIT, Choice, Layout
@@ -12,7 +13,6 @@ from graphsync.partition.nodes import ENTERS, INPUT, MERGES, NEXTS, Node, Out, U
 from graphsync.partition.rules import Axes
 from graphsync.partition.sizes import Size
 from graphsync.partition.step import Step
-from graphsync.util.tf_compat import tf
 
 # Worth splitting even if their data is not: it may be noise, or have been gathered.
 HEAVY = frozenset(

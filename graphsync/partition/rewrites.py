@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any, Sequence
 
+from graphsync.compat import tf
 from graphsync.partition.nodes import Node, Out, current
-from graphsync.util.tf_compat import tf
 
 # The gradient of a broadcast: a Sum over axes that are computed, and a Reshape.
 SUM_TO_SHAPE = "SumToShape"

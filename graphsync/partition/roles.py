@@ -5,9 +5,9 @@ from __future__ import annotations
 import functools
 from typing import Any, Iterable, Sequence
 
+from graphsync.compat import Operation, tf
 from graphsync.partition import functions, rules
 from graphsync.partition.nodes import FLOW, IDENTITIES, INPUT, Node, Out, Unsplittable
-from graphsync.util.tf_compat import Operation, tf
 
 PLAIN = "plain"
 VARIABLE, WRITE = "variable", "write"  # Every worker has a copy, and updates it alike.

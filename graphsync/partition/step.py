@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Mapping, Sequence
 
+from graphsync.compat import Operation, Tensor
 from graphsync.partition import branches, functions, nodes, rewrites, roles
 from graphsync.partition.nodes import INPUT, Node, Out, Unsplittable
-from graphsync.util.tf_compat import Operation, Tensor
 
 _ONLY_READ = ("LookupTableFind", "LookupTableSize")
 

@@ -7,10 +7,10 @@ from typing import Any, Callable, Sequence
 
 import numpy as np
 
+from graphsync.compat import tf
 from graphsync.partition import sizes
 from graphsync.partition.nodes import IDENTITIES, Node, constant_of
 from graphsync.partition.sizes import is_known
-from graphsync.util.tf_compat import tf
 
 MOST_ELEMENTS = 24
 INTEGERS = (tf.int32, tf.int64)

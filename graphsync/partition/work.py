@@ -5,13 +5,13 @@ from __future__ import annotations
 import collections
 from typing import Mapping, NamedTuple, Sequence
 
+from graphsync.compat import Operation
 from graphsync.partition import inference, nodes, roles, sizes, values
 from graphsync.partition.layouts import CHIEF
 from graphsync.partition.nodes import Node
 from graphsync.partition.propagation import is_seeded
 from graphsync.partition.rewrites import SUM_TO_SHAPE
 from graphsync.partition.rules import RULES, Axes
-from graphsync.util.tf_compat import Operation
 
 _TURNS = 16  # Of a loop.
 _FREE = {*nodes.FLOW, *nodes.IDENTITIES, *roles.VARIABLES, nodes.INPUT}

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple, Sequence
 
 import numpy as np
 
-from graphsync.util.tf_compat import tf
+from graphsync import compat
+from graphsync.compat import tf
 
 ALL, CHIEF_ONLY, EXECUTORS = "all", "chief", "executors"
 STEP_ID = "step_id"  # Whoever builds the collectives adds this node.
@@ -79,7 +80,7 @@ class Writer:
         if like is not None:
             node.CopyFrom(like)
             del node.input[:]
-            for key in ("_class", "_output_shapes"):
+            for key in (compat.COLOCATION, compat.OUTPUT_SHAPES):
                 if key in node.attr:
                     del node.attr[key]
         node.name, node.op = name or self.name(kind), kind

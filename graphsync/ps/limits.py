@@ -7,52 +7,44 @@ from __future__ import annotations
 
 from typing import Any, Iterable, Sequence
 
+from graphsync.analysis import ancestry
+from graphsync.compat import Operation, Tensor, tf
 from graphsync.ops import variables
-from graphsync.ops.lowering import provenance, runs
+from graphsync.ops.lowering import runs
+from graphsync.ops.lowering.graph_state import GraphState
 from graphsync.runtime.group import Group
 from graphsync.util.errors import SetupError
-from graphsync.util.tf_compat import Graph, Operation, Tensor, tf
 
 MESSAGE_BYTES = (2 << 30) - 1024  # Less some room for the message's header.
 
 
-def watch(group: Group, graph: Graph) -> None:
-    state = runs.watch(group, graph)
-    if "limits" not in state.built:
-        state.built["limits"] = _Check(graph)
-        state.before_run.append(state.built["limits"])
-
-
-class _Check:
-    def __init__(self, graph: Graph) -> None:
-        self._graph, self._version = graph, -1
+class SizeChecks(runs.Observer):
+    def __init__(self, group: Group, state: GraphState) -> None:
+        super().__init__(group, state)
         self._too_large: list[Any] = []
         self._passed: set[tuple[str, ...]] = set()
 
-    def __call__(self, sess: Any, fetches: Sequence[Any]) -> bool:
-        if self._version != self._graph.version:
-            found = self._graph.get_collection(tf.GraphKeys.GLOBAL_VARIABLES)
-            self._too_large = [
-                v for v in found if variables.size_of(v) > MESSAGE_BYTES and variables.is_on_ps(v)
-            ]
-            if self._too_large:
-                # A Saver's ops may never run, and are checked when they do.
-                ops = self._graph.get_operations()
-                self._check(op for op in ops if not op.name.startswith("save"))
-            self._version = self._graph.version
-        names = tuple(fetch.name for fetch in fetches) if self._too_large else ()
+    def prepare(self, sess: Any, ops: Sequence[Operation]) -> None:
+        found = self.state.graph.get_collection(tf.GraphKeys.GLOBAL_VARIABLES)
+        self._too_large = [
+            v for v in found if variables.size_of(v) > MESSAGE_BYTES and variables.is_on_ps(v)
+        ]
+        if self._too_large:  # A Saver's ops may never run, and are checked when they do.
+            self._check(op for op in ops if not op.name.startswith("save"))
+
+    def before(self, sess: Any, ends: Sequence[Any], feeds: Any) -> None:
+        names = tuple(end.name for end in ends) if self._too_large else ()
         if names and names not in self._passed:
-            self._check(provenance.ancestors(fetches))
-            for fetch in fetches:
-                if isinstance(fetch, tf.Tensor) and _job_of(fetch.op) == "ps":
-                    self._refuse_if_too_large(fetch, "the script")
+            self._check(ancestry.ancestors(ends))
+            for end in ends:
+                if isinstance(end, tf.Tensor) and job_of(end.op) == "ps":
+                    self._refuse_if_too_large(end, "the script")
             self._passed.add(names)
-        return True
 
     def _check(self, ops: Iterable[Operation]) -> None:
         for op in ops:
             for tensor in op.inputs:
-                if op.device and (_job_of(op) == "ps") != (_job_of(tensor.op) == "ps"):
+                if op.device and (job_of(op) == "ps") != (job_of(tensor.op) == "ps"):
                     self._refuse_if_too_large(tensor, op.name)
 
     def _refuse_if_too_large(self, tensor: Tensor, reader: str) -> None:
@@ -67,7 +59,7 @@ class _Check:
             )
 
 
-def _job_of(op: Operation) -> str | None:
+def job_of(op: Operation) -> str | None:
     """An initializer has the worker's device, but is colocated with its variable."""
     partners = [
         op.graph.get_operation_by_name(name[5:].decode()) for name in op.colocation_groups()

@@ -5,21 +5,15 @@ from __future__ import annotations
 import collections
 from typing import Any, Callable
 
+from graphsync import compat
+from graphsync.analysis.ancestry import VARIABLES
 from graphsync.cluster.layout import Task
+from graphsync.compat import Graph, Operation, tf
 from graphsync.ops import variables
-from graphsync.ops.lowering.graph_state import state_of
-from graphsync.ps import limits
+from graphsync.ps import graphs
+from graphsync.ps.containers import RESOURCES
 from graphsync.runtime import api
-from graphsync.util import tf_compat
 from graphsync.util.checks import check_choice, check_whole
-from graphsync.util.tf_compat import Graph, Operation, tf
-
-_VARIABLES = {"Variable", "VariableV2", "VarHandleOp"}
-_TABLES = {
-    table + version
-    for table in ("MutableHashTable", "MutableHashTableOfTensors", "MutableDenseHashTable")
-    for version in ("", "V2")
-}
 
 
 def worker_device() -> str:
@@ -55,7 +49,7 @@ def replica_device_setter(
 
     def choose_ps(op: Operation, fixed: int | None) -> int:
         # The counts are the graph's, so that several setters balance together.
-        state, count = state_of(op.graph), len(job.layout.ps)
+        placed, count = graphs.watch(job, op.graph), len(job.layout.ps)
         if fixed is not None:
             task = fixed
         elif callable(strategy):
@@ -63,20 +57,21 @@ def replica_device_setter(
                 f"the ps that strategy picks for {op.name}", strategy(op), 0, count - 1
             )
         elif strategy == "round_robin":
-            task = state.ps_variables % count
+            task = len(placed.ops) % count
         else:
-            task = min(range(count), key=state.ps_bytes.__getitem__)
-        limits.watch(job.group, op.graph)
-        state.ps_variables += 1
-        state.ps_bytes[task] += max(1, _bytes(op))
+            task = min(range(count), key=placed.ps_bytes.__getitem__)
+        placed.ops.append(op)
+        placed.ps_bytes[task] += max(1, _bytes(op))
         return task
 
     def place(op: Operation) -> str:
         if not job.group.device:
             return op.device
         inner = tf.DeviceSpec.from_string(op.device or "")
-        if job.layout.ps and op.type in _VARIABLES | _TABLES and inner.job in (None, "ps"):
+        if job.layout.ps and op.type in RESOURCES and inner.job in (None, "ps"):
             outer = f"/job:ps/replica:0/task:{choose_ps(op, inner.task)}"
+            if inner.job is None:
+                graphs.watch(job, op.graph).by_default.add(op)
         elif inner.job in (None, job.layout.me.job):
             outer = job.group.device
         else:
@@ -87,7 +82,7 @@ def replica_device_setter(
 
 
 def _bytes(op: Operation) -> int:
-    if op.type not in _VARIABLES:
+    if op.type not in VARIABLES:
         return 0
     return variables.bytes_of(op.get_attr("dtype"), op.get_attr("shape"))
 
@@ -100,10 +95,10 @@ def keep_local_ops_here(me: Task, graph: Graph) -> None:
     here = tf.DeviceSpec.from_string(me.device)
     for op in graph.get_operations():
         spec = tf.DeviceSpec.from_string(op.device)
-        holds_state = op.type in _VARIABLES or op.type in ("PyFunc", "If")
+        holds_state = op.type in VARIABLES or op.type in ("PyFunc", "If")
         is_free = op.colocation_groups() == [b"loc:@" + op.name.encode()]
         if spec.job is None and (spec.task == 0 or (holds_state and is_free)):
-            tf_compat.set_device(op, spec.make_merged_spec(here).to_string())
+            compat.set_device(op, spec.make_merged_spec(here).to_string())
 
 
 def describe_placement(graph: Graph | None = None) -> str:
@@ -118,7 +113,7 @@ def describe_placement(graph: Graph | None = None) -> str:
     for task in api.current().layout.ps:
         sizes[task.device] = []
     for op in (graph or tf.get_default_graph()).get_operations():
-        if op.type in _VARIABLES:
+        if op.type in VARIABLES:
             sizes[op.device or "this worker"].append(_bytes(op))
     total = sum(map(sum, sizes.values())) or 1
     rows: list[Any] = [("device", "variables", "bytes", "share")]

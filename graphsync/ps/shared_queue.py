@@ -5,11 +5,11 @@ from __future__ import annotations
 from typing import Any, Callable
 
 from graphsync.cluster.queues import QUEUE_MADE
+from graphsync.compat import Tensor, tf
 from graphsync.ps import state_server
 from graphsync.runtime import api
 from graphsync.runtime.job import Job
 from graphsync.util.checks import check_whole
-from graphsync.util.tf_compat import Tensor, tf
 
 
 def shared_queue(name: str, dtypes: Any, shapes: Any = None, *, capacity: int = 1024) -> Any:

@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
+from graphsync import compat
+from graphsync.compat import Tensor, tf
 from graphsync.engine import reports
 from graphsync.ops.lowering.graph_state import state_of
 from graphsync.ps import state_server
 from graphsync.runtime import api
 from graphsync.runtime.job import Job
-from graphsync.util import tf_compat
-from graphsync.util.tf_compat import Tensor, tf
 
 
 def shared_variable(name: str, initial_value: Any) -> Any:
@@ -45,11 +45,11 @@ def shared_variable(name: str, initial_value: Any) -> Any:
     if tf.executing_eagerly():
         return proxy
     job.task_server.runs_sessions = True
-    built = state_of().built
+    built = state_of().shared_variables
     if key not in built:
         with tf.init_scope(), state_server.on_state_server(job):
             # The slash makes the name exact, and the name is what the server knows it by.
-            built[key] = tf_compat.ResourceVariable(
+            built[key] = compat.ResourceVariable(
                 value,
                 trainable=False,
                 collections=[],
@@ -61,7 +61,7 @@ def shared_variable(name: str, initial_value: Any) -> Any:
 def _evaluate(job: Job, value: Any) -> np.ndarray:
     if callable(value):
         value = value()
-    if tf_compat.is_graph_value(value):
+    if compat.is_graph_value(value):
         # In a copy without devices, as the original may be placed on tasks of the cluster.
         nodes = tf.graph_util.extract_sub_graph(value.graph.as_graph_def(), [value.op.name])
         for node in nodes.node:

@@ -6,12 +6,12 @@ import contextlib
 import re
 from typing import Any, Callable, Iterator, Sequence
 
+from graphsync import compat
 from graphsync.cluster import server
+from graphsync.compat import Operation, Tensor, tf
 from graphsync.ops.lowering import failures
 from graphsync.runtime.job import Job
-from graphsync.util import tf_compat
 from graphsync.util.errors import MismatchError
-from graphsync.util.tf_compat import Operation, Tensor, tf
 
 
 def resource_name(kind: str, name: Any) -> str:
@@ -28,7 +28,7 @@ def on_state_server(job: Job) -> Iterator[None]:
     """Builds ops on the state server, free of the scopes that change a resource's identity."""
     graph = tf.get_default_graph()
     with graph.control_dependencies(None), graph.name_scope(None), graph.container(""):
-        with tf_compat.placed_on(job.layout.state_server.device + "/device:CPU:0"):
+        with compat.placed_on(job.layout.state_server.device + "/device:CPU:0"):
             yield
 
 

@@ -6,6 +6,8 @@ import time
 import weakref
 from typing import Any, Iterable
 
+from graphsync.analysis import provenance
+from graphsync.compat import Operation, Tensor, Variable, tf
 from graphsync.ops import variables
 from graphsync.ops.variables import describe, dtype_of, listed
 from graphsync.ps import state_server
@@ -14,7 +16,6 @@ from graphsync.runtime.job import Job
 from graphsync.util.checks import check_seconds, check_whole
 from graphsync.util.deadline import Deadline
 from graphsync.util.errors import PeerFinishedError
-from graphsync.util.tf_compat import Operation, Tensor, Variable, tf
 
 
 class WeightChannel:
@@ -40,6 +41,8 @@ class WeightChannel:
         self._variables = listed(variables)
         if not self._variables:
             raise ValueError("the channel has no variables: build the model first")
+        for variable in self._variables:
+            provenance.allow_drift(variable)
         self._job = api.current()
         self._job.state_server_target()
         self._store: _Store | None = None

@@ -5,23 +5,28 @@ from __future__ import annotations
 import os
 from typing import Any, NoReturn, Sequence
 
+from graphsync import compat
 from graphsync.cluster import launcher
 from graphsync.cluster.keys import Key
 from graphsync.cluster.options import Options
+from graphsync.compat import tf
 from graphsync.runtime.group import Group
 from graphsync.runtime.job import Job
 from graphsync.runtime.startup import join
-from graphsync.util import tf_compat
 from graphsync.util.errors import SetupError
 from graphsync.util.log import logger
-from graphsync.util.tf_compat import tf
 
 _job: Job | None = None
+_unjoined: Job | None = None  # For a process that has no launcher, and never calls `init`.
 _owner = 0  # A forked child has its parent's memory, but no part in its job.
 _inherited: list[Job] = []  # Kept, as destructors would act on the parent's MPI and servers.
 
 
 def current() -> Job:
+    global _unjoined
+    if _job is None and not launcher.shows_a_job():
+        _unjoined = _unjoined or join(Options())
+        return _unjoined
     if _job is None:
         raise SetupError("this process has not joined a job: call graphsync.init() first")
     if _owner != os.getpid():
@@ -118,8 +123,8 @@ def enter(options: Options, key: Key | None = None) -> None:
                 "A process joins one job: pass the same arguments, or none."
             )
         return
-    if _job is None and not tf_compat.is_tested() and not launcher.is_later_rank():
-        tested = ", ".join(f"{major}.{minor}" for major, minor in tf_compat.TESTED_VERSIONS)
+    if _job is None and not compat.is_tested() and not launcher.is_later_rank():
+        tested = ", ".join(f"{major}.{minor}" for major, minor in compat.TESTED_VERSIONS)
         logger.warning(
             "graphsync: TensorFlow %s is untested; the tested versions are %s. "
             "`graphsync doctor` runs a small job to check it.",
@@ -127,14 +132,19 @@ def enter(options: Options, key: Key | None = None) -> None:
         )
     job = join(options, key)
     _job, _owner = job, os.getpid()
+    if _unjoined is not None and not job.is_alone:
+        raise SetupError(
+            "graphsync has been used before init(), and has answered as for a single process. "
+            "Call graphsync.init() first."
+        )
     if is_ps() and options.block_ps:
         job.serve()
 
 
 def forget() -> None:
     """Lets `init` start another job. For the test harness, whose processes all do so together."""
-    global _job
-    _job = None
+    global _job, _unjoined
+    _job = _unjoined = None
     launcher.release_environment()
 
 

@@ -19,12 +19,13 @@ from typing import Any, Callable, Iterator, Sequence
 
 import numpy as np
 
+from graphsync import compat
+from graphsync.compat import Tensor, tf
 from graphsync.engine.gpu import Buffers
 from graphsync.native import kernels
 from graphsync.transport import cuda
-from graphsync.util import arrays, tf_compat
+from graphsync.util import arrays
 from graphsync.util.checks import is_switched_off
-from graphsync.util.tf_compat import Tensor, tf
 
 EVENTS_SWITCH = "GRAPHSYNC_STREAM_EVENTS"
 
@@ -74,7 +75,7 @@ def release(handle: Tensor, ended: Tensor, dtypes: Sequence[tf.DType]) -> list[T
 
 def _call(name: str, inputs: Sequence[Tensor], dtypes: Sequence[tf.DType]) -> list[Tensor]:
     results = kernels.call(name, inputs, dtypes)
-    tf_compat.keep_int32_on_host(results[0].op)
+    compat.keep_int32_on_host(results[0].op)
     return results
 
 
@@ -85,7 +86,7 @@ def obstacle() -> str | None:
         for name, types in _API.items():
             # The quick ones keep the GIL. An allocator that has no room waits 10 s for some.
             prototype = ctypes.CFUNCTYPE if name == "AllocateOutput" else ctypes.PYFUNCTYPE
-            setattr(_api, name, prototype(*types)(("TF_" + name, tf_compat.c_api())))
+            setattr(_api, name, prototype(*types)(("TF_" + name, compat.c_api())))
         for (name, device), kernel in _KERNELS.items():
             kernels.register(name, device, kernel)
     except (OSError, AttributeError, RuntimeError) as error:
@@ -95,7 +96,7 @@ def obstacle() -> str | None:
 
 @functools.lru_cache(maxsize=None)
 def _stream_finder() -> Callable[[int], int] | None:
-    return None if is_switched_off(EVENTS_SWITCH) else tf_compat.compute_stream_finder()
+    return None if is_switched_off(EVENTS_SWITCH) else compat.compute_stream_finder()
 
 
 _uses_events: dict[cuda.Gpu, bool] = {}
@@ -180,7 +181,7 @@ class _Context:
         if not handle or (nbytes and not _api.TensorData(handle)):
             raise MemoryError(f"no room for a result of {nbytes:,} bytes")
         tensor = _Tensor(handle)
-        if not tf_compat.ALLOCATING_SETS_THE_OUTPUT:
+        if not compat.ALLOCATING_SETS_THE_OUTPUT:
             self.set_output(index, tensor)
         return tensor
 

@@ -11,9 +11,9 @@ from graphsync.cluster.task_server import TaskServer
 from graphsync.engine import reports
 from graphsync.engine.engine import Engine
 from graphsync.engine.gpu import GpuRouter
+from graphsync.engine.stalls import Stalls
 from graphsync.native.path import NativePath
 from graphsync.util import errors
-from graphsync.util.log import logger
 
 
 class Group:
@@ -26,6 +26,8 @@ class Group:
         first = gs.group([0])
         assert (first.ranks, first.size(), first.included()) == ([0], 1, gs.rank() == 0)
     """
+
+    checks_drift = True
 
     def __init__(
         self, ranks: Sequence[int], layout: Layout, task_server: TaskServer, job_group: Group | None
@@ -43,8 +45,10 @@ class Group:
         self.graph_numbers = itertools.count()
         self.graph_serials = itertools.count()
         self.mismatch_type = errors.MismatchError  # Horovod's scripts expect another.
+        self.joins = 0  # How often all have called `join`.
+        self.racing_threads: set[str] = set()
+        self.stalls: Stalls | None = None  # Once there are subgroups.
         self._engine: Engine | None = None
-        self._warned: set[str] = set()
 
     @property
     def ranks(self) -> list[int]:
@@ -114,12 +118,6 @@ class Group:
         is_mismatch = type(error) is errors.MismatchError
         return self.job_group.mismatch_type(*error.args) if is_mismatch else error.again()
 
-    def warn_once(self, topic: str, message: str) -> None:
-        """For what every worker notices, and the first alone need say."""
-        if self.is_chief and topic not in self._warned:
-            self._warned.add(topic)
-            logger.warning("graphsync: %s", message)
-
     def fail(self, error: errors.RunError) -> None:
         for group in self.with_subgroups():
             group.engine.fail(error)
@@ -129,6 +127,8 @@ class Group:
             if group.gpu_router is not None:
                 group.gpu_router.close(error)
             group.engine.leave(error)
+        if self.stalls is not None:
+            self.stalls.engine.leave()
 
     def not_a_member(self) -> errors.NotAMemberError:
         if self._layout.rank is not None:

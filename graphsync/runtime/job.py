@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import os
 import sys
 import threading
@@ -15,6 +16,7 @@ from graphsync.cluster.options import Options
 from graphsync.cluster.queues import QueueCloser
 from graphsync.cluster.task_server import TaskServer
 from graphsync.cluster.world import World, abort_launch
+from graphsync.compat import Graph, tf
 from graphsync.engine.engine import Engine
 from graphsync.engine.reports import Members
 from graphsync.process import watchdog
@@ -26,7 +28,6 @@ from graphsync.runtime.tracing import Tracing
 from graphsync.transport.base import Transport
 from graphsync.util import errors
 from graphsync.util.log import logger
-from graphsync.util.tf_compat import Graph, tf
 
 _ABORT_DELAY_SECS = 3  # For the failed script's own exit handlers.
 _STRAGGLER_SECS = 6
@@ -46,6 +47,7 @@ class Job:
         self.has_left = False
         self.ends_with_its_chief = False  # However its script ends, the others only follow.
         self.shared: dict[Any, Any] = {}  # The shared objects that this task has opened.
+        self.resource_uses: collections.Counter[str] = collections.Counter()  # By how many graphs.
         self.mailbox: Mailbox | None = None
         self.liveness: LivenessMonitor | None = None
         self.world: World | None = None
@@ -60,11 +62,15 @@ class Job:
         self.group = Group(range(len(layout.workers)), layout, self.task_server, None)
         self.infos = infos
 
+    def members(self, group: Group) -> Members:
+        return Members(group.ranks, [self.infos[rank].host.split()[0] for rank in group.ranks])
+
     def start_engine(self, group: Group, transport: Transport) -> None:
-        members = Members(group.ranks, [self.infos[rank].host.split()[0] for rank in group.ranks])
+        members = self.members(group)
         engine = Engine(transport, members, self.options.timeout_secs, self.options.deadlock_secs)
         group.engine, engine.on_failure = engine, self._on_engine_failure
         engine.on_stop = self.hear_of_stop
+        engine.on_stall = lambda: self.group.stalls.report() if self.group.stalls else None
 
     @property
     def is_alone(self) -> bool:

@@ -10,8 +10,8 @@ import functools
 from typing import Any
 
 from graphsync.cluster.layout import split_address
+from graphsync.compat import tf
 from graphsync.runtime.job import Job
-from graphsync.util.tf_compat import tf
 
 _jobs: list[Job] = []
 

@@ -13,6 +13,8 @@ from graphsync.cluster.mailbox import Mailbox
 from graphsync.cluster.options import Options
 from graphsync.cluster.queues import QueueCloser
 from graphsync.engine import gpu, reports, timeline
+from graphsync.engine.engine import Engine
+from graphsync.engine.stalls import Stalls
 from graphsync.process.exits import ExitWatch
 from graphsync.process.liveness import LivenessMonitor
 from graphsync.runtime import gpu_kernels, script_servers, transports
@@ -195,7 +197,9 @@ def _connect(
     job.task_server.place_among(infos)
     if size > 1:
         _refuse_backend(job, "local", f"the job has {size} workers")
-    transport = _connect_group(job, job.group, allgather)
+    transport = _connect_group(job, job.group, allgather, "job")
+    if transport is not None:
+        job.start_engine(job.group, transport)
     path = timeline.wanted_path() if layout.rank == 0 and size > 1 else None
     carrier, path = allgather((transport and transport.name, path))[0]  # Also: all are ready.
     if path is not None:
@@ -211,7 +215,17 @@ def _connect(
 def add_group(job: Job, ranks: Sequence[int], allgather: Callable[[Any], list[Any]]) -> Group:
     """All workers call it together, those outside the new group too."""
     group, router = Group(ranks, job.layout, job.task_server, job.group), job.group.gpu_router
-    _connect_group(job, group, allgather)
+    secs = job.options.deadlock_secs
+    if job.group.stalls is None and secs is not None:
+        transport = _connect_group(job, job.group, allgather, "stalls")
+        assert transport is not None
+        engine = Engine(transport, job.members(job.group), None, None)
+        job.group.stalls = Stalls(
+            engine, lambda: [g.engine for g in job.group.with_subgroups()], secs
+        )
+    transport = _connect_group(job, group, allgather, f"group-{len(job.group.subgroups)}")
+    if transport is not None:
+        job.start_engine(group, transport)
     if router is not None and group.included() and group.size() > 1:
         group.gpu_router = router.like(group.engine)
     job.group.subgroups[tuple(ranks)] = group
@@ -220,7 +234,7 @@ def add_group(job: Job, ranks: Sequence[int], allgather: Callable[[Any], list[An
 
 
 def _connect_group(
-    job: Job, group: Group, allgather: Callable[[Any], list[Any]]
+    job: Job, group: Group, allgather: Callable[[Any], list[Any]], channel: str
 ) -> Transport | None:
     ranks, layout, backend = group.ranks, job.layout, job.options.backend
 
@@ -233,14 +247,11 @@ def _connect_group(
     world = job.world if _uses_mpi(job) else None
     connector = transports.Connector(
         *(group.place, [job.infos[rank] for rank in ranks], among_members),
-        in_job(functools.partial(_network, job, f"group-{len(job.group.subgroups)}-{len(ranks)}")),
+        in_job(functools.partial(_network, job, f"{channel}-{len(ranks)}")),
         in_job(world.new_comm) if world and world.allows_calls_at_once else None,
     )
     crowded = host.is_crowded(job.infos[layout.tasks.index(layout.me)].host, job.infos)
-    transport = connector.connect("auto" if backend in ("host", "nccl") else backend, crowded)
-    if transport is not None:
-        job.start_engine(group, transport)
-    return transport
+    return connector.connect("auto" if backend in ("host", "nccl") else backend, crowded)
 
 
 def _prepare_nccl(

@@ -7,12 +7,12 @@ import re
 import uuid
 from typing import Any
 
+from graphsync import compat
 from graphsync.cluster import server
 from graphsync.cluster.layout import Layout
+from graphsync.compat import tf
 from graphsync.ops.lowering.graph_state import state_of
-from graphsync.util import tf_compat
 from graphsync.util.errors import RunError, SetupError
-from graphsync.util.tf_compat import tf
 
 _PATTERN = re.compile(r"[*?[\\]")
 _NUMBERED = re.compile(r"(.*-(\d+))\.index")
@@ -128,10 +128,10 @@ def default_saver(graph: Any) -> Any:
     savers = graph.get_collection(tf.GraphKeys.SAVERS)
     if savers:
         return savers[0]
-    key = ("saver", len(graph.get_collection(tf.GraphKeys.GLOBAL_VARIABLES)))
-    built = state_of(graph).built
+    key = len(graph.get_collection(tf.GraphKeys.GLOBAL_VARIABLES))
+    built = state_of(graph).savers
     if key not in built:
-        with tf_compat.unfinalized(graph):
+        with compat.unfinalized(graph):
             built[key] = tf.train.Saver(name="save_graphsync", sharded=True)
     return built[key]
 

@@ -15,6 +15,8 @@ from typing import Any, Callable, Iterator
 
 import wrapt
 
+from graphsync import compat
+from graphsync.compat import tf
 from graphsync.engine.request import END_OF_TRAINING
 from graphsync.ops.allgather import gather_objects
 from graphsync.ops.barrier import Barrier
@@ -24,8 +26,7 @@ from graphsync.runtime import api
 from graphsync.runtime.job import Job
 from graphsync.session import checkpoints
 from graphsync.session.stopping import StopTogetherHook
-from graphsync.util import errors, tf_compat
-from graphsync.util.tf_compat import tf
+from graphsync.util import errors
 
 _NAME, _END = "the start of Estimator.train", "the end of Estimator.train"
 
@@ -37,7 +38,7 @@ def install() -> None:
     def wrap(module: Any) -> None:
         module.Estimator.train = _following_the_chief(module.Estimator.train)
 
-    wrapt.register_post_import_hook(wrap, tf_compat.ESTIMATOR_MODULE)
+    wrapt.register_post_import_hook(wrap, compat.ESTIMATOR_MODULE)
 
 
 def _following_the_chief(original: Callable[..., Any]) -> Callable[..., Any]:
@@ -95,7 +96,7 @@ def _configured(job: Job, estimator: Any, is_silent: bool) -> Iterator[None]:
     """With no ps, each worker initialises its own variables, as only TensorFlow's chief does."""
     with contextlib.ExitStack() as undo:
         if not job.layout.ps:
-            config = tf_compat.as_chiefs_config(estimator.config, job.session_target())
+            config = compat.as_chiefs_config(estimator.config, job.session_target())
             if is_silent:
                 config = config.replace(
                     model_dir=undo.enter_context(tempfile.TemporaryDirectory()),
@@ -104,5 +105,5 @@ def _configured(job: Job, estimator: Any, is_silent: bool) -> Iterator[None]:
                     save_summary_steps=0,
                     log_step_count_steps=None,
                 )
-            undo.enter_context(tf_compat.estimator_configured(estimator, config))
+            undo.enter_context(compat.estimator_configured(estimator, config))
         yield

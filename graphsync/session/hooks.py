@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from graphsync.compat import tf
 from graphsync.engine.request import START_OF_TRAINING
 from graphsync.ops.barrier import Barrier
 from graphsync.ops.lowering import lower
@@ -14,7 +15,6 @@ from graphsync.session.initialize import copy_from_chief
 from graphsync.session.stopping import StopTogetherHook
 from graphsync.util import errors, frames
 from graphsync.util.log import logger
-from graphsync.util.tf_compat import tf
 
 estimator.install()
 

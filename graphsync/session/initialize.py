@@ -9,19 +9,21 @@ from typing import Any, Callable, Iterable
 
 import numpy as np
 
+from graphsync import compat
+from graphsync.compat import Variable, tf
 from graphsync.ops import variables
 from graphsync.ops.allgather import gather_objects
 from graphsync.ops.allreduce import Allreduce
 from graphsync.ops.barrier import Barrier
 from graphsync.ops.broadcast import Broadcast, blank, send_object
 from graphsync.ops.lowering import lower, runs
-from graphsync.ps import limits
+from graphsync.ops.lowering.graph_state import state_of
+from graphsync.ps import containers, graphs
 from graphsync.runtime import api
 from graphsync.runtime.group import Group
 from graphsync.runtime.job import Job
 from graphsync.session import checkpoints, matching, saveables
-from graphsync.util import errors, tf_compat
-from graphsync.util.tf_compat import Variable, tf
+from graphsync.util import errors
 
 
 def initialize(
@@ -57,7 +59,7 @@ def initialize(
     """
     if not hasattr(sess, "run"):
         raise TypeError(f"sess must be a Session, not {sess!r}")
-    sess, job = tf_compat.raw_session(sess), api.current()
+    sess, job = compat.raw_session(sess), api.current()
 
     def fresh_start() -> None:
         if init_op is not None:
@@ -93,7 +95,7 @@ def fill_in(sess: Any) -> None:
     """Initialises the variables that have no value yet."""
     for key in (tf.GraphKeys.GLOBAL_VARIABLES, tf.GraphKeys.LOCAL_VARIABLES):
         missing = variables.uninitialized(sess, sess.graph.get_collection(key))
-        sess.run([copy.initializer for v in missing for copy in tf_compat.components(v)])
+        sess.run([copy.initializer for v in missing for copy in compat.components(v)])
 
 
 def initialize_tables(sess: Any) -> None:
@@ -116,11 +118,13 @@ def copy_from_chief(
     """Waits for the chief's part, and then copies the chief's state to the other workers."""
     graph, path = sess.graph, None
     state = runs.watch(group, graph).part(group)
+    state_of(graph).shares_variables = True
     if group.device:
-        limits.watch(group, graph)
+        graphs.watch(api.current(), graph)
 
-    def announce(path: str | None, problem: str | None) -> tuple[str | None, str | None]:
-        return send_object(group, (path, problem), 0, "initialize", timeout_secs=timeout_secs)
+    def announce(path: str | None, problem: str | None) -> tuple[Any, ...]:
+        news = path, problem, containers.chosen(graph)
+        return send_object(group, news, 0, "initialize", timeout_secs=timeout_secs)
 
     try:
         if group.is_chief:
@@ -130,9 +134,10 @@ def copy_from_chief(
         with contextlib.suppress(errors.Error):
             announce(None, str(error) if is_ours else f"{type(error).__name__}: {error}")
         raise
-    path, problem = announce(path, None)
+    path, problem, chosen = announce(path, None)
     if problem is not None:
         raise errors.SetupError(f"the chief could not initialize: {problem}")
+    containers.follow_chief(graph, chosen)
     # The workers now know that they hold the same graph, whatever others each has built.
     state.record.number = int(_largest(group, np.int64(next(group.graph_numbers))))
     group.graph_numbers = itertools.count(state.record.number + 1)
@@ -175,13 +180,13 @@ def copy_variables(
     if var_list is not None:
         chosen = [*variables.listed(var_list), *filter(variables.is_on_ps, everything)]
     else:  # A Saver may hold local variables too, and the other workers may have no Saver.
-        saved = [v for v in tf_compat.saved_by(restored_by) if hasattr(v, "assign")]
+        saved = [v for v in compat.saved_by(restored_by) if hasattr(v, "assign")]
         names = set(send_object(group, [variables.name_of(v) for v in variables.listed(saved)]))
         local = sess.graph.get_collection(tf.GraphKeys.LOCAL_VARIABLES)
         chosen += [v for v in [*local, *variables.listed(saved)] if variables.name_of(v) in names]
     mine, table = {variables.name_of(variable): variable for variable in chosen}, {}
-    firsts = {name: tf_compat.components(variable)[0] for name, variable in mine.items()}
-    for name in sorted(mine, key=lambda name: tf_compat.serial_number(firsts[name].op)):
+    firsts = {name: compat.components(variable)[0] for name, variable in mine.items()}
+    for name in sorted(mine, key=lambda name: compat.serial_number(firsts[name].op)):
         details = (
             variables.describe(mine[name]),
             _place(firsts[name].device),
@@ -201,7 +206,14 @@ def copy_variables(
 
 def copy_saveables(group: Group, sess: Any, saver: Any, was_restored: bool) -> None:
     found = saveables.listed(sess.graph, saver)
-    mine = {s.name: s for s in found if was_restored or not saveables.is_iterator(s)}
+    iterators = [each.name for each in found if was_restored and saveables.is_iterator(each)]
+    for name in send_object(group, iterators):
+        raise errors.SetupError(
+            f"the checkpoint has only the chief's position in the iterator {name}, so every worker "
+            "would resume with the chief's rows. Leave the iterator out of the Saver and of "
+            "SAVEABLE_OBJECTS, and skip the rows that have been read, by the global step."
+        )
+    mine = {each.name: each for each in found if not saveables.is_iterator(each)}
     table = {}
     for name, saveable in mine.items():
         op = saveables.op_of(sess.graph, saveable)
@@ -211,9 +223,3 @@ def copy_saveables(group: Group, sess: Any, saver: Any, was_restored: bool) -> N
         values = send_object(group, saveables.read(sess, mine[name]) if group.is_chief else None)
         if name in names_here and not group.is_chief:
             saveables.write(sess, mine[names_here[name]], values)
-        if group.is_chief and saveables.is_iterator(mine[name]):
-            group.warn_once(
-                "iterator",
-                f"every worker's {name} resumes from the chief's state, as the checkpoint holds no "
-                "other. What that has buffered, for shuffling say, is the chief's data.",
-            )

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
+from graphsync import compat
 from graphsync.ops.allgather import gather_objects
 from graphsync.ops.join import wait_for_all
 from graphsync.runtime import api
 from graphsync.session import initialize
-from graphsync.util import tf_compat
 from graphsync.util.errors import MismatchError
 
 
@@ -45,5 +45,5 @@ def join(sess: Any = None) -> int:
             f"workers disagree on join's sess\n{sides}\nPass it on all, or on none."
         )
     if sess is not None and group.size() > 1:
-        initialize.copy_variables(group, tf_compat.raw_session(sess), root=last)
+        initialize.copy_variables(group, compat.raw_session(sess), root=last)
     return last

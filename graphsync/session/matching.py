@@ -10,11 +10,12 @@ import collections
 import re
 from typing import Dict, NamedTuple, Sequence
 
+from graphsync import compat
+from graphsync.compat import Operation
 from graphsync.engine import reports
 from graphsync.engine.request import digest
-from graphsync.util import frames, tf_compat
+from graphsync.util import frames
 from graphsync.util.errors import MismatchError
-from graphsync.util.tf_compat import Operation
 
 _COUNTER = re.compile(r"(.+)_(\d+)")
 
@@ -31,7 +32,7 @@ Table = Dict[str, Item]  # By name, in the order of creation.
 
 
 def describe(name: str, op: Operation, description: str, place: str, nbytes: int) -> Item:
-    taken, parts = tf_compat.names_in_use(op.graph), name.split("/")
+    taken, parts = compat.names_in_use(op.graph), name.split("/")
     stems = []
     for index, part in enumerate(parts):
         match = _COUNTER.fullmatch(part)

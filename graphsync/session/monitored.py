@@ -6,6 +6,7 @@ import os
 import time
 from typing import Any, Iterable
 
+from graphsync.compat import tf
 from graphsync.ops import variables
 from graphsync.runtime import api
 from graphsync.runtime.job import Job
@@ -15,7 +16,6 @@ from graphsync.session.session import Session
 from graphsync.session.stopping import StopTogetherHook
 from graphsync.util.checks import check_seconds
 from graphsync.util.deadline import Deadline
-from graphsync.util.tf_compat import tf
 
 _DEFAULT: Any = object()  # None has a meaning of its own: never.
 

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from typing import Any, Sequence
 
+from graphsync import compat
+from graphsync.compat import Graph, Tensor, tf
 from graphsync.ops.lowering.graph_state import state_of
-from graphsync.util import tf_compat
-from graphsync.util.tf_compat import Graph, Tensor, tf
 
 
 def listed(graph: Graph, saver: Any = None) -> list[Any]:
     """Those of the graph, and those that only the `saver` has been given."""
-    given = [item for item in tf_compat.saved_by(saver) if hasattr(item, "specs")]
+    given = [item for item in compat.saved_by(saver) if hasattr(item, "specs")]
     found = {
         id(item): item for item in [*graph.get_collection(tf.GraphKeys.SAVEABLE_OBJECTS), *given]
     }
@@ -38,11 +38,11 @@ def write(sess: Any, saveable: Any, values: Sequence[Any]) -> None:
 
 
 def _built(graph: Graph, saveable: Any) -> tuple[list[Tensor], list[Tensor], Any]:
-    built, key = state_of(graph).built, ("saveable", id(saveable))
+    built, key = state_of(graph).saveables, id(saveable)
     if key not in built:
-        with tf_compat.unfinalized(graph), tf.name_scope("graphsync_saveable"):
+        with compat.unfinalized(graph), tf.name_scope("graphsync_saveable"):
             tensors = [spec.tensor for spec in saveable.specs]
-            with tf_compat.placed_on(tensors[0].device):
+            with compat.placed_on(tensors[0].device):
                 # Python has no form for a variant, such as an iterator's state.
                 sent = [tf.io.serialize_tensor(t) if t.dtype == tf.variant else t for t in tensors]
                 feeds = [tf.placeholder(tensor.dtype.base_dtype) for tensor in sent]

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 from typing import Any
 
+from graphsync import compat
 from graphsync.cluster.server import keep_for_ever
+from graphsync.compat import Graph, tf
 from graphsync.ops.lowering import failures
-from graphsync.ps import limits, placement
+from graphsync.ps import graphs, placement
 from graphsync.runtime import api
-from graphsync.util.tf_compat import Graph, tf
 
 
-class Session(tf.Session):
+class Session(compat.Session):
     """A `tf.Session` with this task's target, device filters and share of the threads.
 
     Its `run` raises graphsync's own errors, which are TensorFlow's errors too.
@@ -20,8 +21,6 @@ class Session(tf.Session):
         with gs.Session() as sess:
             assert sess.run(gs.allreduce(tf.constant(1), "sum")) == gs.size()
     """
-
-    _session = None  # TensorFlow's destructor reads it, even if our constructor has raised.
 
     def __init__(self, config: tf.ConfigProto | None = None, graph: Graph | None = None) -> None:
         self._job = api.current()
@@ -34,7 +33,7 @@ class Session(tf.Session):
         config = self._job.session_config(config, graph)
         if self._job.task_server.runs_sessions:
             placement.keep_local_ops_here(self._job.layout.me, graph)
-            limits.watch(self._job.group, graph)
+            graphs.watch(self._job, graph)
         super().__init__(self._job.session_target(), graph, config)
 
     def run(self, *args: Any, **kwargs: Any) -> Any:
@@ -49,9 +48,8 @@ class Session(tf.Session):
         raise cause
 
     def close(self) -> None:
-        if not hasattr(self, "_closed"):
-            return  # The constructor raised.
-        if self._job.failure is not None and self._job.task_server.runs_sessions:
+        job = vars(self).get("_job")  # The constructor may have raised.
+        if job is not None and job.failure is not None and job.task_server.runs_sessions:
             keep_for_ever(self)
         else:
             super().close()

@@ -9,6 +9,8 @@ from typing import Any, Callable, Sequence
 
 import numpy as np
 
+from graphsync import compat
+from graphsync.compat import tf
 from graphsync.engine.request import END_OF_TRAINING
 from graphsync.ops.barrier import Barrier
 from graphsync.ops.lowering import lower
@@ -16,8 +18,8 @@ from graphsync.ops.lowering.graph_state import state_of
 from graphsync.process.signals import Stop, StopSignals
 from graphsync.runtime import api
 from graphsync.runtime.group import Group
-from graphsync.util import errors, tf_compat
-from graphsync.util.tf_compat import tf
+from graphsync.session import saving
+from graphsync.util import errors
 
 
 class _Ending(Barrier):
@@ -49,7 +51,7 @@ class StopTogetherHook(tf.train.SessionRunHook):
             self.signals.install()
 
     def after_run(self, run_context: Any, run_values: Any) -> None:
-        if self._job.stop is not None:
+        if self._job.stop is not None and not saving.passes_pending(run_context.session):
             run_context.request_stop()
 
     def end(self, session: Any) -> None:
@@ -61,12 +63,21 @@ class StopTogetherHook(tf.train.SessionRunHook):
                 for reasons in lower.now_in_each(endings, END_OF_TRAINING):
                     for reason in reasons:
                         job.hear_of_stop(reason.tobytes())
+                _check_for_drift(session)
+
+
+def _check_for_drift(session: Any) -> None:
+    """Before the chief's last save. A watch that has had a check is one that all workers have."""
+    watches = [watch for watch in state_of(session.graph).watches.values() if watch.has_checked]
+    for watch in sorted(watches, key=lambda watch: watch.op.record.place):
+        if not watch.has_seen_a_join:
+            watch.check(session)
 
 
 @functools.lru_cache(maxsize=None)
 def _watch_closing() -> None:
     """No hook is told of an error, or runs after the chief's have saved."""
-    tf_compat.wrap_monitored_close(_close)
+    compat.wrap_monitored_close(_close)
 
 
 def _close(close: Callable[[Any], None], hooks: Sequence[Any], error_type: Any) -> None:

@@ -11,10 +11,10 @@ from typing import Any, Callable
 from absl import flags
 from absl.testing import parameterized
 
+from graphsync import compat
 from graphsync.cluster.options import Options
 from graphsync.testing import launch, worker
 from graphsync.testing.protocol import Order
-from graphsync.util import tf_compat
 from graphsync.util.checks import check_seconds, check_whole
 
 
@@ -106,5 +106,5 @@ def _order(case: unittest.TestCase, options: dict[str, Any]) -> Order:
         sys_path=list(sys.path),
         cwd=os.getcwd(),
         flags=[line for flag in given for line in flag.serialize().splitlines()],
-        v1_modes=tf_compat.v1_modes(),
+        v1_modes=compat.v1_modes(),
     )

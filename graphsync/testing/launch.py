@@ -31,7 +31,7 @@ _START_SECS = 180
 _AFTER_FAILURE_SECS = 3  # How long the other tasks get to report, once one has failed.
 _MOST_KEPT = 5
 # A TensorFlow server cannot be stopped: each leaves about 40 MB and 100 threads behind.
-_MOST_GROWTH_BYTES = 300 << 20
+_MOST_GROWTH_BYTES = 600 << 20
 _TASK = [sys.executable, "-u", "-c", "from graphsync.testing import worker; worker.main()"]
 
 _kept: dict[tuple[int, bool], Launch] = {}

@@ -17,12 +17,13 @@ from typing import Any
 
 from absl import flags
 
+from graphsync import compat
 from graphsync.cluster import world
 from graphsync.process import exits
 from graphsync.runtime import api
 from graphsync.session import estimator
 from graphsync.testing.protocol import DUMP_STACKS, Order, Report
-from graphsync.util import errors, tf_compat
+from graphsync.util import errors
 
 order: Order | None = None  # The test that is running, if this process is a task.
 
@@ -67,8 +68,8 @@ def _run(order: Order, scratch: str) -> Report:
     sys.path[:] = order.sys_path
     case = operator.attrgetter(order.case)(_load(order))(order.method)
     flags.FLAGS(["task", *order.flags, f"--test_tmpdir={scratch}"], known_only=True)
-    tf_compat.enter_v1_modes(order.v1_modes)
-    tf_compat.tf.reset_default_graph()
+    compat.enter_v1_modes(order.v1_modes)
+    compat.tf.reset_default_graph()
     try:
         api.init(**order.options)
     except SystemExit:

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from typing import Any, Callable, List, Sequence
 
+from graphsync import compat
+from graphsync.analysis.provenance import Reduction
+from graphsync.compat import Tensor, Variable, tf
 from graphsync.ops import variables
-from graphsync.ops.lowering.provenance import Reduction
+from graphsync.ops.lowering.graph_state import state_of
 from graphsync.runtime.group import Group
 from graphsync.training import weights
-from graphsync.training.gradients import stamp
-from graphsync.util import tf_compat
-from graphsync.util.tf_compat import Tensor, Variable, tf
+from graphsync.training.gradients import reductions_of, stamp
 
 # From the totals, and the sum of their weights if they have any, to what is to be applied.
 Reduce = Callable[[Sequence[Any], Any], List[Any]]
@@ -37,6 +38,7 @@ class Accumulator:
         owners: Sequence[Variable],
         reduce: Reduce,
         weight: Any = None,
+        guards_saves: bool = False,
     ) -> tuple[list[Any], Tensor]:
         """On the last pass the reduced totals, and on others the pass's own; and which it is."""
         if tf.distribute.has_strategy():
@@ -48,14 +50,14 @@ class Accumulator:
         given = [_converted(gradients[index]) for index in present]
         # A graph may hold several schedules. Eager code, and a function's traces, come back to one.
         key = (
-            tuple(id(owners[index]) for index in present)
-            if tf_compat.is_eager_outside()
-            else object()
+            tuple(id(owners[index]) for index in present) if compat.is_eager_outside() else object()
         )
         if key not in self._stores:
-            with tf.init_scope(), tf_compat.placed_on(group.device), tf.name_scope("aggregation"):
+            with tf.init_scope(), compat.placed_on(group.device), tf.name_scope("aggregation"):
                 totals = [_Total(g, owners[index]) for g, index in zip(given, present)]
                 self._stores[key] = _zeros([], tf.int64), _zeros([], tf.float64), totals
+            if guards_saves and not compat.is_eager_outside():
+                state_of().pass_counts.append((self._stores[key][0], self._passes))
         count, weight_total, stores = self._stores[key]
         added, sums = given, []
         if weight is not None:
@@ -67,7 +69,7 @@ class Accumulator:
                 weight_total.assign_add(tf.where(weight < 0, weight * float("nan"), weight)) + 0
             ]
         totals = [store.add(gradient) for store, gradient in zip(stores, added)]
-        reduction = Reduction()
+        reduction = Reduction(group)
         with tf.control_dependencies(_flat([*totals, *sums])):
             reduction.is_due = tf.equal(count.assign_add(1) % self._passes, 0)
 
@@ -76,6 +78,9 @@ class Accumulator:
             results = reduce(
                 [everything.get(i) for i in range(len(gradients))], sums[0] if sums else None
             )
+            for inner in reductions_of(results):
+                reduction.ops += inner.ops
+                reduction.variables += inner.variables
             flat = _flat([results[index] for index in present])
             with tf.control_dependencies(flat):
                 cleared = [
@@ -134,4 +139,4 @@ def _empty(shape: Sequence[int | None], dtype: tf.DType) -> Tensor:
 
 def _zeros(shape: Sequence[int | None], dtype: tf.DType) -> Variable:
     options = {"collections": [tf.GraphKeys.LOCAL_VARIABLES], "shape": tf.TensorShape(shape)}
-    return tf_compat.ResourceVariable(_empty(shape, dtype), trainable=False, **options)
+    return compat.ResourceVariable(_empty(shape, dtype), trainable=False, **options)

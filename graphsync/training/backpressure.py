@@ -11,14 +11,14 @@ from __future__ import annotations
 import contextlib
 from typing import Any, Iterator, Sequence
 
+from graphsync import compat
+from graphsync.analysis.ancestry import ancestors, sources_of
+from graphsync.compat import Operation, Tensor, tf
 from graphsync.ops import variables
 from graphsync.ops.lowering import step
 from graphsync.ops.lowering.graph_state import state_of
-from graphsync.ops.lowering.provenance import ancestors, sources_of
 from graphsync.ops.lowering.py_func import OnBuilt, Stages
 from graphsync.runtime.group import Group
-from graphsync.util import tf_compat
-from graphsync.util.tf_compat import Operation, Tensor, tf
 
 # A bucket is computed while the one before it is reduced, unless the two are larger than this.
 _OVERLAP_BYTES = 48 << 20
@@ -35,10 +35,8 @@ def own_gradients(group: Group, args: Sequence[Any], kwargs: dict[str, Any]) -> 
         return
     graph = tf.get_default_graph()
     state = state_of()
-    around, state.own_ops_after = (
-        state.own_ops_after,
-        (graph.version, len(graph.get_collection(tf.GraphKeys.SUMMARIES))),
-    )
+    around, summaries = state.own_ops_after, graph.get_collection(tf.GraphKeys.SUMMARIES)
+    state.own_ops_after = graph.version, len(summaries)
     try:
         yield
     finally:
@@ -70,19 +68,20 @@ class Backpressure:
     def hold_back(self) -> None:
         """Makes what is computed for a bucket, and for no earlier one, wait for earlier ones."""
         buckets = self._buckets
-        if len(self._stages) < 2 or state_of().own_ops_after is None:
+        own_ops_after = state_of().own_ops_after
+        if len(self._stages) < 2 or own_ops_after is None:
             return
-        if tf.distribute.has_strategy() or not tf_compat.is_at_top_level():
+        if tf.distribute.has_strategy() or not compat.is_at_top_level():
             return
-        version, summaries = state_of().own_ops_after
+        version, summaries = own_ops_after
         if len(tf.get_collection(tf.GraphKeys.SUMMARIES)) > summaries:
             return  # The wrapped optimizer shows its gradients.
         seen: set[Operation] = set()
-        needs = [sorted(ancestors(b, seen), key=tf_compat.serial_number) for b in buckets]
+        needs = [sorted(ancestors(b, seen), key=compat.serial_number) for b in buckets]
         # The gradient of a loop adds ops to the forward pass, so an old op can need a new one.
         # And a loop stalls until all its inputs have entered, whichever bucket they are for.
         urgent = [
-            op for op in seen if tf_compat.serial_number(op) <= version or op.type.endswith("Enter")
+            op for op in seen if compat.serial_number(op) <= version or op.type.endswith("Enter")
         ]
         never_held = ancestors(urgent)
         for number in range(1, len(buckets)):
@@ -92,7 +91,7 @@ class Backpressure:
                 if any(source in held for source in sources_of(op)):
                     held.add(op)
                 elif op not in never_held and _may_be_large(op):
-                    tf_compat.add_control_inputs(op, gates)
+                    compat.add_control_inputs(op, gates)
                     held.add(op)
 
     def _gates(self, number: int) -> list[Operation]:
@@ -114,6 +113,6 @@ class Backpressure:
 
 
 def _may_be_large(op: Operation) -> bool:
-    if tf_compat.is_in_control_flow(op) or op.type.endswith(_CONTROL_FLOW):
+    if compat.is_in_control_flow(op) or op.type.endswith(_CONTROL_FLOW):
         return False
     return op.type != "Const" and any(output.dtype.is_floating for output in op.outputs)

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from typing import Any, Callable, Sequence
 
+from graphsync import compat
+from graphsync.compat import Tensor, tf
 from graphsync.ops import variables
 from graphsync.ops.allreduce import Allreduce
 from graphsync.ops.lowering import gpu, lower, native
 from graphsync.runtime.group import Group
 from graphsync.training.backpressure import Backpressure
-from graphsync.util import fusion, tf_compat
-from graphsync.util.tf_compat import Tensor, tf
+from graphsync.util import fusion
 
 # A bucket starts as soon as its gradients exist. Small ones save memory, but wait more often.
 BUCKET_BYTES = 8 << 20
@@ -35,7 +36,7 @@ def reduce_dense(
         bucket_bytes, fuse_bytes = min(bucket_bytes, native_path.bucket_bytes), 0
     backpressure, planned = Backpressure(group), _buckets(on_host, bucket_bytes)
     for bucket in planned:
-        with tf_compat.placed_on(group.cpu_device):
+        with compat.placed_on(group.cpu_device):
             fused = Fused([tensors[index] for index in bucket], below_bytes=fuse_bytes)
         with backpressure.next_bucket(fused.tensors) as on_built:
             reduced = lower.lower(new_allreduce(), fused.tensors, on_built if planned[1:] else None)
@@ -68,7 +69,7 @@ class Fused:
     def split(self, joined: Sequence[Tensor]) -> list[Any]:
         results = list(self._given)
         for group, tensor in zip(self._groups, joined):
-            with tf_compat.placed_on(self._devices[group[0]] if self._devices else None):
+            with compat.placed_on(self._devices[group[0]] if self._devices else None):
                 for index, piece in zip(group, split(tensor, [self._given[i] for i in group])):
                     results[index] = piece
         return results

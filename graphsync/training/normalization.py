@@ -5,12 +5,12 @@ from __future__ import annotations
 import numbers
 from typing import Any, Sequence
 
+from graphsync.compat import Tensor, tf
 from graphsync.ops import variables
 from graphsync.ops.allreduce import allreduce
 from graphsync.ops.lowering.gradient import weighted, with_gradient
 from graphsync.runtime import api
 from graphsync.runtime.group import Group
-from graphsync.util.tf_compat import Tensor, tf
 
 _LEAST_FUSED_EPSILON = 1.001e-5  # cuDNN's, which tf.layers applies on CPUs too.
 

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from typing import Callable, Sequence
 
+from graphsync.compat import Tensor, tf
 from graphsync.native import kernels
 from graphsync.ops.allgather import Allgather
 from graphsync.ops.lowering import lower, native
 from graphsync.ops.lowering.gradient import with_gradient
 from graphsync.runtime.group import Group
-from graphsync.util.tf_compat import Tensor, tf
 
 
 def reduce_sparse(

@@ -2,91 +2,105 @@
 
 from __future__ import annotations
 
-from typing import Any, Iterable, Sequence
+from typing import Any, Callable, Sequence
 
+from graphsync import compat
+from graphsync.analysis import ancestry, provenance
+from graphsync.compat import Operation, Tensor, Variable, tf
 from graphsync.ops import variables
 from graphsync.ops.barrier import barrier_op
-from graphsync.ops.lowering import native, provenance
+from graphsync.ops.lowering import native
 from graphsync.runtime.group import Group
 from graphsync.training.buckets import Fused
-from graphsync.training.gradients import values_of
-from graphsync.util import tf_compat
-from graphsync.util.tf_compat import Operation, Variable, tf
+from graphsync.training.gradients import reductions_of, values_of
+
+_UPDATE = "update"
 
 
-class Update:
-    """The reduced `gradients` of one call of `apply_gradients`, which are to be applied next."""
-
-    def __init__(self, group: Group, gradients: Sequence[Any], owners: Sequence[Variable]) -> None:
-        self.gradients, self.all_in = gradients, None
-        values = [values_of(gradient) for gradient in gradients if gradient is not None]
-        found = provenance.trace(values)[1]
-        self.reductions = [r for r in found if r.by_hand is None and r.ops]
-        if are_on_ps([v for g, v in zip(gradients, owners) if g is not None]):
-            with tf_compat.placed_on(group.device):
-                # Until the last bucket is in, a worker may still need a variable's old value.
-                self.all_in = tf.group(values)
-                with tf.control_dependencies([self.all_in]):
-                    # Each tensor costs an RPC, so the small ones are joined here and split there.
-                    fused = Fused(list(map(_copy, gradients)), [owner.device for owner in owners])
-                    self.gradients = fused.split(fused.tensors)
-
-
-def finish(group: Group, built: Any, updates: Sequence[Update]) -> Operation:
-    """The train op, from what the optimizer has `built` to apply the updates.
-
-    On a ps the chief alone runs that, after all have read the variables and before any goes on.
-    """
-    ends, gates = tf.nest.flatten(built), [u.all_in for u in updates if u.all_in is not None]
-    if gates:
-        with tf.control_dependencies(ends if group.is_chief else gates):
-            ends = [barrier_op(group, "update")]
-    with tf_compat.placed_on(group.cpu_device), tf.control_dependencies(ends):
-        train_op = _count(
-            group, [reduction for update in updates for reduction in update.reductions]
-        )
+def apply(
+    group: Group,
+    update: Callable[[list[Any]], Any],
+    gradients: Sequence[Any],
+    owners: Sequence[Variable],
+) -> Any:
+    """On a ps the chief alone runs it, after all have read the variables and before any goes on."""
+    trained = [owner for gradient, owner in zip(gradients, owners) if gradient is not None]
+    is_on_ps = _are_on_ps(trained)
+    if group.size() == 1 or compat.is_eager_outside():
+        return update(list(gradients))
+    reductions = [r for r in reductions_of(gradients) if r.by_hand is None and r.ops]
+    if is_on_ps:
+        with compat.placed_on(group.device):
+            # Until the last bucket is in, a worker may still need a variable's old value.
+            all_in = tf.group([values_of(g) for g in gradients if g is not None])
+            with tf.control_dependencies([all_in]):
+                # Each tensor costs an RPC, so the small ones are joined here and split there.
+                fused = Fused(list(map(_copy, gradients)), [owner.device for owner in owners])
+                gradients = fused.split(fused.tensors)
+        _refuse_early_write(all_in, trained)
+    built = update(list(gradients))  # On a ps too all workers build it, as they need its slots.
+    ends = tf.nest.flatten(built)
+    if is_on_ps:
+        with tf.control_dependencies(ends if group.is_chief else [all_in]):
+            ends = [barrier_op(group, _UPDATE, provenance.Reduction(group))]
+    with compat.placed_on(group.cpu_device), tf.control_dependencies(ends):
+        train_op = _count(group, reductions)
     train_ops = tf.get_collection_ref(tf.GraphKeys.TRAIN_OP)
     train_ops[:] = [train_op if op is built else op for op in train_ops]
     return train_op
 
 
+def on_last_pass(is_due: Tensor, update: Callable[[], Any], skip: Callable[[], Any]) -> Operation:
+    def then_true(branch: Callable[[], Any]) -> Tensor:
+        done = branch()  # In eager code and its functions, effects keep their order by themselves.
+        with tf.control_dependencies(None if compat.is_eager_outside() else tf.nest.flatten(done)):
+            return tf.constant(True)
+
+    earlier = tf.get_collection(tf.GraphKeys.TRAIN_OP)
+    train_op = tf.group(tf.cond(is_due, lambda: then_true(update), lambda: then_true(skip)))
+    if not compat.is_eager_outside():
+        tf.get_collection_ref(tf.GraphKeys.TRAIN_OP)[:] = [*earlier, train_op]
+    return train_op
+
+
 def _count(group: Group, reductions: Sequence[provenance.Reduction]) -> Operation:
-    if native.is_open(group) and all(r.ops[0].record.handle for r in reductions):
-        return tf.group([native.count_update(r.ops[0]) for r in reductions])
+    records = [reduction.ops[0].record for reduction in reductions]
+    if native.is_open(group) and all(record.handle for record in records):
+        return tf.group([native.count_update(reduction.ops[0]) for reduction in reductions])
 
     def count() -> None:
-        for reduction in reductions:
-            reduction.updates.value += 1
+        for record in records:
+            record.updates[0] += 1
 
-    return tf_compat.python_op(count, [], [])
-
-
-def write_to_ps(ends: Iterable[Any], after_version: int) -> Operation | None:
-    """An op that these need, is newer than that version of the graph, and writes to a ps."""
-    for op in provenance.ancestors(ends):
-        is_new = tf_compat.serial_number(op) > after_version
-        if (
-            is_new
-            and variables.WRITE.match(op.type)
-            and tf.DeviceSpec.from_string(op.device).job == "ps"
-        ):
-            return op
-    return None
+    return compat.python_op(count, [], [])
 
 
-def writes_at_every_pass(ends: Iterable[Any], after_version: int) -> bool:
+def _refuse_early_write(all_in: Operation, trained: Sequence[Variable]) -> None:
+    """The chief alone would make it, while the others read the variable."""
+    marked = provenance.reductions_by_op(all_in.graph)
+    barriers = {op for op, r in marked.items() if r.ops and r.ops[0].collective.kind == _UPDATE}
+    ops = {variable.op for variable in trained}
+    for op in ancestry.ancestors([all_in], barriers):
+        if ancestry.is_write(op) and ancestry.written_by(op) in ops:
+            raise TypeError(
+                f"{op.name} writes to a ps before apply_gradients, while other workers read that "
+                "variable. Make the write follow apply_gradients."
+            )
+
+
+def writes_at_every_pass(ends: Sequence[Any], after_version: int) -> bool:
     """Whether these need a new op that writes to a trainable variable, outside any cond."""
-    trained = {tf_compat.components(variable)[0].op for variable in tf.trainable_variables()}
+    trained = {compat.components(variable)[0].op for variable in tf.trainable_variables()}
     return any(
-        tf_compat.serial_number(op) > after_version
-        and variables.WRITE.match(op.type)
+        compat.serial_number(op) > after_version
+        and ancestry.is_write(op)
         and op.inputs[0].op in trained
-        and not tf_compat.is_in_control_flow(op)
-        for op in provenance.ancestors(ends)
+        and not compat.is_in_control_flow(op)
+        for op in ancestry.ancestors(ends)
     )
 
 
-def are_on_ps(var_list: Sequence[Variable]) -> bool:
+def _are_on_ps(var_list: Sequence[Variable]) -> bool:
     examples = {variables.is_on_ps(variable): variables.name_of(variable) for variable in var_list}
     if len(examples) > 1:
         raise ValueError(

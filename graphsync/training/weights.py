@@ -6,15 +6,15 @@ from typing import Any, Sequence
 
 import numpy as np
 
+from graphsync import compat
+from graphsync.compat import Tensor, tf
 from graphsync.engine import reports
 from graphsync.ops.allreduce import Allreduce
 from graphsync.ops.lowering import gradient as gradients
 from graphsync.ops.lowering import lower, waiting
-from graphsync.ops.lowering.graph_state import state_of
 from graphsync.runtime.group import Group
-from graphsync.util import frames, tf_compat
+from graphsync.util import frames
 from graphsync.util.errors import MismatchError
-from graphsync.util.tf_compat import Tensor, tf
 
 _BITS = 48  # A sum of so many different powers of two is exact in a float64.
 
@@ -56,7 +56,7 @@ def part_of_all(group: Group, weight: Any, name: str | None) -> float:
 def parts_of_all(group: Group, weights: Sequence[Tensor], name: str | None) -> list[Tensor]:
     """For the weights of this worker's replicas."""
     label = frames.label_call("gradients", name)
-    with tf_compat.placed_on(group.cpu_device):
+    with compat.placed_on(group.cpu_device):
         stacked = tf.stack(weights)
         is_wrong = ~tf.reduce_all((stacked >= 0) & (stacked < np.inf))
         given = [tf.reduce_sum(stacked), _flag(group) * tf.cast(is_wrong, tf.float64)]
@@ -67,7 +67,7 @@ def parts_of_all(group: Group, weights: Sequence[Tensor], name: str | None) -> l
         def refuse() -> Tensor:
             if tf.executing_eagerly():
                 raise _error(group, label, words.numpy())
-            (never,) = tf_compat.python_op(
+            (never,) = compat.python_op(
                 lambda given: waiting.raise_in_graph(_error(group, label, given)),
                 [words],
                 [tf.float64],
@@ -80,14 +80,13 @@ def parts_of_all(group: Group, weights: Sequence[Tensor], name: str | None) -> l
 
 def note_in_backward_pass(group: Group, given: Sequence[Any], weight: Tensor) -> None:
     """For the collectives that these gradients have passed through."""
-    if state_of().has_unweighable and group.size() > 1:
-        group.warn_once(
-            "weight",
-            "weight= cannot reach a gradient that passes through a collective in eager mode, or in "
-            "a v2 cond or a loop, so that part of it is unweighted. Move the collective out of "
-            "there; or leave weight= out, and scale each worker's loss by its share.",
-        )
     values = [getattr(g, "values", g) for g in given if g is not None]
+    if gradients.is_unweighable(values) and group.size() > 1:
+        raise ValueError(
+            "weight= cannot reach a gradient that passes through a collective in eager mode, or in "
+            "a v2 cond or a loop. Move the collective out of there; or leave weight= out, and "
+            "scale each worker's loss by its share."
+        )
     if not tf.executing_eagerly():
         gradients.set_weight(
             [v for v in values if getattr(v, "graph", None) is weight.graph], weight

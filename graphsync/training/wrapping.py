@@ -6,10 +6,9 @@ import functools
 import types
 from typing import Any, Callable, Iterator
 
-from graphsync.util import frames, tf_compat
-from graphsync.util.tf_compat import Variable, tf
-
-_ENTRY_POINTS = ("minimize", "compute_gradients", "apply_gradients", "_distributed_apply")
+from graphsync import compat
+from graphsync.compat import Variable, tf
+from graphsync.util import frames
 
 
 def inner_optimizers(optimizer: Any) -> list[Any]:
@@ -23,7 +22,7 @@ def inner_optimizers(optimizer: Any) -> list[Any]:
 
 def outermost_caller(optimizer: Any, ours: type) -> Any:
     """The outermost optimizer, of another class than `ours`, that wraps it and is calling it."""
-    callers = [local.get("self") for local in frames.callers(_ENTRY_POINTS)]
+    callers = [local.get("self") for local in frames.callers(compat.OPTIMIZER_METHODS)]
     for caller in reversed(callers):
         is_foreign = isinstance(caller, tf.train.Optimizer) and not isinstance(caller, ours)
         if is_foreign and any(inner is optimizer for inner in inner_optimizers(caller)):
@@ -34,7 +33,7 @@ def outermost_caller(optimizer: Any, ours: type) -> Any:
 def own_variables(holder: Any, depth: int = 2) -> Iterator[Variable]:
     """Those that an optimizer keeps outside its slots, such as a loss scale."""
     for value in getattr(holder, "__dict__", {}).values():
-        if tf_compat.is_variable(value):
+        if compat.is_variable(value):
             yield value
         elif depth > 1 and not isinstance(value, (tf.train.Optimizer, tf.Tensor, tf.Graph)):
             yield from own_variables(value, depth - 1)

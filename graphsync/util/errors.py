@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from graphsync.util.tf_compat import tf
+import tensorflow.compat.v1 as tf
 
 
 class Error(Exception):

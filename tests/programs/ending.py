@@ -17,9 +17,7 @@ def main(argv):
         from mpi4py import MPI  # noqa: F401 (MPI is then the script's, not graphsync's)
     gs.init()
     with open("/proc/self/maps") as maps:
-        print(
-            f"pid {os.getpid()} uses {[row for row in maps if '/shm/graphsync' in row]}", flush=True
-        )
+        print(f"pid {os.getpid()} uses {[row for row in maps if '/shm/#' in row]}", flush=True)
     gs.barrier()
     if gs.is_chief():
         time.sleep(300)

@@ -70,6 +70,10 @@ note(
     "own set",
     [hvd.allreduce(numbers(2), process_set=mine), mine.rank(), mine.size(), mine.process_set_id],
 )
+for dtype in (tf.int32, tf.float32):
+    rows = tf.IndexedSlices(numbers(2, 3, dtype=dtype), tf.constant([0, 1 + rank]), [4, 3])
+    sparse, dense = hvd.grouped_allreduce([rows, numbers(3, dtype=dtype)])
+    note(f"sparse with dense, {dtype.name}", [sparse.values, sparse.indices, dense])
 note("ops", [hvd.rank_op(), hvd.size_op(1), hvd.local_size_op(), hvd.process_set_included_op(1)])
 note("mismatch", error_of(lambda: hvd.allreduce(numbers(2 + rank)))[0])
 note("bad splits", error_of(lambda: hvd.alltoall(numbers(2), [2, 2]))[1])

@@ -3,13 +3,18 @@
 import sys
 from unittest import mock
 
+import graphsync
+
 
 class OpError(Exception):
     def __init__(self, node, op, message, code):
         pass
 
 
-compat = sys.modules["graphsync.util.tf_compat"] = mock.MagicMock()
+compat = graphsync.compat = sys.modules["graphsync.compat"] = mock.MagicMock()
+sys.modules["tensorflow"] = mock.Mock(compat=mock.Mock(v1=compat.tf))
+sys.modules["tensorflow.compat"] = sys.modules["tensorflow"].compat
+sys.modules["tensorflow.compat.v1"] = compat.tf
 compat.tf.errors.OpError = OpError
 compat.tf.is_tensor = lambda value: False
 for name in ("InvalidArgument", "OutOfRange", "Unknown", "DeadlineExceeded"):

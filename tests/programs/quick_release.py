@@ -6,13 +6,13 @@ import numpy as np
 import tensorflow.compat.v1 as tf
 from tensorflow.core.protobuf import config_pb2
 
+from graphsync import compat
 from graphsync.ops.lowering import waiting
-from graphsync.util import tf_compat
 
 tf.disable_v2_behavior()
 os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
 fed = tf.placeholder(tf.int64, [])
-result = waiting.on_another_thread(tf_compat.define(lambda given: given + 1, tf.int64))([fed])
+result = waiting.on_another_thread(compat.define(lambda given: given + 1, tf.int64))([fed])
 options = config_pb2.CallableOptions(feed=[fed.name], fetch=[result.name])
 config = tf.ConfigProto(graph_options={"rewrite_options": {"disable_meta_optimizer": True}})
 with tf.Session(config=config) as sess:

@@ -58,8 +58,10 @@ def one_round(folder, choices):
         for worker in workers:
             worker.start()
         (resumed,) = {steps.get(timeout=90) for _ in workers}
-    time.sleep(choices.uniform(0, 0.15))
     in_a_save, deadline = choices.random() < 0.5, time.monotonic() + 30
+    while tf.train.get_checkpoint_state(folder).model_checkpoint_path.endswith("-0"):
+        assert time.monotonic() < deadline, "the job does not train"
+    time.sleep(choices.uniform(0, 0.15))
     while in_a_save and not is_saving(folder, older):
         assert time.monotonic() < deadline, "the chief does not save"
     victim = workers[0] if in_a_save else choices.choice(workers)

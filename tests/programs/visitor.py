@@ -14,10 +14,14 @@ for attempt in sys.argv[1:]:
     if not children[-1]:
         user, address = attempt.split(":", 1)
         os.setuid(int(user))
-        try:
-            outcome = tf.Session(f"grpc://{address}", config=config).run(op)
-        except (tf.errors.UnavailableError, tf.errors.DeadlineExceededError):
-            outcome = "refused"
+        outcome = None
+        while outcome is None:
+            try:
+                outcome = tf.Session(f"grpc://{address}", config=config).run(op)
+            except (tf.errors.UnavailableError, tf.errors.DeadlineExceededError):
+                outcome = "refused"
+            except tf.errors.AbortedError as error:  # Forked children draw the same request ids.
+                assert "received twice" in error.message
         os.write(1, f"{attempt} {outcome}\n".encode())
         os._exit(0)
 for child in children:

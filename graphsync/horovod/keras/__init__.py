@@ -7,6 +7,7 @@ from typing import Any
 import tensorflow
 
 from graphsync import horovod as hvd
+from graphsync.compat import tf
 from graphsync.horovod.absent import explain_absence as __getattr__
 from graphsync.horovod.basics import *  # noqa: F403
 from graphsync.horovod.compression import Compression
@@ -14,7 +15,6 @@ from graphsync.horovod.keras import callbacks, optimizer
 from graphsync.horovod.keras.backend import evaluate
 from graphsync.horovod.keras.optimizer import DistributedOptimizer, PartialDistributedOptimizer
 from graphsync.horovod.mpi_ops import Adasum, Average, Sum
-from graphsync.util.tf_compat import tf
 
 
 def broadcast_global_variables(root_rank: int) -> None:

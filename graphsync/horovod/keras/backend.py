@@ -7,9 +7,9 @@ from typing import Any, Sequence
 
 import numpy as np
 
+from graphsync import compat
+from graphsync.compat import Variable, tf
 from graphsync.ops import variables
-from graphsync.util import tf_compat
-from graphsync.util.tf_compat import Variable, tf
 
 
 def _session() -> Any:
@@ -20,7 +20,7 @@ def _session() -> Any:
 
 def initialize_later(var_list: Sequence[Variable]) -> None:
     """Keras's Session initialises only the variables that Keras has been told of."""
-    for variable in filter(tf_compat.is_graph_value, var_list):
+    for variable in filter(compat.is_graph_value, var_list):
         sys.modules[tf.keras.backend.get_session.__module__].track_variable(variable)
 
 
@@ -29,16 +29,16 @@ def evaluate(op: Any) -> Any:
 
 
 def read(value: Any) -> float:
-    value = variables.unwrapped(value)
-    if tf_compat.is_graph_value(value):
+    value = compat.unwrapped(value)
+    if compat.is_graph_value(value):
         return float(_session().run(value))
     return float(value.numpy() if tf.is_tensor(value) else value)
 
 
 def write(variable: Any, number: float) -> None:
-    variable = variables.unwrapped(variable)
+    variable = compat.unwrapped(variable)
     variables.write(
-        _session() if tf_compat.is_graph_value(variable) else None,
+        _session() if compat.is_graph_value(variable) else None,
         [variable],
         [np.asarray(number, variable.dtype.as_numpy_dtype)],
     )

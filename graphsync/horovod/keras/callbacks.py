@@ -8,10 +8,11 @@ import numpy as np
 import tensorflow
 
 import graphsync as gs
-from graphsync import horovod as hvd
+from graphsync import compat
+from graphsync.compat import tf
+from graphsync.horovod.functions import broadcast_listed
 from graphsync.horovod.keras import backend
 from graphsync.ops import variables
-from graphsync.util.tf_compat import tf
 
 Callback: Any = tensorflow.keras.callbacks.Callback
 ModelCheckpoint: Any = tensorflow.keras.callbacks.ModelCheckpoint
@@ -30,19 +31,20 @@ class BroadcastGlobalVariablesCallback(Callback):
     def register_local_var(self, var: Any) -> None:
         if not hasattr(var, "assign"):
             raise ValueError(f"local_variables must be variables: got {var!r}")
-        self._local.append(variables.unwrapped(var))
+        self._local.append(compat.unwrapped(var))
+        gs.allow_drift([var])
 
     def on_batch_end(self, batch: int, logs: Any = None) -> None:
         if self.broadcast_done:
             return
         self.broadcast_done, local = True, set(map(id, self._local))
-        if tf.executing_eagerly():
-            state = self.model.optimizer.variables
-            found = [*self.model.weights, *(state() if callable(state) else state)]
-        else:
-            found = tf.global_variables()
-        shared = [variable for variable in variables.listed(found) if id(variable) not in local]
-        backend.evaluate(hvd.broadcast_variables(shared, self.root_rank))
+        state = compat.state_of_optimizer(self.model.optimizer)
+        own = variables.listed([*self.model.weights, *state])
+        seen = set(map(id, own))
+        others = [] if tf.executing_eagerly() else tf.global_variables()
+        for chosen, by_name in [(own, False), ([v for v in others if id(v) not in seen], True)]:
+            shared = [variable for variable in chosen if id(variable) not in local]
+            backend.evaluate(broadcast_listed(shared, self.root_rank, None, by_name))
 
 
 class MetricAverageCallback(Callback):

@@ -27,15 +27,8 @@ def DistributedOptimizer(
     groups: Any = None,
     **options: Any,
 ) -> Any:
-    given = (
-        name,
-        device_dense,
-        device_sparse,
-        compression,
-        sparse_as_dense,
-        gradient_predivide_factor,
-    )
-    return shared.DistributedOptimizer(optimizer, *given, op, groups=groups, **options)
+    given = {key: value for key, value in locals().items() if key != "options"}
+    return shared.DistributedOptimizer(**given, **options)
 
 
 def load_model(

@@ -181,7 +181,8 @@ typedef struct {
   GraphRecord *graph;
   uint64_t place; /* A digest of its name, and of how many had that name before it. */
   bool is_named, overlapped;
-  uint64_t context, hint, checksum; /* Digests of what else the workers compare. */
+  uint64_t context, hint;  /* Digests of what else the workers compare. */
+  uint64_t asks_for_check; /* The chief sets it to send the next call to the engine. */
   int64_t *updates, posts;
 
   Path *path;

@@ -114,7 +114,7 @@ int64_t graphsync_post(Call *call, int64_t record_handle) {
     const Path *path = record->path;
     uint64_t graph = record->is_named ? 0 : ~(uint64_t)record->graph->number;
     uint64_t key = mix(mix(0, record->place), graph);
-    uint64_t tag = mix(mix(mix(key, record->context), record->hint), record->checksum);
+    uint64_t tag = mix(mix(mix(key, record->context), record->hint), record->asks_for_check);
     tag = mix(mix(mix(tag, (uint64_t)*record->updates), path->epoch), path->failed_runs);
     record->posts++;
     if (record->graph->step_id != call->step_id) record->graph->run_posts = 0;

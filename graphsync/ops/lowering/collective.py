@@ -7,12 +7,12 @@ from typing import Any, NamedTuple, Sequence
 
 import numpy as np
 
+from graphsync.analysis.provenance import Reduction
+from graphsync.compat import Tensor, tf
 from graphsync.engine.request import Context, Request, Transfer
-from graphsync.ops.lowering.provenance import Reduction
 from graphsync.runtime.group import Group
 from graphsync.transport import nccl
 from graphsync.util.checks import check_name
-from graphsync.util.tf_compat import Tensor, tf
 
 
 class Native(NamedTuple):
@@ -31,6 +31,7 @@ class Collective(Transfer):
     reduction: Reduction | None = None  # Set if its results may be applied as gradients.
     native: Native | None = None  # Set if the C library can run it.
     on_native_path = False
+    results_differ = False  # Between the workers.
 
     def __init__(self, group: Group, name: str | None = None, kind: str | None = None) -> None:
         check_name(name)

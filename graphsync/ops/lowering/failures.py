@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import time
 
+from graphsync.compat import tf
 from graphsync.ops.lowering import waiting
 from graphsync.runtime.job import Job
 from graphsync.util import errors
-from graphsync.util.tf_compat import tf
 
 _DIAGNOSIS_SECS = 2
 _LOST_TASK = (tf.errors.UnavailableError, tf.errors.AbortedError)

@@ -11,6 +11,8 @@ from typing import Sequence
 
 import numpy as np
 
+from graphsync import compat
+from graphsync.compat import Tensor, tf
 from graphsync.engine.gpu import GpuRequest
 from graphsync.engine.request import Request
 from graphsync.ops.lowering import py_func
@@ -19,8 +21,6 @@ from graphsync.ops.lowering.identity import Op
 from graphsync.runtime import gpu_kernels
 from graphsync.runtime.group import Group
 from graphsync.transport import libnccl
-from graphsync.util import tf_compat
-from graphsync.util.tf_compat import Tensor, tf
 
 # TensorFlow keeps int32 tensors and strings on the host, whichever device their op is on.
 _DTYPES = {tf.float16, tf.float32, tf.float64, tf.complex64, tf.complex128}
@@ -38,7 +38,7 @@ def has_send(group: Group) -> bool:
 
 def takes(group: Group, tensor: Tensor) -> bool:
     """Whether it may be on a GPU, and NCCL can move it."""
-    if group.gpu_router is None or tf_compat.is_eager_outside():
+    if group.gpu_router is None or compat.is_eager_outside():
         return False
     dtype, spec = tensor.dtype.base_dtype, tf.DeviceSpec.from_string(tensor.device)
     is_movable = dtype in _DTYPES or (dtype == tf.bfloat16 and has_mean(group))
@@ -71,13 +71,13 @@ def build(collective: Collective, given: Sequence[Tensor]) -> list[Tensor]:
 
     device, op = device_of(group, given), Op(collective, given)
     with tf.name_scope(f"graphsync_gpu_{collective.kind}"):
-        with tf_compat.placed_on(group.cpu_device):
+        with compat.placed_on(group.cpu_device):
             totals = tf.cast([] if rows is None else rows, tf.int32)
-        with tf_compat.placed_on(device):
+        with compat.placed_on(device):
             handle = gpu_kernels.hold([tf.stop_gradient(tensor) for tensor in tensors], totals)
         inputs = [handle, *on_host, *[table] * (table is not None)]
         (ended,) = py_func.build(op, inputs, [], make_request)
-        with tf_compat.placed_on(group.cpu_device):
+        with compat.placed_on(group.cpu_device):
             ended = tf.cast(ended, tf.int32)
-        with tf_compat.placed_on(device):
+        with compat.placed_on(device):
             return gpu_kernels.release(handle, ended, [t.dtype.base_dtype for t in tensors])

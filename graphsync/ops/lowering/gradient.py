@@ -7,10 +7,10 @@ import itertools
 import weakref
 from typing import Any, Callable, List, Sequence
 
-from graphsync.ops.lowering import provenance
+from graphsync import compat
+from graphsync.analysis import ancestry
+from graphsync.compat import Tensor, tf
 from graphsync.ops.lowering.graph_state import state_of
-from graphsync.util import tf_compat
-from graphsync.util.tf_compat import Tensor, tf
 
 # From the floating-point inputs, and the gradients of their results, to their own gradients.
 Backward = Callable[[Sequence[Tensor], Sequence[Tensor]], List[Tensor]]
@@ -45,7 +45,7 @@ def with_gradient(
         for part in filter(None, [[index] for index in which] if apart else [which]):
             joined = tf.identity_n([*(results[i] for i in part), *(inputs[i] for i in part)])
             op = joined[0].op
-            tf_compat.record_on_tapes(name, joined, op.inputs, functools.partial(gradient, op))
+            compat.record_on_tapes(name, joined, op.inputs, functools.partial(gradient, op))
             for index, output in zip(part, joined):
                 wrapped[index] = output
     return wrapped
@@ -60,9 +60,12 @@ def weighted(backward: Backward) -> Backward:
     """
 
     def run(inputs: Sequence[Tensor], given: Sequence[Tensor]) -> list[Tensor]:
-        if tf.executing_eagerly() or not tf_compat.is_outside_control_flow():
-            state_of().has_unweighable = True
-            return backward(inputs, given)
+        if tf.executing_eagerly() or not compat.is_outside_control_flow():
+            results, state = backward(inputs, given), state_of()
+            is_here = not tf.executing_eagerly() and state.graph is tf.get_default_graph()
+            state.unweighable.append(results[0].op if is_here else state.graph.version)
+            del state.unweighable[: -1 if tf.executing_eagerly() else 0]
+            return results
         sent = [tf.identity(gradient) for gradient in given]
         received = [tf.identity(gradient) for gradient in backward(inputs, sent)]
         for tensors, is_sent in [(sent, True), (received, False)]:
@@ -72,13 +75,24 @@ def weighted(backward: Backward) -> Backward:
     return run
 
 
+def is_unweighable(gradients: Sequence[Tensor]) -> bool:
+    """Whether they have passed between workers where `set_weight` cannot reach."""
+    state = state_of()
+    if tf.executing_eagerly() or not state.unweighable:
+        return bool(state.unweighable)
+    versions = [each for each in state.unweighable if isinstance(each, int)]
+    places = {*state.unweighable, *ancestry.holders(state.graph, versions)}
+    # With no holder yet, the cond or the loop is still being built.
+    return None in places or bool(places & ancestry.ancestors(gradients))
+
+
 def set_weight(gradients: Sequence[Tensor], weight: Tensor) -> None:
     unweighted = state_of(weight.graph).unweighted
-    found = unweighted and provenance.ancestors(gradients) & set(unweighted)
-    for op in sorted(found, key=tf_compat.serial_number):
+    found = unweighted and ancestry.ancestors(gradients) & set(unweighted)
+    for op in sorted(found, key=compat.serial_number):
         factor = weight if unweighted.pop(op) else tf.div_no_nan(tf.ones_like(weight), weight)
         with tf.colocate_with(op):
-            tf_compat.replace_input(op, times(op.inputs[0], factor))
+            compat.replace_input(op, times(op.inputs[0], factor))
 
 
 def times(tensor: Tensor, factor: Tensor) -> Tensor:
@@ -100,7 +114,8 @@ class _Gradient:
     """TensorFlow never forgets a gradient function, so the graph must own the real one."""
 
     def __init__(self, backward: Backward) -> None:
-        state_of().built[self] = owned = lambda *given: backward(*given)
+        owned = functools.partial(backward)
+        state_of().backward_functions.append(owned)
         self._backward: Any = weakref.ref(owned)
 
     def __call__(self, op: Any, *given: Any) -> list[Tensor | None]:

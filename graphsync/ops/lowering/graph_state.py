@@ -5,10 +5,10 @@ from __future__ import annotations
 import collections
 from typing import Any, Callable
 
+from graphsync import compat
+from graphsync.compat import Graph, Operation, Tensor, Variable
 from graphsync.native.path import GraphRecord
 from graphsync.runtime.group import Group
-from graphsync.util import tf_compat
-from graphsync.util.tf_compat import Graph, Tensor
 
 
 class GroupPart:
@@ -24,23 +24,37 @@ class GroupPart:
 
 
 class GraphState:
+    """In eager mode, that of the default graph serves the whole program."""
+
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
-        self.group: Group | None = None  # The job's, once its runs are watched.
         self.parts: dict[Group, GroupPart] = {}
         self.ops: list[Any] = []  # The collectives of all groups.
-        self.has_unweighable = False
-        self.unweighted: dict[Any, bool] = {}  # See gradient.py.
+
+        # Its runs. See runs.py.
+        self.group: Group | None = None  # The job's, once they are observed.
+        self.observers: dict[type, Any] = {}
+        self.version = 0  # Up to which the observers have seen the graph.
+        self.shares_variables = False  # Whether the workers are to start from the same values.
+
+        # Its gradients. See gradient.py, and training/.
+        self.backward_functions: list[Callable[..., Any]] = []
+        self.unweighted: dict[Operation, bool] = {}
+        self.unweighable: list[Operation | int] = []
+        self.own_ops_after: tuple[int, int] | None = None
+        self.reduced_shapes: set[tuple[int | None, ...] | None] = set()
+        self.pass_counts: list[tuple[Variable, int]] = []
+        self.watches: dict[Any, Any] = {}
+
+        # Ops that are built once.
         self.step_id: Tensor | None = None
-        self.own_ops_after: Any = None  # See backpressure.py.
-        self.origins: dict[tuple[Any, int], Any] = {}  # Collectives' outputs in this very graph.
-        self.reduced_variables: set[str | None] = set()
-        self.ps_bytes: collections.Counter[int] = collections.Counter()
-        self.ps_variables = 0
-        self.built: dict[Any, Any] = {}  # Ops that are built once, and found again by a key.
-        # What is to happen round a Session's run. Each returns whether it is wanted again.
-        self.before_run: list[Callable[[Any, Any], bool]] = []
-        self.after_run: list[Callable[[Any, Any], bool]] = []
+        self.idle: Operation | None = None
+        self.first_by_hand: Any = None
+        self.writers: dict[str, tuple[Tensor, list[Operation]]] = {}
+        self.readiness: dict[str, list[Tensor]] = {}
+        self.saveables: dict[int, tuple[list[Tensor], list[Tensor], Operation]] = {}
+        self.savers: dict[int, Any] = {}
+        self.shared_variables: dict[Any, Variable] = {}
 
     def part(self, group: Group) -> GroupPart:
         if group not in self.parts:
@@ -51,7 +65,7 @@ class GraphState:
 
 def state_of(graph: Graph | None = None) -> GraphState:
     # It lives on the graph itself: it refers to the graph, so a weak table would never let go.
-    graph = tf_compat.outermost_graph() if graph is None else graph
+    graph = compat.outermost_graph() if graph is None else graph
     if not hasattr(graph, "_graphsync"):
         graph._graphsync = GraphState(graph)
     return graph._graphsync

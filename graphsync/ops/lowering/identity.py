@@ -15,16 +15,18 @@ import re
 import threading
 from typing import Any, Dict, List, NamedTuple, Sequence, Tuple
 
+from graphsync import compat
+from graphsync.compat import Tensor
 from graphsync.engine import reports
 from graphsync.engine.request import Request, Share, digest
 from graphsync.native.path import OpRecord
 from graphsync.ops import variables
-from graphsync.ops.lowering import first_steps, waiting
+from graphsync.ops.lowering import waiting
 from graphsync.ops.lowering.collective import Collective
 from graphsync.ops.lowering.graph_state import state_of
-from graphsync.util import frames, tf_compat
+from graphsync.runtime.group import Group
+from graphsync.util import frames
 from graphsync.util.errors import MismatchError, RunError
-from graphsync.util.tf_compat import Tensor
 
 _MOST_ANCESTORS = 32
 _LEAVES = ("Placeholder", "PlaceholderWithDefault", "VariableV2", "VarHandleOp")
@@ -38,8 +40,8 @@ class Op:
         self.collective, self.group, name = collective, collective.group, collective.name
         self.state = state = state_of().part(self.group)
         self.label = frames.label_call(collective.kind, name)
-        self.in_dataset = tf_compat.dataset_function() is not None
-        if tf_compat.dataset_function() == "parallel":
+        self.in_dataset = compat.dataset_function() is not None
+        if compat.dataset_function() == "parallel":
             raise ValueError(
                 f"{self.label} is in a parallel tf.data function, whose elements run in any order, "
                 "so each worker would send a different one. Drop num_parallel_calls, or apply the "
@@ -67,6 +69,7 @@ class Op:
             updates=ctypes.pointer(reduction.updates if reduction else ctypes.c_int64()),
         )
         self._element, self.fallbacks = (0.0, 0), waiting.Pending(0)
+        self.is_watched = self.is_check_due = False  # See training/drift.py.
         state.ops.append(self)
         state_of().ops.append(self)
         if reduction is not None:
@@ -85,7 +88,7 @@ class Op:
     def fill_in(self, request: Request, step_id: float, iteration: Sequence[int] = ()) -> Request:
         record = self.record
         request.key, request.label, request.step_id = (*self.key(), *iteration), self.label, step_id
-        request.hint, request.examine = (record.hint, record.checksum), self._examine
+        request.hint, request.examine = (record.hint, record.asks_for_check), self._examine
         request.is_ambiguous, request.steps = record.overlapped, record.posts - 1
         if self._counts_updates:
             request.updates = record.updates[0]
@@ -100,13 +103,14 @@ class Op:
 
     def _examine(self, share: Share) -> RunError | None:
         """All workers call it together. Partners end with one hint, so once is enough."""
-        hints, checksums = zip(*share((self.record.hint, self.record.checksum)))
+        own = self.record.hint, self.record.asks_for_check, self.is_watched
+        hints, wishes, watched = zip(*share(own))
         if len(set(hints)) > 1:
             error = self._examine_order(share)
             if error is not None:
                 return error
-        if len(set(checksums)) > 1 and self.collective.reduction is not None:
-            first_steps.compare_checksums(self.group, self.collective.reduction, share)
+        if any(wishes):
+            self.record.asks_for_check, self.is_check_due = 0, all(watched)
         return None
 
     def _examine_order(self, share: Share) -> RunError | None:
@@ -136,7 +140,7 @@ class Op:
         for state in [self.state, *states]:
             ops = list(state.ops)
             is_twin = any(op.key() in listing for op in ops)
-            if not is_twin or tf_compat.has_open_session(state.graph):
+            if not is_twin or compat.has_open_session(state.graph):
                 for op in ops:
                     fields = (op.kind, op.traits, op.record.hint, op.label, state.serial)
                     listing.setdefault(op.key(), []).append(Listed(*fields, state is self.state))
@@ -219,11 +223,15 @@ def _on_cycles(edges: dict[Key, tuple[Any, Any]]) -> set[Key]:
     return left
 
 
-def examine_threads(members: reports.Members, request: Request, share: Share) -> RunError | None:
+def examine_threads(group: Group, request: Request, share: Share) -> RunError | None:
     """For immediate calls without a name that come from different threads on different workers."""
     names, labels, busy = zip(*share((request.hint, request.label, frames.busy_threads())))
-    if None in names or not all(set(names) <= set(running) for running in busy):
+    if None not in names and any(set(names) <= set(running) for running in busy):
+        # The refusal ends different ones on different workers, and the rest are no partners.
+        group.racing_threads.update(names)
+    if None in names or not group.racing_threads.intersection(names):
         return None
+    members = group.engine.members
     sides = members.sides([f"{label} from {name}" for label, name in zip(labels, names)])
     return MismatchError(
         f"workers disagree on {labels[0]}: the calls come from different threads\n{sides}\n"

@@ -12,13 +12,16 @@ from typing import Any, Sequence
 
 import numpy as np
 
+from graphsync import compat
+from graphsync.analysis import provenance
+from graphsync.compat import Tensor, tf
 from graphsync.engine.request import IMMEDIATE, Request
-from graphsync.ops.lowering import gpu, identity, native, provenance, py_func, runs, waiting
+from graphsync.ops.lowering import gpu, identity, native, py_func, runs, waiting
 from graphsync.ops.lowering.collective import Collective
 from graphsync.ops.lowering.gradient import weighted, with_gradient
+from graphsync.ops.lowering.graph_state import state_of
 from graphsync.ops.lowering.operands import Operands, as_array
-from graphsync.util import frames, tf_compat
-from graphsync.util.tf_compat import Tensor, tf
+from graphsync.util import frames
 
 
 def call(collective: Collective, operands: Operands) -> Any:
@@ -26,11 +29,15 @@ def call(collective: Collective, operands: Operands) -> Any:
     values = operands.values
     if not operands.are_tensors:
         return operands.like_given(now(collective, values))
-    collective.reduction = provenance.Reduction(
-        collective.group, () if tf.executing_eagerly() else values
-    )
+    if collective.results_differ:
+        return operands.like_given(differentiable(collective, values))
+    given = () if tf.executing_eagerly() else values
+    collective.reduction = provenance.Reduction(collective.group, collective.operation, given)
     results = differentiable(collective, values)
     provenance.mark(results, collective.reduction)
+    if tf.executing_eagerly():
+        shapes = state_of().reduced_shapes
+        shapes.update(tuple(result.shape.as_list()) for result in results if len(shapes) < 4096)
     return operands.like_given(results)
 
 
@@ -38,7 +45,7 @@ def now(
     collective: Collective,
     values: Sequence[np.ndarray] = (),
     timeout_secs: float | None = None,
-    key: str = IMMEDIATE,
+    key: Any = IMMEDIATE,
 ) -> Any:
     request = _immediate(collective, values, timeout_secs, key)
     collective.group.engine.complete(request)
@@ -58,15 +65,15 @@ def now_in_each(collectives: Sequence[Collective], key: str) -> list[Any]:
 
 
 def _immediate(
-    collective: Collective, values: Sequence[np.ndarray], timeout_secs: float | None, key: str
+    collective: Collective, values: Sequence[np.ndarray], timeout_secs: float | None, key: Any
 ) -> Request:
-    members, request = collective.group.engine.members, collective.request(values)
+    request = collective.request(values)
     request.key, request.timeout_secs = key, timeout_secs
     request.label = frames.label_call(collective.kind, collective.name)
     if collective.name is not None:
         request.context = request.context.plus("name", collective.name)
-    else:
-        request.examine = functools.partial(identity.examine_threads, members, request)
+    elif key == IMMEDIATE:
+        request.examine = functools.partial(identity.examine_threads, collective.group, request)
         if threading.current_thread() is not threading.main_thread():
             request.hint = threading.current_thread().name
     return request
@@ -129,7 +136,7 @@ def through_python(
     runs.watch(collective.group)
     if not collective.group.included():  # It may build what the members build, but not run it.
         refuse = functools.partial(waiting.raise_in_graph, collective.group.not_a_member())
-        with tf_compat.placed_on(collective.group.cpu_device):
-            return tf_compat.python_op(refuse, [], dtypes or [tf.int64]).outputs
+        with compat.placed_on(collective.group.cpu_device):
+            return compat.python_op(refuse, [], dtypes or [tf.int64]).outputs
     op = identity.Op(collective, tensors)
     return py_func.build(op, tensors, dtypes, collective.request, on_built)

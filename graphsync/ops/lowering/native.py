@@ -10,6 +10,8 @@ from __future__ import annotations
 import weakref
 from typing import Sequence
 
+from graphsync import compat
+from graphsync.compat import Operation, Tensor, tf
 from graphsync.engine.request import Request
 from graphsync.native import kernels, loader
 from graphsync.native.path import Fallback
@@ -18,8 +20,6 @@ from graphsync.ops.lowering.collective import Collective
 from graphsync.ops.lowering.identity import Op
 from graphsync.ops.lowering.py_func import OnBuilt, Stages
 from graphsync.runtime.group import Group
-from graphsync.util import tf_compat
-from graphsync.util.tf_compat import Operation, Tensor, tf
 
 _ops: weakref.WeakValueDictionary[int, Op] = weakref.WeakValueDictionary()  # By their handles.
 
@@ -28,7 +28,7 @@ def is_open(group: Group) -> bool:
     """For ops that are built here and now. It cannot tell the iterations of a loop apart."""
     if group.native_path is None or tf.executing_eagerly():
         return False
-    return not tf_compat.is_in_loop() and tf_compat.dataset_function() is None
+    return not compat.is_in_loop() and compat.dataset_function() is None
 
 
 def takes(collective: Collective, tensors: Sequence[Tensor]) -> bool:
@@ -51,7 +51,7 @@ def build(
     _ops[record], collective.on_native_path = op, True
     after = [step.idle(group)] if step.is_one_of_many(op) else []
     step_id, dtypes = step.step_id(group), [tensor.dtype.base_dtype for tensor in tensors]
-    with tf_compat.placed_on(group.cpu_device), tf.name_scope("graphsync_" + collective.kind):
+    with compat.placed_on(group.cpu_device), tf.name_scope("graphsync_" + collective.kind):
         given = [tf.constant(record, tf.int64), step_id, *tensors]
         (posted,) = kernels.call("post", given, [tf.int64])
         if on_built is None and (after or tf.get_default_graph().building_function):

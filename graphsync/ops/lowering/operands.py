@@ -6,8 +6,8 @@ from typing import Any, Sequence
 
 import numpy as np
 
-from graphsync.util import tf_compat
-from graphsync.util.tf_compat import tf
+from graphsync import compat
+from graphsync.compat import tf
 
 
 def as_array(value: Any) -> np.ndarray:
@@ -35,8 +35,8 @@ class Operands:
                 )
         self.are_tensors = any(map(_is_tensor, self._given))
         if self.are_tensors:
-            if tf.executing_eagerly() and any(map(tf_compat.is_graph_value, self._given)):
-                graph = next(v.graph for v in self._given if tf_compat.is_graph_value(v))
+            if tf.executing_eagerly() and any(map(compat.is_graph_value, self._given)):
+                graph = next(v.graph for v in self._given if compat.is_graph_value(v))
                 raise ValueError(f"call {kind} under `with graph.as_default():` for {graph}")
             self.values = [tf.convert_to_tensor(item) for item in self._given]
         else:

@@ -11,12 +11,12 @@ from typing import Any, Callable, NamedTuple, Sequence
 
 import numpy as np
 
+from graphsync import compat
+from graphsync.compat import Operation, Tensor, tf
 from graphsync.engine.request import Request
 from graphsync.ops.lowering import step, waiting
 from graphsync.ops.lowering.identity import Op
 from graphsync.ops.lowering.operands import as_array
-from graphsync.util import tf_compat
-from graphsync.util.tf_compat import Operation, Tensor, tf
 
 
 class Stages(NamedTuple):
@@ -54,7 +54,7 @@ def build(
     on_built: OnBuilt | None = None,
 ) -> list[Tensor]:
     """The request's results. With no `dtypes`, one integer that is there once it has ended."""
-    group, counters = op.group, tf_compat.order_loop_iterations()
+    group, counters = op.group, compat.order_loop_iterations()
     loops, is_one_of_many = len(counters), step.is_one_of_many(op)
     pending = waiting.Pending(len(dtypes))
 
@@ -74,13 +74,13 @@ def build(
         return handle, handle > 0
 
     given, answer = [step.step_id(group), *counters, *inputs], [tf.int64, tf.bool]
-    with tf_compat.placed_on(group.cpu_device), tf.name_scope("graphsync_" + op.collective.kind):
+    with compat.placed_on(group.cpu_device), tf.name_scope("graphsync_" + op.collective.kind):
         if is_one_of_many:
-            posted = tf_compat.python_op(post, given, [tf.int64])
+            posted = compat.python_op(post, given, [tf.int64])
             with tf.control_dependencies([step.idle(group)]):
-                node = tf_compat.python_op(attend, posted.outputs, answer)
+                node = compat.python_op(attend, posted.outputs, answer)
         else:
-            node = tf_compat.python_op(lambda *values: attend(post(*values)), given, answer)
+            node = compat.python_op(lambda *values: attend(post(*values)), given, answer)
         ended = waiting.wait(*node.outputs)
         if on_built is not None:
             on_built(Stages(None, node, ended.op))

@@ -1,59 +1,98 @@
-"""Sees each run of a graph that holds collectives, in whatever kind of Session.
+"""Shows each run of a graph that graphsync has a part in to that graph's observers.
 
-Nothing inside a graph can tell that its run has failed or timed out, or can read a variable
-without further ops. So one private method of TensorFlow's Session is wrapped.
+Nothing inside a graph can tell that its run has failed or timed out, or what else the run does, or
+can read a variable without further ops.
 """
 
 from __future__ import annotations
 
-import functools
+import threading
 import time
-from typing import Any, Callable, Sequence
+from typing import Any, Sequence, TypeVar
 
-from graphsync.ops.lowering import first_steps, provenance, waiting
+from graphsync import compat
+from graphsync.analysis import ancestry
+from graphsync.compat import Graph, Operation, tf
+from graphsync.ops.lowering import waiting
 from graphsync.ops.lowering.graph_state import GraphState, state_of
 from graphsync.runtime.group import Group
-from graphsync.util import tf_compat
 from graphsync.util.errors import MismatchError
-from graphsync.util.tf_compat import Graph, tf
+
+
+class Observer:
+    """Of one graph. `ends` are a run's targets and fetches."""
+
+    def __init__(self, group: Group, state: GraphState) -> None:
+        self.group, self.state = group, state
+
+    def prepare(self, sess: Any, ops: Sequence[Operation]) -> None:
+        """For new ops, which the Session has yet to be given, and which can still be changed."""
+
+    def before(self, sess: Any, ends: Sequence[Any], feeds: Any) -> None:
+        """It may refuse the run."""
+
+    def reroute(self, run: compat.Run) -> compat.Run:
+        return run
+
+    def after(self, sess: Any, ends: Sequence[Any], has_failed: bool) -> None:
+        pass
+
+
+Kind = TypeVar("Kind", bound=Observer)
+STANDARD: list[type[Observer]] = []  # For every graph of a job with several workers.
+_preparing = threading.RLock()
 
 
 def watch(group: Group, graph: Graph | None = None) -> GraphState:
-    state, group = state_of(graph), group.job_group
-    state.group = group
-    _install()
-    if group.size() > 1:  # What has just been built is checked anew.
-        checks = state.built.setdefault("checks", first_steps.Checks(group, state))
-        state.after_run = [checks.again()]
+    state = state_of(graph)
+    if state.group is not group.job_group:
+        state.group, state.observers, state.version = group.job_group, {}, 0
+        compat.intercept_runs(_observed)
+        for kind in STANDARD if state.group.size() > 1 else ():
+            observer(kind, group, graph)
     return state
 
 
-@functools.lru_cache(maxsize=None)
-def _install() -> None:
-    tf_compat.wrap_session_run(_watched)
+def observer(kind: type[Kind], group: Group, graph: Graph | None = None) -> Kind:
+    state = watch(group, graph)
+    if kind not in state.observers:
+        state.observers = {**state.observers, kind: kind(group.job_group, state)}
+    return state.observers[kind]
 
 
-def _watched(original: Callable[..., Any]) -> Callable[..., Any]:
-    def run(sess: Any, handle: Any, targets: Any, fetches: Any, *rest: Any) -> Any:
+def _observed(original: compat.Run) -> compat.Run:
+    def run(sess: Any, handle: Any, targets: Any, fetches: Any, feeds: Any, *rest: Any) -> Any:
         """A small step notices each microsecond that is spent here."""
         state = getattr(sess.graph, "_graphsync", None)
         if state is None or state.group is None:
-            return original(sess, handle, targets, fetches, *rest)
-        if state.before_run:
-            ends = [*targets, *fetches]
-            state.before_run = [check for check in state.before_run if check(sess, ends)]
+            return original(sess, handle, targets, fetches, feeds, *rest)
+        if state.version != state.graph.version:
+            _prepare(state, sess)
+        proceed, ends, observers = original, [*targets, *fetches], state.observers.values()
+        for each in observers:
+            each.before(sess, ends, feeds)
+            proceed = each.reroute(proceed)
         began = time.time()
         try:
-            results = original(sess, handle, targets, fetches, *rest)
+            results = proceed(sess, handle, targets, fetches, feeds, *rest)
         except tf.errors.OpError as error:
-            _note_failure(state, error, began, [*targets, *fetches])
+            for each in observers:
+                each.after(sess, ends, True)
+            _note_failure(state, error, began, ends)
             raise
-        if state.after_run:
-            checks, state.after_run = state.after_run, []  # They run the Session themselves.
-            state.after_run += [check for check in checks if check(sess, [*targets, *fetches])]
+        for each in observers:
+            each.after(sess, ends, False)
         return results
 
     return run
+
+
+def _prepare(state: GraphState, sess: Any) -> None:
+    with _preparing:
+        version, ops = state.graph.version, compat.ops_after(state.graph, state.version)
+        for each in state.observers.values():
+            each.prepare(sess, ops)
+        state.version = version
 
 
 def _note_failure(state: Any, error: tf.errors.OpError, began: float, ends: Sequence[Any]) -> None:
@@ -62,5 +101,5 @@ def _note_failure(state: Any, error: tf.errors.OpError, began: float, ends: Sequ
         raise state.group.to_raise(ours) from None
     for group, part in list(state.parts.items()) if ours is None else ():
         has_posted = max(part.record.step_id, part.step_id) >= began  # A step id is a time.
-        if has_posted and state.step_id.op in provenance.ancestors(ends):
+        if has_posted and state.step_id.op in ancestry.ancestors(ends):
             group.engine.count_failed_runs(group.engine.failed_runs + 1)

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import time
 
+from graphsync import compat
+from graphsync.compat import Graph, Operation, Tensor, tf
 from graphsync.native import kernels, loader
 from graphsync.ops.lowering import waiting
 from graphsync.ops.lowering.graph_state import state_of
 from graphsync.ops.lowering.identity import Op
 from graphsync.runtime.group import Group
-from graphsync.util import tf_compat
-from graphsync.util.tf_compat import Graph, Operation, Tensor, tf
 
 _CALLED_BY_HAND = ("allreduce", "allgather", "reducescatter", "alltoall")
 _IMPORTED = (
@@ -24,19 +24,19 @@ def step_id(group: Group) -> Tensor:
 
     No stock op gives the step's own id, and `tf.timestamp` refuses to run under op determinism.
     """
-    if not tf_compat.can_capture_outer_tensors():
+    if not compat.can_capture_outer_tensors():
         return _now_in_python()
-    graph = tf_compat.outermost_graph()
+    graph = compat.outermost_graph()
     state = state_of(graph)
     if state.step_id is None:
         with graph.as_default(), graph.control_dependencies(None), graph.name_scope(None):
-            with tf_compat.placed_on(group.cpu_device), graph.name_scope("graphsync_step"):
+            with compat.placed_on(group.cpu_device), graph.name_scope("graphsync_step"):
                 state.step_id = _build_step_id(graph)
     return state.step_id
 
 
 def _now_in_python() -> Tensor:
-    (now,) = tf_compat.python_op(time.time, [], [tf.float64]).outputs
+    (now,) = compat.python_op(time.time, [], [tf.float64]).outputs
     now.set_shape([])
     return now
 
@@ -55,15 +55,17 @@ def _build_step_id(graph: Graph) -> Tensor:
             node.attr["token"].s = _IMPORTED.encode()
 
     if not graph.building_function:
-        tf_compat.edit_on_export(graph, disable)
+        compat.edit_on_export(graph, disable)
     return now
 
 
 def is_one_of_many(op: Op) -> bool:
     """Whether a new collective should be posted at once, and waited for only after `idle`."""
-    if op.collective.kind not in _CALLED_BY_HAND or not tf_compat.is_at_top_level():
+    if op.collective.kind not in _CALLED_BY_HAND or not compat.is_at_top_level():
         return False
-    return state_of().built.setdefault("first collective", op) is not op
+    state = state_of()
+    state.first_by_hand = state.first_by_hand or op
+    return state.first_by_hand is not op
 
 
 def idle(group: Group) -> Operation:
@@ -75,7 +77,7 @@ def idle(group: Group) -> Operation:
     own goes to the back of the inter-op queue. Only speed depends on that.
     """
     state = state_of()
-    if "idle" not in state.built:
+    if state.idle is None:
         record = next((op.record.handle for op in state.ops if op.record.handle), 0)
 
         def graphsync_settle(record_handle: Tensor, step: Tensor) -> Tensor:
@@ -83,14 +85,14 @@ def idle(group: Group) -> Operation:
                 return kernels.call("settle", [record_handle, step], [tf.int64])[0]
             return tf.raw_ops.PyFunc(input=[record_handle], token=token, Tout=[tf.int64])[0]
 
-        token = tf_compat.register_callback(state.graph, lambda given: given)
-        function = tf_compat.define(graphsync_settle, tf.int64, tf.float64)
+        token = compat.register_callback(state.graph, lambda given: given)
+        function = compat.define(graphsync_settle, tf.int64, tf.float64)
         first, graph = step_id(group), tf.get_default_graph()
         with graph.control_dependencies(None), graph.name_scope(None):
-            with tf_compat.placed_on(group.cpu_device), graph.name_scope("graphsync_idle"):
+            with compat.placed_on(group.cpu_device), graph.name_scope("graphsync_idle"):
                 given = [tf.constant(record, tf.int64), first]
                 with waiting.in_process_of(first):
                     done = waiting.on_another_thread(function)(given)
                 # Grappler would remove any op without state, and then nothing would be queued.
-                state.built["idle"] = tf.raw_ops.Assert(condition=done >= 0, data=[done])
-    return state.built["idle"]
+                state.idle = tf.raw_ops.Assert(condition=done >= 0, data=[done])
+    return state.idle

@@ -19,9 +19,10 @@ from typing import Any, Callable, ContextManager, Sequence
 
 import numpy as np
 
+from graphsync import compat
+from graphsync.compat import Tensor, tf
 from graphsync.engine.request import Request
-from graphsync.util import errors, tf_compat
-from graphsync.util.tf_compat import Tensor, tf
+from graphsync.util import errors
 
 _SLEEP_SECS = 0.25  # A run that has been cancelled is noticed after this long.
 _MAKE_WAY_SECS = 2  # An op that has not come for its request by then is in such a run.
@@ -113,16 +114,16 @@ def in_process_of(tensor: Tensor) -> ContextManager[None]:
     An op cannot name its task if it is built before the shared variable that starts the servers.
     """
     graph = tf.get_default_graph()
-    if tf_compat.VERSION >= (2, 4) or graph.building_function or "/task:" in tensor.device:
+    if compat.VERSION >= (2, 4) or graph.building_function or "/task:" in tensor.device:
         return contextlib.nullcontext()
     return graph.colocate_with(tensor.op)
 
 
 def loop(handle: Tensor, is_pending: Callable[[Tensor], Tensor]) -> Tensor:
-    is_eager = tf_compat.is_eager_outside()  # It hears only of functions that are defined in it.
+    is_eager = compat.is_eager_outside()  # It hears only of functions that are defined in it.
     functions = _condition(is_pending, is_eager), _body(is_eager)
     with in_process_of(handle):
-        return tf_compat.functional_while(handle, *functions)
+        return compat.functional_while(handle, *functions)
 
 
 def _is_positive(handle: Tensor) -> Tensor:
@@ -146,7 +147,7 @@ def on_another_thread(function: Any) -> Callable[[Sequence[Tensor]], Tensor]:
             **_ELEMENT,
         )
 
-    if tf_compat.VERSION >= (2, 4):
+    if compat.VERSION >= (2, 4):
         return lambda values: _element_of(mapped(values))
     # Here the op's thread releases the function only after the op has ended, and crashes if the
     # Session is freed meanwhile. A second turn on that thread, with no function, waits for that.
@@ -160,7 +161,7 @@ def on_another_thread(function: Any) -> Callable[[Sequence[Tensor]], Tensor]:
 
     graphsync_turn.__name__ += function.name  # Loops with one body would share one thread.
     condition, body = (
-        tf_compat.define(each, tf.int64, tf.variant, tf.int64)
+        compat.define(each, tf.int64, tf.variant, tf.int64)
         for each in (graphsync_has_turns, graphsync_turn)
     )
 
@@ -215,7 +216,7 @@ def _hand_over(handle: Any) -> Sequence[Any]:
 
 @functools.lru_cache(maxsize=None)
 def _token(callback: Any) -> str:
-    return tf_compat.register_callback(callback, callback)
+    return compat.register_callback(callback, callback)
 
 
 @functools.lru_cache(maxsize=None)
@@ -223,7 +224,7 @@ def _condition(is_pending: Any, is_eager: bool) -> Any:
     def graphsync_is_pending(handle: Tensor) -> Tensor:
         return is_pending(handle)
 
-    return tf_compat.define(graphsync_is_pending, tf.int64)
+    return compat.define(graphsync_is_pending, tf.int64)
 
 
 @functools.lru_cache(maxsize=None)
@@ -247,5 +248,5 @@ def _body(is_eager: bool) -> Any:
         with tf.control_dependencies([unlock]):
             return through(look, handle)
 
-    sleep = on_another_thread(tf_compat.define(graphsync_sleep, tf.int64))
-    return tf_compat.define(graphsync_wait, tf.int64)
+    sleep = on_another_thread(compat.define(graphsync_sleep, tf.int64))
+    return compat.define(graphsync_wait, tf.int64)

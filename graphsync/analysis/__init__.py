@@ -1,0 +1,1 @@
+"""Questions about a graph. Nothing here communicates, or needs a job."""

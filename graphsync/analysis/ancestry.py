@@ -1,0 +1,97 @@
+"""What an op needs, and which variable it changes."""
+
+from __future__ import annotations
+
+import re
+from typing import Any, Iterable, Sequence
+
+from graphsync import compat
+from graphsync.compat import Graph, Operation, Tensor
+
+VARIABLES = ("Variable", "VariableV2", "VarHandleOp")
+_WRITE = re.compile(r"(Resource)?(Sparse)?(Apply|Scatter(?!Nd$))|Assign")
+_ALIASES = ("Identity", "Switch", "RefSwitch", "Enter", "RefEnter", "ReadVariableOp")
+_FUNCTIONAL = ("If", "While", "Case")
+
+
+def is_write(op: Operation) -> bool:
+    return bool(_WRITE.match(op.type))
+
+
+def sources_of(op: Operation) -> list[Operation]:
+    return [*(tensor.op for tensor in op.inputs), *op.control_inputs]
+
+
+def ancestors(ends: Iterable[Any], seen: set[Operation] | None = None) -> set[Operation]:
+    """These ops, or tensors' ops, and all that they need. It skips `seen`, and extends it."""
+    seen = set() if seen is None else seen
+    found, stack = set(), [getattr(end, "op", end) for end in ends]
+    while stack:
+        op = stack.pop()
+        if op not in seen:
+            seen.add(op)
+            found.add(op)
+            stack += sources_of(op)
+    return found
+
+
+def descendants(starts: Iterable[Operation], among: Iterable[Operation]) -> set[Operation]:
+    """These ops, and those `among` that need one of them."""
+    found = set(starts)
+    users: dict[Operation, list[Operation]] = {}
+    for op in among if found else ():
+        for source in sources_of(op):
+            users.setdefault(source, []).append(op)
+    stack = list(found)
+    while stack:
+        fresh = set(users.get(stack.pop(), ())) - found
+        found |= fresh
+        stack += fresh
+    return found
+
+
+def cut_by(fed: Iterable[Tensor]) -> set[Operation]:
+    """The ops that do not run when these tensors are fed."""
+    return {tensor.op for tensor in fed if len(tensor.op.outputs) == 1}
+
+
+def origin(tensor: Tensor) -> Operation:
+    """The op whose value it merely passes on, such as a variable."""
+    op = tensor.op
+    while op.type in _ALIASES:
+        op = op.inputs[0].op
+    return op
+
+
+def written_by(write: Operation) -> Operation:
+    op = origin(write.inputs[0])
+    return written_by(op) if is_write(op) else op
+
+
+def values_written(write: Operation) -> list[Tensor]:
+    """An optimizer's op takes its slots too, which are left out."""
+    given = list(write.inputs)[1:]
+    is_slot = [t.op.type in VARIABLES or t.op.type.startswith("Ref") for t in given]
+    return [t for t, slot in zip(given, is_slot) if t.dtype.is_floating and not slot]
+
+
+def is_relative(write: Operation) -> bool:
+    """Whether the new value depends on the old, as that of an initializer or a restore does not."""
+    return write.type not in ("Assign", "AssignVariableOp") or reads_itself(write)
+
+
+def reads_itself(write: Operation) -> bool:
+    variable, seen, stack = written_by(write), set(), [t.op for t in list(write.inputs)[1:]]
+    while stack and variable not in seen:
+        op = stack.pop()
+        if op not in seen:
+            seen.add(op)
+            stack += [tensor.op for tensor in op.inputs]
+    return variable in seen
+
+
+def holders(graph: Graph, versions: Sequence[int]) -> list[Operation | None]:
+    """The v2 cond or loop that was being built when the graph had each of these versions."""
+    later = compat.ops_after(graph, min(versions)) if versions else []
+    functional = [op for op in later if op.type.endswith(_FUNCTIONAL)]
+    return [next((op for op in functional if compat.serial_number(op) > v), None) for v in versions]

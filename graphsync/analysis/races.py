@@ -1,0 +1,64 @@
+"""Fixes the order in which an update reads a counter, and the same run increments it.
+
+BERT's learning rate has that race, and so has old Keras's Adam. One process sees either value and
+is none the worse. Workers that see different ones end the step with different weights.
+"""
+
+from __future__ import annotations
+
+from typing import Iterable
+
+from graphsync import compat
+from graphsync.analysis import ancestry
+from graphsync.compat import Operation
+
+
+class Counters:
+    """Those of one graph. A Session ignores changes to the ops that it has already been given."""
+
+    def __init__(self) -> None:
+        self._seen: set[Operation] = set()
+        self._readers: dict[Operation, list[Operation]] = {}
+
+    def note_updates(self, updates: Iterable[Operation], reductions: Iterable[Operation]) -> None:
+        """What is read before a reduction may differ, as the reduction evens it out."""
+        self._seen.update(reductions)
+        stack = list(updates)
+        self._seen.difference_update(stack)
+        while stack:
+            op = stack.pop()
+            if op not in self._seen:
+                self._seen.add(op)
+                stack += [tensor.op for tensor in op.inputs]
+                for tensor in op.inputs if op.type != "Identity" else ():
+                    variable = ancestry.origin(tensor)
+                    if _is_scalar(variable) and _needs_nothing(op):
+                        self._readers.setdefault(variable, []).append(op)
+
+    def order(self, writes: Iterable[Operation]) -> None:
+        """The readers go first. They need no feed, so an increment can still be run by itself."""
+        for write in writes:
+            readers = self._readers.get(ancestry.written_by(write))
+            if readers and not compat.is_in_control_flow(write) and ancestry.is_relative(write):
+                compat.add_control_inputs(write, readers)
+
+
+def _is_scalar(op: Operation) -> bool:
+    if op.type not in ancestry.VARIABLES:
+        return False
+    return not op.get_attr("shape").dim
+
+
+def _needs_nothing(reader: Operation) -> bool:
+    seen, stack = set(), [reader]
+    while stack:
+        op = stack.pop()
+        if op in seen or op.type in ancestry.VARIABLES:
+            continue
+        has_state = op.op_def.is_stateful and op.type != "ReadVariableOp"
+        is_input = op.type.startswith(("Placeholder", "PyFunc"))
+        if has_state or is_input or ancestry.is_write(op) or compat.is_in_control_flow(op):
+            return False
+        seen.add(op)
+        stack += ancestry.sources_of(op)
+    return True

@@ -1,0 +1,151 @@
+"""Building and editing graphs."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import itertools
+import uuid
+from typing import Any, Callable, Iterator, Sequence
+
+import tensorflow.compat.v1 as tf
+from tensorflow.python.ops import script_ops
+
+from graphsync.compat.control_flow import is_branch, is_eager_outside, nested_graphs
+from graphsync.compat.versions import VERSION, Graph, Operation, Tensor
+
+
+def outermost_graph() -> Graph:
+    """The graph that one `Session.run`, or one call of a `tf.function` in eager code, executes.
+
+    A function that another calls counts by itself, as it may be called from elsewhere too.
+    """
+    graphs = list(nested_graphs())
+    functions = [graph for graph in graphs if graph.building_function and not is_branch(graph)]
+    return functions[0] if functions and is_eager_outside() else graphs[-1]
+
+
+@contextlib.contextmanager
+def placed_on(device: str | None) -> Iterator[None]:
+    """Builds graph ops on exactly `device`, despite open scopes and colocations, unless None."""
+    with contextlib.ExitStack() as scopes:
+        if device is not None and not tf.executing_eagerly():
+            graph = tf.get_default_graph()
+            scopes.enter_context(graph.colocate_with(None, ignore_existing=True))
+            scopes.enter_context(graph.device(None))
+            scopes.enter_context(graph.device(device))
+        yield
+
+
+@contextlib.contextmanager
+def unfinalized(graph: Graph) -> Iterator[None]:
+    """Builds ops at the top level of `graph`, even if it has been finalized."""
+    with graph._lock:  # Another thread may be exporting it, and would trip over a half-made node.
+        finalized = graph.finalized
+        graph._unsafe_unfinalize()
+        try:
+            with graph.as_default(), graph.control_dependencies(None):
+                yield
+        finally:
+            if finalized:
+                graph.finalize()
+
+
+def copy_of(tensor: Tensor) -> Tensor:
+    """Unlike `tf.identity`, it keeps the value that a ref variable has now."""
+    return tf.raw_ops.DeepCopy(x=tensor)
+
+
+def set_device(op: Operation, device: str) -> None:
+    op._set_device(device)
+
+
+def serial_number(op: Operation) -> int:
+    """Its graph's `version` just after it was built."""
+    return op._id
+
+
+def record_on_tapes(
+    name: str, outputs: Sequence[Tensor], inputs: Sequence[Tensor], backward: Callable[..., Any]
+) -> None:
+    """A GradientTape goes by an op's type, and so does not see `gradient_override_map`."""
+    module = "record" if VERSION >= (2, 13) else "tape"
+    tapes = importlib.import_module(f"tensorflow.python.eager.{module}")
+    tapes.record_operation(name, list(outputs), list(inputs), backward)
+
+
+def replace_input(op: Operation, tensor: Tensor) -> None:
+    op._update_input(0, tensor)
+
+
+def add_control_inputs(op: Operation, before: Sequence[Operation]) -> None:
+    op._add_control_inputs(before)
+
+
+def register_callback(owner: Any, callback: Callable[..., Any]) -> str:
+    """Returns a token for PyFunc ops that call `callback`, for as long as `owner` lives.
+
+    `tf.py_func` numbers its tokens, so an op that is imported or misplaced calls whatever has
+    that number in the other process. A unique token fails there instead, and explains itself.
+    """
+    token = f"graphsync op {uuid.uuid4().hex} (it runs only in the process that built it)"
+    script_ops._py_funcs._funcs[token] = callback
+    if not hasattr(owner, "_graphsync_callbacks"):
+        owner._graphsync_callbacks = []
+    owner._graphsync_callbacks.append(callback)
+    return token
+
+
+def python_op(
+    callback: Callable[..., Any], inputs: Sequence[Tensor], dtypes: Sequence[Any]
+) -> Operation:
+    token = register_callback(outermost_graph(), lambda *given: callback(*given))
+    result = tf.raw_ops.PyFunc(input=list(inputs), token=token, Tout=list(dtypes))
+    return result[0].op if dtypes else result
+
+
+def edit_on_export(graph: Graph, edit: Callable[[Any], None]) -> None:
+    """Has `edit` see the nodes of each GraphDef that is made of the graph. Sessions use none."""
+    if not hasattr(graph, "_graphsync_edits"):
+        graph._graphsync_edits, original = set(), graph._as_graph_def
+
+        def as_graph_def(*args: Any, **kwargs: Any) -> Any:
+            graph_def, version = original(*args, **kwargs)
+            for each, node in itertools.product(graph._graphsync_edits, graph_def.node):
+                each(node)
+            return graph_def, version
+
+        graph._as_graph_def = as_graph_def
+    graph._graphsync_edits.add(edit)
+
+
+def graph_def_as_built(graph: Graph) -> Any:
+    """With none of the changes of `edit_on_export`."""
+    return type(graph)._as_graph_def(graph)[0]
+
+
+def names_in_use(graph: Graph) -> Any:
+    """In lower case, with the name scopes."""
+    return graph._names_in_use
+
+
+def keep_int32_on_host(op: Operation) -> None:
+    """As stock GPU kernels do."""
+    for attribute, tensors in [("_input_hostmem", op.inputs), ("_output_hostmem", op.outputs)]:
+        places = [index for index, tensor in enumerate(tensors) if tensor.dtype == tf.int32]
+        if places:
+            op._set_attr(attribute, tf.AttrValue(list=tf.AttrValue.ListValue(i=places)))
+
+
+def set_container(op: Operation, container: str) -> None:
+    op._set_attr("container", tf.AttrValue(s=container.encode()))
+
+
+def ops_after(graph: Graph, version: int) -> list[Operation]:
+    """Those that it has gained since then, in the order of building."""
+    if VERSION >= (2, 13):
+        return [op for op in graph.get_operations() if op._id > version]
+    with graph._lock:
+        return list(
+            filter(None, map(graph._nodes_by_id.get, range(version + 1, graph.version + 1)))
+        )

@@ -1,0 +1,114 @@
+"""Opening Sessions, and running what their graphs do not have."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+import gc
+from typing import Any, Callable, Sequence
+
+import tensorflow.compat.v1 as tf
+from tensorflow.core.protobuf import config_pb2
+from tensorflow.python.client.session import BaseSession
+from tensorflow.python.eager import context as eager
+
+from graphsync.compat.patching import patch
+from graphsync.compat.symbols import c_api
+from graphsync.compat.versions import VERSION, Graph
+
+
+class _Callable(BaseSession._Callable):
+    def __del__(self) -> None:
+        with contextlib.suppress(ReferenceError):  # Its Session was a weak proxy, and has gone.
+            super().__del__()
+
+
+def callable_of(
+    sess: Any,
+    feeds: Sequence[str],
+    fetches: Sequence[str],
+    targets: Sequence[str],
+    run_options: Any,
+) -> Any:
+    """It goes by names, and so reaches nodes that the Session's Graph does not have."""
+    options = config_pb2.CallableOptions(feed=feeds, fetch=fetches, target=targets)
+    options.run_options.MergeFrom(run_options)
+    sess._extend_graph()
+    return _Callable(sess, options)
+
+
+def with_errors_of(sess: Any, function: Callable[..., Any], *args: Any) -> Any:
+    """Gives an error its op and that op's stack, as `run` does."""
+    return sess._do_call(function, *args)
+
+
+def _address_of(wrapper: Any) -> int:
+    """Of the C object. SWIG tells it; pybind11 keeps it in the first word after Python's header."""
+    if VERSION < (2, 2):
+        return int(wrapper)
+    return ctypes.c_size_t.from_address(id(wrapper) + object.__basicsize__).value
+
+
+def extend_session(sess: Any, graph_def: Any) -> None:
+    """Adds nodes to a Session, and not to its Graph. They share its variables and kernels.
+
+    Only the C API's older kind of session has a call for that. Both kinds begin with a pointer to
+    the C++ Session, which is all that the call uses.
+    """
+    sess._extend_graph()
+    graph_def.versions.CopyFrom(sess.graph.graph_def_versions)
+    data, api, pointer = graph_def.SerializeToString(), c_api(), ctypes.c_void_p
+    api.TF_NewStatus.restype, api.TF_Message.restype = pointer, ctypes.c_char_p
+    status = pointer(api.TF_NewStatus())
+    try:
+        with sess.graph._session_run_lock():
+            handle = pointer(_address_of(sess._session))
+            api.TF_ExtendGraph(handle, data, ctypes.c_size_t(len(data)), status)
+        if api.TF_GetCode(status):
+            kind = tf.errors.exception_type_from_error_code(api.TF_GetCode(status))
+            raise kind(None, None, api.TF_Message(status).decode())
+    finally:
+        api.TF_DeleteStatus(status)
+
+
+def has_open_session(graph: Graph) -> bool:
+    return any(
+        issubclass(type(owner), BaseSession)
+        and vars(owner).get("_graph") is graph
+        and not owner._closed
+        for owner in gc.get_objects()
+    )
+
+
+def wrap_session_init(wrapper: Callable[..., None]) -> None:
+    """Opens all Sessions by `wrapper(open, target, graph, config)`, where `open` takes a config."""
+
+    def initialize(
+        original: Any, self: Any, target: Any = "", graph: Any = None, config: Any = None
+    ) -> None:
+        wrapper(functools.partial(original, self, target, graph), target, graph, config)
+
+    patch(BaseSession, "__init__", initialize)
+
+
+def wrap_session_target(translate: Callable[[str], Any]) -> None:
+    def initialize(original: Any, self: Any, target: Any = "", *args: Any, **kwargs: Any) -> None:
+        is_text = isinstance(target, (str, bytes))
+        original(self, translate(tf.compat.as_str(target)) if is_text else target, *args, **kwargs)
+
+    patch(BaseSession, "__init__", initialize)
+
+
+class Session(tf.Session):
+    """For a subclass whose constructor may raise before TensorFlow's has run."""
+
+    _session = None  # The destructor reads it.
+
+    def close(self) -> None:
+        if hasattr(self, "_closed"):
+            super().close()
+
+
+def default_session_config() -> Any:
+    return eager.context().config

@@ -1,0 +1,99 @@
+"""Monitored sessions, Savers and Estimators."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import functools
+import importlib
+import types
+from typing import Any, Callable, Iterator
+
+import tensorflow.compat.v1 as tf
+from tensorflow.python.training import monitored_session
+
+from graphsync.compat.patching import patch
+from graphsync.compat.versions import VERSION, Operation
+
+ESTIMATOR_MODULE = "tensorflow_estimator.python.estimator.estimator"
+
+
+def raw_session(session: Any) -> Any:
+    """The Session inside a MonitoredSession, whose own `run` would set off its hooks."""
+    return session._tf_sess() if hasattr(session, "_tf_sess") else session
+
+
+def wrap_monitored_close(wrapper: Callable[..., None]) -> None:
+    """Closes all MonitoredSessions by `wrapper(close, hooks, error_type)`."""
+
+    def close(original: Any, self: Any, exception_type: Any = None) -> None:
+        wrapper(functools.partial(original, self), self._hooks, exception_type)
+
+    patch(monitored_session._MonitoredSession, "_close_internal", close)
+
+
+def as_chiefs_config(run_config: Any, master: str) -> Any:
+    result = copy.copy(run_config)
+    result._is_chief, result._master = True, master
+    return result
+
+
+@contextlib.contextmanager
+def estimator_configured(estimator: Any, run_config: Any) -> Iterator[None]:
+    before = estimator._config, estimator._model_dir
+    estimator._config, estimator._model_dir = run_config, run_config.model_dir
+    try:
+        yield
+    finally:
+        estimator._config, estimator._model_dir = before
+
+
+def saved_by(saver: Any) -> list[Any]:
+    """The variables and saveable objects that a Saver has been given."""
+    given = getattr(saver, "_var_list", None) or []
+    return tf.nest.flatten(list(given.values() if isinstance(given, dict) else given))
+
+
+def is_save_due(hook: tf.train.CheckpointSaverHook, step: int) -> bool:
+    """Whether it would save after the run that starts from this step."""
+    return hook._timer.should_trigger_for_step(step + hook._steps_per_run)
+
+
+def step_format(saver: Any) -> str:
+    return "08d" if saver._pad_step_number else "d"
+
+
+class CrossReplicaOptimizer(tf.train.Optimizer):
+    def _distributed_apply(
+        self, distribution: Any, grads_and_vars: Any, global_step: Any = None, name: Any = None
+    ) -> Operation:
+        """What TensorFlow's own wrappers, and old code, call in cross-replica context."""
+        return self.apply_gradients(grads_and_vars, global_step, name)
+
+
+OPTIMIZER_METHODS = ("minimize", "compute_gradients", "apply_gradients", "_distributed_apply")
+
+
+def saving_methods() -> Any:
+    """Where checkpoints, events and exports are written, and files are changed."""
+    checkpoints = "checkpoint.checkpoint" if VERSION >= (2, 10) else "training.tracking.util"
+    modules = {
+        "checkpoints": checkpoints,
+        "file_io": "lib.io.file_io",
+        "events": "summary.writer.event_file_writer",
+        "writer": "summary.writer.writer",
+        "summary_ops": "ops.gen_summary_ops",
+        "builder": "saved_model.builder_impl",
+    }
+    found = {key: importlib.import_module(f"tensorflow.python.{m}") for key, m in modules.items()}
+    return types.SimpleNamespace(
+        file_io=found["file_io"],
+        save_objects=(found["checkpoints"].TrackableSaver, "save"),
+        add_event=(found["writer"].SummaryToEventTransformer, "_add_event"),
+        taking_a_folder=[
+            (found["events"].EventFileWriter, "__init__"),
+            (found["summary_ops"], "create_summary_file_writer"),
+            (found["builder"]._SavedModelBuilder, "__init__"),
+        ],
+        estimator_export="_export_all_saved_models",
+    )

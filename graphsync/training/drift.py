@@ -1,0 +1,265 @@
+"""The check that trained variables are the same on all workers."""
+
+from __future__ import annotations
+
+import functools
+import time
+from typing import Any, Iterable, Sequence
+
+import numpy as np
+
+from graphsync import compat
+from graphsync.analysis import provenance
+from graphsync.compat import Graph, Variable, tf
+from graphsync.engine.request import IMMEDIATE, digest
+from graphsync.ops import variables
+from graphsync.ops.allgather import gather_from_active
+from graphsync.ops.allreduce import Allreduce
+from graphsync.ops.lowering import lower
+from graphsync.ops.lowering.graph_state import state_of
+from graphsync.runtime import api
+from graphsync.runtime.group import Group
+from graphsync.util.errors import MismatchError
+
+_KIND = "the check for drift"
+_FIRST_STEP = 2  # Scripts for Horovod broadcast their variables after the first.
+_LAST_EARLY_STEP, _EARLY_SECS, _SHARE = 8, 0.25, 0.001
+# Of a variable's largest value. Hosts with different numbers of threads round a norm differently.
+_ROUNDING = 1e-5
+
+
+def allow_drift(var_list: Iterable[Variable]) -> None:
+    """Says that these variables differ between the workers on purpose, so they are not compared.
+
+    Example:
+        weight = tf.Variable(0.0)
+        gs.allow_drift([weight])
+        local_step = tf.train.GradientDescentOptimizer(1.0).minimize(weight * gs.rank())
+        with gs.Session() as sess:
+            gs.initialize(sess)
+            sess.run(local_step)
+            assert sess.run(weight) == -gs.rank()
+    """
+    for variable in variables.listed(var_list):
+        provenance.allow_drift(variable)
+
+
+def is_compared(variable: Any) -> bool:
+    return compat.is_variable(variable) and not (
+        provenance.may_drift(variable) or variables.is_on_ps(variable)
+    )
+
+
+def assert_in_sync(
+    sess: Any, var_list: Iterable[Variable] | None = None, *, group: Group | None = None
+) -> None:
+    """Raises MismatchError on every worker, naming the variables whose values differ.
+
+    By default it compares the trainable variables. It adds no ops, and sends only checksums.
+    Eager variables need no `sess`.
+
+    Example:
+        weight = tf.Variable(tf.random_normal([3]))
+        with gs.Session() as sess:
+            gs.initialize(sess)
+            gs.assert_in_sync(sess, [weight])
+    """
+    group = api.group_of(group)
+    if var_list is None:
+        if sess is None:
+            raise ValueError("pass a Session, or the eager variables as var_list")
+        trainable = compat.raw_session(sess).graph.get_collection(tf.GraphKeys.TRAINABLE_VARIABLES)
+        var_list = filter(is_compared, variables.listed(trainable))
+    chosen = [v for v in variables.listed(var_list) if not variables.is_on_ps(v)]
+    found = differing(_tables(group, checksums(sess, chosen), IMMEDIATE), "no such variable")
+    if found:
+        first, views = next(iter(found.values()))
+        raise MismatchError(
+            f"variables differ between workers: {', '.join(name for name, _ in found.values())}\n"
+            f"  {first}\n{group.engine.members.sides(views, '    ')}\n"
+            "Call graphsync.initialize() first, and update them only with reduced gradients."
+        )
+
+
+def checksums(sess: Any, chosen: Sequence[Variable]) -> dict[Any, tuple[str, str]]:
+    """Each one's name and checksum, under a key that is the same on all workers."""
+    names = list(map(variables.name_of, chosen))
+    are_eager = not any(map(compat.is_graph_value, chosen))  # Their names need not be unique.
+    keys = range(len(names)) if are_eager else variables.steady_names(names)
+    return dict(zip(keys, zip(names, variables.checksums(sess, chosen))))
+
+
+def differing(tables: Sequence[dict[Any, Any]], absent: str | None = None) -> dict[Any, Any]:
+    """Their names, and each worker's view. By default, one that some worker lacks is left out."""
+    found = {}
+    for key, (name, _) in {k: v for table in reversed(tables) for k, v in table.items()}.items():
+        views = [table[key][1] if key in table else absent for table in tables]
+        if len(set(views)) > 1 and None not in views:
+            found[key] = name, views
+    return found
+
+
+def _tables(group: Group, own: dict[Any, Any], key: Any, updates: int = 0) -> list[dict[Any, Any]]:
+    """Those of all workers, unless a digest shows that they are equal.
+
+    If the workers have applied different numbers of `updates`, their next reduction will say why.
+    """
+    summary = digest([(name, checksum) for name, (_, checksum) in own.items()])
+    summaries, counts = map(set, zip(*gather_from_active(group, (summary, updates), _KIND, key)))
+    return (
+        [] if len(summaries) == 1 or len(counts) > 1 else gather_from_active(group, own, _KIND, key)
+    )
+
+
+class Schedule:
+    """Checks come at steps 2, 4, 8 and on while that is cheap, and then in a share of the time."""
+
+    def __init__(self, now: float) -> None:
+        self.next_step, self._step, self._time, self._spent = _FIRST_STEP, 0, now, 0.0
+
+    def note_check(self, step: int, began: float, ended: float) -> None:
+        step_secs = max(began - self._time, 1e-9) / max(1, step - self._step)
+        self._step, self._time, self._spent = step, ended, self._spent + ended - began
+        self.next_step = step + 1 + int((ended - began) / _SHARE / step_secs)
+        if step < _LAST_EARLY_STEP or self._spent < _EARLY_SECS:
+            self.next_step = min(self.next_step, max(2 * step, _FIRST_STEP))
+
+
+class Watch:
+    """Compares the variables that one reduction trains.
+
+    The chief asks for a check in its next request for that reduction, so all workers learn of it at
+    the same step, and the steps between two checks pay nothing.
+    """
+
+    def __init__(self, op: Any) -> None:
+        self.op, self.variables = op, {}  # type: Any, dict[int, Variable]
+        self._schedule, self._is_chief = Schedule(time.monotonic()), op.group.is_chief
+        self._joins = op.group.job_group.joins
+        op.is_watched, self.has_checked = True, False
+
+    def ask(self) -> None:
+        self.op.record.asks_for_check = self._is_chief
+
+    def poll(self) -> bool:
+        """After a run. Returns whether a check is due."""
+        if self._is_chief and self.op.record.posts + 1 >= self._schedule.next_step:
+            if not self.op.is_check_due:
+                self._schedule.next_step = 2 * self.op.record.posts + _FIRST_STEP + 1
+                self.ask()
+        return self.op.is_check_due
+
+    @property
+    def has_seen_a_join(self) -> bool:
+        """Since the last check. A worker that has joined has missed updates."""
+        return self._joins != self.op.group.job_group.joins
+
+    def check(self, sess: Any, abstains: bool = False) -> None:
+        """All workers call it together."""
+        op, began, chosen = self.op, time.monotonic(), list(self.variables.values())
+        op.is_check_due, self.has_checked, self._joins = False, True, op.group.job_group.joins
+        _compare(
+            op.group,
+            sess,
+            [] if abstains else chosen,
+            (_KIND, op.record.place),
+            op.record.updates[0],
+        )
+        self._schedule.note_check(op.record.posts, began, time.monotonic())
+        self.poll()
+
+
+class _EagerWatch:
+    """Immediate calls are in step, so the workers count them, and agree on the next check."""
+
+    def __init__(self, joins: int) -> None:
+        self.joins, self._steps, self._schedule = joins, -1, Schedule(time.monotonic())
+
+    def before_update(self, group: Group, chosen: Sequence[Variable]) -> None:
+        self._steps += 1
+        if self._steps >= self._schedule.next_step:
+            began = time.monotonic()
+            _compare(group, None, chosen, IMMEDIATE)
+            self._schedule.note_check(self._steps, began, time.monotonic())
+            wishes = gather_from_active(group, self._schedule.next_step, _KIND, IMMEDIATE)
+            self._schedule.next_step = wishes[0]
+
+
+def watch(
+    group: Group,
+    reductions: Sequence[provenance.Reduction],
+    trained: Sequence[Any],
+    graph: Graph | None = None,
+) -> None:
+    """For variables that are updated from these reductions' results."""
+    chosen = list(filter(compat.is_variable, trained))
+    if not chosen or group.size() == 1 or not (group.included() and group.job_group.checks_drift):
+        return
+    if graph is None and tf.executing_eagerly():
+        joins, state = group.job_group.joins, vars(chosen[0])
+        key = f"_graphsync_watch_{id(group)}"
+        if key not in state or state[key].joins != joins:
+            state[key] = _EagerWatch(joins)
+        return state[key].before_update(group, chosen)
+    watches = state_of(graph).watches
+    for reduction in sorted(reductions, key=lambda each: each.by_hand is not None):
+        if reduction.ops:
+            # A script may have an allreduce for each variable, and one check serves for all.
+            key = reduction.ops[0] if reduction.by_hand is None else reduction.group
+            if key not in watches:
+                watches[key] = Watch(reduction.ops[0])
+            watches[key].variables.update((id(variable), variable) for variable in chosen)
+            return _poll_after_function_calls() if compat.is_eager_outside() else None
+
+
+@functools.lru_cache(maxsize=None)
+def _poll_after_function_calls() -> None:
+    def poll(graph: Graph) -> None:
+        state = getattr(graph, "_graphsync", None)
+        if state is not None and not tf.executing_eagerly():
+            state_of().watches.update(state.watches)  # It is now a part of that function.
+        elif state is not None:
+            for each in state.watches.values():
+                if each.poll():
+                    each.check(None)
+
+    compat.after_function_calls(poll)
+
+
+def _compare(
+    group: Group, sess: Any, trained: Sequence[Variable], key: Any, updates: int = 0
+) -> None:
+    """It fails the job, as a script that catches the error would train on."""
+    chosen = list(filter(is_compared, trained))
+    try:
+        own = checksums(sess, chosen)
+    except tf.errors.FailedPreconditionError:  # One is not initialised.
+        own = {}
+    by_key = dict(zip(own, chosen))
+    for each, (name, views) in differing(_tables(group, own, key, updates)).items():
+        is_alike = len({view.partition(", checksum")[0] for view in views}) == 1
+        if not (is_alike and _even_out(group, sess, by_key[each], key)):
+            error = MismatchError(
+                f"the workers train on different weights: {name} differs. Call "
+                "graphsync.initialize(sess) in place of the initializer, or give "
+                "graphsync.InitBarrierHook() to the Estimator or MonitoredTrainingSession; in "
+                "eager code or with Horovod's names, broadcast the variables. After that, restore "
+                "or change them on all workers alike. If they are meant to differ, call "
+                "graphsync.allow_drift(variables)."
+            )
+            group.job_group.fail(error)
+            raise group.to_raise(error)
+
+
+def _even_out(group: Group, sess: Any, variable: Variable, key: Any) -> bool:
+    """If they differ by rounding alone, it gives all workers one value, and says so."""
+    if not variables.dtype_of(variable).is_floating:
+        return False
+    values = variables.read(sess, [variable])
+    highest, lowest = (
+        lower.now(Allreduce(group, op, None, _KIND), values, key=key)[0] for op in ("max", "min")
+    )
+    if not (highest - lowest).max() <= _ROUNDING * np.abs(highest).max():
+        return False
+    variables.write(sess, [variable], [highest])
+    return True

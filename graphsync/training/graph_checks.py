@@ -1,0 +1,103 @@
+"""Looks at the updates in a Session's graph, and refuses the runs that would go wrong."""
+
+from __future__ import annotations
+
+from typing import Any, Sequence
+
+from graphsync import compat
+from graphsync.analysis import ancestry, provenance, races
+from graphsync.compat import Operation, Variable, tf
+from graphsync.ops import variables
+from graphsync.ops.lowering import runs
+from graphsync.ops.lowering.graph_state import GraphState
+from graphsync.runtime.group import Group
+from graphsync.training import drift
+from graphsync.util.errors import SetupError
+
+
+def trainable_by_op(graph: Any) -> dict[Operation, Variable]:
+    trainable = variables.listed(graph.get_collection(tf.GraphKeys.TRAINABLE_VARIABLES))
+    return {copy.op: v for v in trainable for copy in compat.components(v)}
+
+
+def trace_updates(graph: Any, ops: Sequence[Operation]) -> list[tuple[Variable, Operation, Any]]:
+    """Those that update a trainable variable, with the provenance of each value that they take."""
+    owners = trainable_by_op(graph)
+    writes = [op for op in ops if ancestry.is_write(op) and ancestry.written_by(op) in owners]
+    given = [
+        (op, t) for op in filter(ancestry.is_relative, writes) for t in ancestry.values_written(op)
+    ]
+    found = provenance.of([tensor for _, tensor in given])
+    return [(owners[ancestry.written_by(op)], op, each) for (op, _), each in zip(given, found)]
+
+
+def unaveraged(updates: Sequence[tuple[Variable, Operation, Any]]) -> dict[Operation, Variable]:
+    """An optimizer's ops that apply a worker's own gradient to a variable that is to be shared."""
+    shared = {id(variable) for variable, _, found in updates if found.reductions}
+    return {
+        op: variable
+        for variable, op, found in updates
+        if "Apply" in op.type and found.is_from_model and id(variable) not in shared
+        if drift.is_compared(variable)
+    }
+
+
+class UpdateChecks(runs.Observer):
+    def __init__(self, group: Group, state: GraphState) -> None:
+        super().__init__(group, state)
+        self._counters = races.Counters()
+        self._unaveraged: dict[Operation, Variable] = {}
+        self._suspects: set[Operation] = set()  # The ops that need one of those.
+
+    def prepare(self, sess: Any, ops: Sequence[Operation]) -> None:
+        writes, graph = list(filter(ancestry.is_write, ops)), self.state.graph
+        updates = trace_updates(graph, writes) if writes else []
+        for variable, op, found in updates:
+            if "Apply" in op.type and any(reduction.awaits_sync for reduction in found.reductions):
+                raise SetupError(
+                    f"the gradient of {variables.name_of(variable)} has been reduced over the "
+                    "replicas, and a plain optimizer would sum it over them again. Under a "
+                    "strategy, wrap the optimizer in DistributedOptimizer."
+                )
+            for reduction in found.synced[:1] or found.reductions[:1]:
+                drift.watch(reduction.group, [reduction], [variable], graph)
+        marked = provenance.reductions_by_op(graph) if writes else {}
+        holders = [op for op in marked if op.type.endswith("If")]
+        reduced = [op for _, op, found in updates if found.reductions]
+        self._counters.note_updates([*reduced, *holders], marked)
+        self._counters.order(writes)
+        fresh = unaveraged(updates) if self.group.checks_drift else {}
+        self._unaveraged.update(fresh)
+        self._suspects = ancestry.descendants([*self._suspects, *fresh], ops)
+
+    def before(self, sess: Any, ends: Sequence[Any], feeds: Any) -> None:
+        if not (self._suspects and self.state.shares_variables):
+            return
+        suspects = self._suspects.intersection(getattr(end, "op", end) for end in ends)
+        # A script may feed a gradient's tensor with what it has averaged itself.
+        if suspects and all("Placeholder" in compat.fed_tensor(key).op.type for key in feeds):
+            for op in ancestry.ancestors(suspects) & set(self._unaveraged):
+                if drift.is_compared(self._unaveraged[op]):
+                    raise SetupError(
+                        f"the gradient of {variables.name_of(self._unaveraged[op])} is applied, "
+                        "but never averaged over the workers, so each would train alone. Wrap the "
+                        "optimizer in DistributedOptimizer; or if that is meant, call "
+                        "graphsync.allow_drift(variables)."
+                    )
+        self._suspects -= suspects
+
+    def after(self, sess: Any, ends: Sequence[Any], has_failed: bool) -> None:
+        for watch in self.state.watches.values():
+            if watch.poll():
+                return self._check(sess, ends, has_failed)
+
+    def _check(self, sess: Any, ends: Sequence[Any], has_failed: bool) -> None:
+        # A run of another thread, such as a queue runner's, may end in the middle of a step.
+        marked = provenance.reductions_by_op(self.state.graph)
+        ran = {each for op in ancestry.ancestors(ends) & set(marked) for each in marked[op].ops}
+        due = [watch for watch in self.state.watches.values() if watch.poll() and watch.op in ran]
+        for watch in sorted(due, key=lambda watch: watch.op.record.place):
+            watch.check(sess, abstains=has_failed)
+
+
+runs.STANDARD.append(UpdateChecks)

@@ -1,0 +1,86 @@
+"""Reduces this worker's gradients over the workers."""
+
+from __future__ import annotations
+
+from typing import Any, Sequence
+
+import numpy as np
+
+from graphsync import compat
+from graphsync.analysis import provenance
+from graphsync.compat import Tensor, Variable, tf
+from graphsync.ops import variables
+from graphsync.ops.allgather import Allgather
+from graphsync.ops.allreduce import Allreduce, check_dtype
+from graphsync.ops.lowering import lower
+from graphsync.ops.lowering.gradient import with_gradient
+from graphsync.runtime.group import Group
+from graphsync.training import buckets, sparse, weights
+
+
+def reduce(
+    group: Group,
+    gradients: Sequence[Any],
+    owners: Sequence[Variable],
+    options: Any,
+    reduction: provenance.Reduction,
+) -> list[Any]:
+    # Every bucket carries the whole list, so that none is applied if the workers' lists differ.
+    context = variables.manifest(owners, [_describe(gradient) for gradient in gradients])
+
+    def new(collective: Any, *args: Any) -> Any:
+        result = collective(group, *args, options.name, "gradients")
+        result.context, result.reduction = context, reduction
+        return result
+
+    rows = {i: g for i, g in enumerate(gradients) if isinstance(g, tf.IndexedSlices)}
+    dense = {i: g for i, g in enumerate(gradients) if g is not None and i not in rows}
+    sent = []
+    for gradient in dense.values():
+        with compat.placed_on(device_of(group, gradient)):
+            sent.append(tf.cast(gradient, options.wire_dtype(gradient.dtype)))
+    reduced = buckets.reduce_dense(group, sent, lambda: new(Allreduce, options.op))
+    reduced = [tf.cast(r, given.dtype.base_dtype) for r, given in zip(reduced, dense.values())]
+    backward = Allreduce(group, options.op, options.name).gradient
+    results = dict(zip(dense, with_gradient(list(dense.values()), reduced, backward, apart=True)))
+    if rows:
+        with compat.placed_on(group.cpu_device):
+            divisor, given = group.size() if options.op == "mean" else 1, list(rows.values())
+            results.update(
+                zip(rows, sparse.reduce_sparse(new(Allgather), given, divisor, options.wire_dtype))
+            )
+    return [results.get(index) for index in range(len(gradients))]
+
+
+def device_of(group: Group, gradient: Tensor) -> str:
+    return "" if tf.executing_eagerly() else gradient.device or group.device
+
+
+def _describe(gradient: Any) -> str:
+    if gradient is None:
+        return "with no gradient"
+    if isinstance(gradient, tf.IndexedSlices):
+        return f"sparse {gradient.dtype.name}"
+    return variables.describe(gradient)
+
+
+def reduce_arrays(
+    group: Group, gradients: Sequence[Any], owners: Sequence[Variable], options: Any
+) -> list[Any]:
+    given = [np.asarray(gradient) for gradient in gradients if gradient is not None]
+    for array in given:
+        check_dtype(array.dtype, options.op)
+    if options.weight is not None:
+        part = weights.part_of_all(group, options.weight, options.name)
+        options = options._replace(op="sum")
+        given = [(a * part).astype(a.dtype) if part else np.zeros_like(a) for a in given]
+    sent = [
+        a.astype(options.wire_dtype(tf.as_dtype(a.dtype)).as_numpy_dtype, copy=False) for a in given
+    ]
+    collective = Allreduce(group, options.op, options.name, "gradients")
+    collective.context = variables.manifest(
+        owners, ["no gradient" if g is None else "array" for g in gradients]
+    )
+    results = zip(lower.now(collective, sent), given)
+    restored = (result.astype(array.dtype, copy=False) for result, array in results)
+    return [None if gradient is None else next(restored) for gradient in gradients]
