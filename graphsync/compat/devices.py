@@ -40,6 +40,11 @@ def wrap_eager_start(wrapper: Callable[[Callable[[], None], bool], None]) -> Non
         setattr(context, name, functools.partial(first_call, name))
 
 
+def eager_device() -> str:
+    """What the open device scopes have chosen for eager ops."""
+    return eager.context().device_name
+
+
 def eager_has_started() -> bool:
     return eager.context()._context_handle is not None
 

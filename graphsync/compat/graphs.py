@@ -14,6 +14,8 @@ from tensorflow.python.ops import script_ops
 from graphsync.compat.control_flow import is_branch, is_eager_outside, nested_graphs
 from graphsync.compat.versions import VERSION, Graph, Operation, Tensor
 
+_CPU = "/device:CPU:0"
+
 
 def outermost_graph() -> Graph:
     """The graph that one `Session.run`, or one call of a `tf.function` in eager code, executes.
@@ -27,9 +29,15 @@ def outermost_graph() -> Graph:
 
 @contextlib.contextmanager
 def placed_on(device: str | None) -> Iterator[None]:
-    """Builds graph ops on exactly `device`, despite open scopes and colocations, unless None."""
+    """Builds ops on exactly `device`, despite open scopes and colocations, unless it is None.
+
+    Eager ops know no tasks, so for them only the CPU counts.
+    """
     with contextlib.ExitStack() as scopes:
-        if device is not None and not tf.executing_eagerly():
+        if tf.executing_eagerly():
+            if device and device.endswith(_CPU):
+                scopes.enter_context(tf.device(_CPU))
+        elif device is not None:
             graph = tf.get_default_graph()
             scopes.enter_context(graph.colocate_with(None, ignore_existing=True))
             scopes.enter_context(graph.device(None))

@@ -65,8 +65,24 @@ held: dict[int, _Held] = {}  # Each for as long as TensorFlow keeps the tensor w
 
 def hold(tensors: Sequence[Tensor], rows: Tensor) -> Tensor:
     """The results get the shapes of the tensors; or, unless `rows` is empty, that many rows."""
+    return _hold_with_room(rows, *tensors)[0]
+
+
+def hold_now(tensors: Sequence[Tensor], rows: Tensor) -> list[Tensor]:
+    """For eager tensors: the handle, and the results, which are yet to be written."""
+    return _holder(*(tensor.dtype for tensor in tensors))(rows, *tensors)
+
+
+@functools.lru_cache(maxsize=256)
+def _holder(*dtypes: tf.DType) -> Any:
+    """An eager op cannot choose a kernel by its label, and a function's can."""
+    specs = [tf.TensorSpec(None, dtype) for dtype in (tf.int32, *dtypes)]
+    return tf.function(_hold_with_room, autograph=False).get_concrete_function(*specs)
+
+
+def _hold_with_room(rows: Tensor, *tensors: Tensor) -> list[Tensor]:
     dtypes = [tf.int32, *(tensor.dtype.base_dtype for tensor in tensors)]
-    return _call("hold", [rows, *tensors], dtypes)[0]
+    return _call("hold", [rows, *tensors], dtypes)
 
 
 def release(handle: Tensor, ended: Tensor, dtypes: Sequence[tf.DType]) -> list[Tensor]:

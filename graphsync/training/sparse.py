@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from typing import Callable, Sequence
 
+from graphsync import compat
 from graphsync.compat import Tensor, tf
 from graphsync.native import kernels
 from graphsync.ops.allgather import Allgather
-from graphsync.ops.lowering import lower, native
+from graphsync.ops.allreduce import Allreduce
+from graphsync.ops.lowering import gpu, lower, native
 from graphsync.ops.lowering.gradient import with_gradient
 from graphsync.runtime.group import Group
 
@@ -30,6 +32,36 @@ def reduce_sparse(
         indices = tf.cast(indices, gradient.indices.dtype)
         results.append(tf.IndexedSlices(values, indices, gradient.dense_shape))
     return results
+
+
+def reduce_on_gpu(
+    allgather: Allgather,
+    allreduce: Allreduce,
+    slices: Sequence[tf.IndexedSlices],
+    wire_dtype: Callable[[tf.DType], tf.DType],
+) -> list[tf.IndexedSlices]:
+    """Only the indices go through the host. NCCL reduces a table of the rows that any worker has.
+
+    A GPU sums repeated rows in no fixed order, so it may do that only before the reduction.
+    """
+    group, tables = allgather.group, []
+    with compat.placed_on(group.cpu_device):
+        own = [tf.unique(tf.cast(gradient.indices, tf.int64)) for gradient in slices]
+        gathered = lower.lower(allgather, [unique for unique, _ in own])
+        unions, places = [], []
+        for (unique, repeats), everyones in zip(own, gathered):
+            union, where = tf.unique(tf.concat([everyones, unique], 0))
+            unions.append(union)
+            places.append(tf.gather(where[tf.size(everyones) :], repeats))
+        sizes = list(map(tf.size, unions))
+    for gradient, where, size in zip(slices, places, sizes):
+        with compat.placed_on(gpu.device_of(group, [gradient.values])):
+            table = tf.unsorted_segment_sum(gradient.values, where, size)
+            tables.append(tf.cast(table, wire_dtype(table.dtype)))
+    totals = [tf.cast(t, g.dtype) for t, g in zip(lower.differentiable(allreduce, tables), slices)]
+    with compat.placed_on(group.cpu_device):
+        unions = [tf.cast(union, gradient.indices.dtype) for union, gradient in zip(unions, slices)]
+    return list(map(tf.IndexedSlices, totals, unions, [g.dense_shape for g in slices]))
 
 
 def _sum_repeats(

@@ -12,7 +12,7 @@ from graphsync.compat import Tensor, Variable, tf
 from graphsync.ops import variables
 from graphsync.ops.allgather import Allgather
 from graphsync.ops.allreduce import Allreduce, check_dtype
-from graphsync.ops.lowering import lower
+from graphsync.ops.lowering import gpu, lower
 from graphsync.ops.lowering.gradient import with_gradient
 from graphsync.runtime.group import Group
 from graphsync.training import buckets, sparse, weights
@@ -43,6 +43,11 @@ def reduce(
     reduced = [tf.cast(r, given.dtype.base_dtype) for r, given in zip(reduced, dense.values())]
     backward = Allreduce(group, options.op, options.name).gradient
     results = dict(zip(dense, with_gradient(list(dense.values()), reduced, backward, apart=True)))
+    on_gpu = {i: rows.pop(i) for i in list(rows) if gpu.takes(group, rows[i].values)}
+    if on_gpu:
+        collectives = new(Allgather), new(Allreduce, options.op)
+        tables = sparse.reduce_on_gpu(*collectives, list(on_gpu.values()), options.wire_dtype)
+        results.update(zip(on_gpu, tables))
     if rows:
         with compat.placed_on(group.cpu_device):
             divisor, given = group.size() if options.op == "mean" else 1, list(rows.values())

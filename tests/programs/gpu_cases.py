@@ -301,17 +301,18 @@ class GraphsTest(GpuCase):
         self.assertLen(self.launches(), 4)
 
     @multiprocess()
-    def test_a_sparse_gradient_beside_a_dense_one(self):
-        rows, dense_part = tf.placeholder(tf.float32, [2, 2]), tf.placeholder(tf.float32, [3])
-        sparse = tf.IndexedSlices(computed(rows), tf.constant([0, gs.rank() + 1]), [3, 2])
-        sparse, dense_sum = gs.reduce_gradients([sparse, computed(dense_part)], "sum")
-        with tf.device(CPU):
-            table = tf.convert_to_tensor(sparse)
+    def test_the_values_of_a_sparse_gradient_stay_on_the_gpu(self):
+        """`ArithmeticTest` checks the values, for which a simulated GPU has no kernel."""
+        rows, downloads = tf.placeholder(tf.float32, [3, 2000]), len(logged("download"))
+        sparse = tf.IndexedSlices(computed(rows), tf.constant([0, gs.rank() + 1, 0]), [9, 2000])
+        (sparse,) = gs.reduce_gradients([sparse], "sum")
         with tf.Session() as sess:
-            results = sess.run([table, dense_sum], {rows: np.ones((2, 2)), dense_part: [1, 2, 3]})
-        self.assertSame(results[0], [[2, 2], [1, 1], [1, 1]])
-        self.assertSame(results[1], [2, 4, 6])
-        self.assertLen(self.launches(), 1)
+            indices, _ = sess.run(
+                [sparse.indices, computed(sparse.values).op], {rows: np.ones((3, 2000))}
+            )
+        self.assertSame(indices, [0, 1, 2])
+        self.assertEqual([entry["count"] for entry in self.launches()], ["6000"])
+        self.assertLen(logged("download"), downloads)
 
     @multiprocess()
     def test_the_stand_in(self):

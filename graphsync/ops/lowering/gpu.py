@@ -7,7 +7,7 @@ Only a handle passes between the devices.
 
 from __future__ import annotations
 
-from typing import Sequence
+from typing import Any, Callable, Sequence
 
 import numpy as np
 
@@ -38,9 +38,11 @@ def has_send(group: Group) -> bool:
 
 def takes(group: Group, tensor: Tensor) -> bool:
     """Whether it may be on a GPU, and NCCL can move it."""
-    if group.gpu_router is None or compat.is_eager_outside():
+    if group.gpu_router is None:
         return False
-    dtype, spec = tensor.dtype.base_dtype, tf.DeviceSpec.from_string(tensor.device)
+    # An eager constant lies on the host, and its partner on another worker may not.
+    device = compat.eager_device() if tf.executing_eagerly() else tensor.device
+    dtype, spec = tensor.dtype.base_dtype, tf.DeviceSpec.from_string(device)
     is_movable = dtype in _DTYPES or (dtype == tf.bfloat16 and has_mean(group))
     return is_movable and spec.device_type in (None, "GPU")
 
@@ -52,7 +54,10 @@ def device_of(group: Group, tensors: Sequence[Tensor]) -> str:
     return group.device + ("" if named is None else f"/device:GPU:{named}")
 
 
-def build(collective: Collective, given: Sequence[Tensor]) -> list[Tensor]:
+def build(
+    collective: Collective, given: Sequence[Tensor], run_now: Callable[[Collective, Request], Any]
+) -> list[Tensor]:
+    """In eager code it has `run_now` make the request, and returns when that has ended."""
     group, router = collective.group, collective.group.gpu_router
     assert router is not None
     collective, tensors, rows, table, on_host = collective.for_gpu(given)
@@ -69,6 +74,13 @@ def build(collective: Collective, given: Sequence[Tensor]) -> list[Tensor]:
         request.context = collective.context.plus("device", "GPU")
         return request
 
+    if tf.executing_eagerly():
+        with compat.placed_on(group.cpu_device):
+            totals = tf.cast([] if rows is None else rows, tf.int32)
+        handle, *results = gpu_kernels.hold_now(tensors, totals)
+        values = [handle, *on_host, *[table] * (table is not None)]
+        run_now(collective, make_request([np.asarray(value.numpy()) for value in values]))
+        return results
     device, op = device_of(group, given), Op(collective, given)
     with tf.name_scope(f"graphsync_gpu_{collective.kind}"):
         with compat.placed_on(group.cpu_device):

@@ -47,14 +47,22 @@ def now(
     timeout_secs: float | None = None,
     key: Any = IMMEDIATE,
 ) -> Any:
-    request = _immediate(collective, values, timeout_secs, key)
-    collective.group.engine.complete(request)
+    return _complete(collective, collective.request(values), timeout_secs, key)
+
+
+def _complete(
+    collective: Collective,
+    request: Request,
+    timeout_secs: float | None = None,
+    key: Any = IMMEDIATE,
+) -> Any:
+    collective.group.engine.complete(_immediate(collective, request, timeout_secs, key))
     return _result(collective, request)
 
 
 def now_in_each(collectives: Sequence[Collective], key: str) -> list[Any]:
     """For collectives of different groups. It waits for all at once, for as long as it takes."""
-    requests = [_immediate(collective, (), float("inf"), key) for collective in collectives]
+    requests = [_immediate(each, each.request(()), float("inf"), key) for each in collectives]
     for collective, request in zip(collectives, requests):
         request.waits_inline = False
         collective.group.engine.post(request)
@@ -65,9 +73,8 @@ def now_in_each(collectives: Sequence[Collective], key: str) -> list[Any]:
 
 
 def _immediate(
-    collective: Collective, values: Sequence[np.ndarray], timeout_secs: float | None, key: Any
+    collective: Collective, request: Request, timeout_secs: float | None, key: Any
 ) -> Request:
-    request = collective.request(values)
     request.key, request.timeout_secs = key, timeout_secs
     request.label = frames.label_call(collective.kind, collective.name)
     if collective.name is not None:
@@ -110,7 +117,7 @@ def lower(
         places = [index for index, place in enumerate(on_gpu) if place == is_gpu]
         given = [tensors[index] for index in places]
         if is_gpu:
-            built = gpu.build(collective, given)
+            built = gpu.build(collective, given, _complete)
         elif native.takes(collective, given):
             built = native.build(collective, given, on_built)
         else:
