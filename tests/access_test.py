@@ -59,8 +59,8 @@ class OneHostTest(support.TestCase):
         self.assertIsNone(api.current().task_server._server)
 
     @needs_root
-    @multiprocess(2, ps=1)
     @support.slow
+    @multiprocess(2, ps=1)
     def test_only_the_owner_runs_ops_and_no_noise_stops_the_job(self):
         if gs.is_chief():
             limit = resource.getrlimit(resource.RLIMIT_NOFILE)[1]

@@ -135,7 +135,10 @@ def _for_mode(path: Any, mode: Any) -> Any:
 def open_file(original: Any, file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
     if kwargs.get("opener") and os.path.isdir(file):  # That is how tempfile makes its files.
         return original(file, mode, *args, **kwargs)
-    return original(_for_mode(file, mode), mode, *args, **kwargs)
+    path = _for_mode(file, mode)
+    if path is not file:
+        kwargs.pop("opener", None)  # That of an old pathlib would open the original.
+    return original(path, mode, *args, **kwargs)
 
 
 def open_object(

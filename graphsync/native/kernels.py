@@ -75,14 +75,9 @@ def register(name: str, device_type: str, compute: Any) -> None:
         raise RuntimeError("it did not take the kernels")
 
 
+@functools.lru_cache(maxsize=None)
 def obstacle(library: Any) -> str | None:
     """Why the ops cannot be used. If they can, they are now registered."""
-    with _registering:  # A kernel that is registered twice can never be used.
-        return _obstacle(library)
-
-
-@functools.lru_cache(maxsize=None)
-def _obstacle(library: Any) -> str | None:
     if compat.VERSION > compat.TESTED_VERSIONS[-1]:
         # The C API may change, and a failure may be a crash. Nor could the trial run here:
         # a process's first Session fixes the thread pools and GPUs for all later ones.
@@ -101,8 +96,10 @@ def _obstacle(library: Any) -> str | None:
 def _register(library: Any) -> None:
     table = [ctypes.cast(getattr(compat.c_api(), "TF_" + name), c_void_p) for name in _API]
     library.graphsync_bind((c_void_p * len(table))(*table))
-    for name in _OPS:
-        register(name, "CPU", getattr(library, "graphsync_op_" + name))
+    with _registering:  # A kernel that two threads have registered can never be used.
+        for name in _OPS:
+            if not compat.has_kernel("PyFunc", "CPU", _PREFIX + name):
+                register(name, "CPU", getattr(library, "graphsync_op_" + name))
 
 
 def trial() -> None:
