@@ -29,9 +29,9 @@ _TRANSFORMER = functools.partial(architectures.transformer, 256, 2, 4)
 # Each one's builder, rows and length.
 MODELS = {
     "convnet": (functools.partial(architectures.convnet, 32, 48, 4, seed=None), 24, 0),
-    "LSTM": (functools.partial(architectures.dynamic_lstm, 256), 96, 24),
-    "transformer": (functools.partial(_TRANSFORMER, seed=None), 16, 48),
-    "transformer, seeded": (_TRANSFORMER, 16, 48),
+    "LSTM": (functools.partial(architectures.dynamic_lstm, 256), 128, 24),
+    "transformer": (functools.partial(_TRANSFORMER, seed=None), 32, 48),
+    "transformer, seeded": (_TRANSFORMER, 32, 48),
     "small convnet": (functools.partial(architectures.convnet, 12, 16, 2, seed=None), 32, 0),
     "tiny": (architectures.word_vectors, 8, 0),
 }
@@ -47,23 +47,30 @@ def build(name: str, wrap: Any = lambda optimizer: optimizer, parts: int = 1) ->
     return loss, step, feeds(np.random.RandomState(0), rows // parts, length)
 
 
-def train(names: list[str], by_hand: bool, seconds: float) -> None:
+def train(names: list[str], way: str, seconds: float) -> None:
     """The script. Its first steps are left out, as --auto tries both ways in them."""
-    if by_hand:
+    is_joined, warm_secs = way in ("by hand", "unconnected"), 2 * seconds * (way == "--auto")
+    wrap = gs.DistributedOptimizer if way == "by hand" else lambda optimizer: optimizer
+    if is_joined:
         gs.init()
     for name in names:
         with tf.Graph().as_default():
-            loss, step, feeds = build(name, gs.DistributedOptimizer, 2) if by_hand else build(name)
-            with gs.Session() if by_hand else tf.Session() as sess:
+            loss, step, feeds = build(name, wrap, 1 + is_joined)
+            with gs.Session() if is_joined else tf.Session() as sess:
                 sess.run([tf.global_variables_initializer(), tf.local_variables_initializer()])
+                sess.run([loss, step], feeds)
                 times: list[float] = []
-                while sum(times) < 2 * seconds:
+                if is_joined:
+                    gs.barrier()
+                total = 0.0
+                while total < warm_secs + seconds:
                     began = time.perf_counter()
                     sess.run([loss, step], feeds)
                     times.append(time.perf_counter() - began)
-                    if by_hand:  # All stop on the same step.
+                    if way == "by hand":  # All stop on the same step.
                         times[-1] = gs.broadcast(times[-1])
-        late = [secs for secs, end in zip(times, np.cumsum(times)) if end > 1.25 * seconds]
+                    total += times[-1]
+        late = [secs for secs, end in zip(times, np.cumsum(times)) if end > warm_secs]
         common.report(name=name, ms=statistics.median(late) * 1000)
 
 
@@ -71,8 +78,8 @@ def timed(commands: dict[str, list[str]], names: list[str], args: Any) -> dict[A
     found = collections.defaultdict(list)
     for _ in range(args.repeats):
         for way, command in commands.items():
-            words = [__file__, "--seconds", str(args.seconds), "--train", *names]
-            for result in common.collect(command + words + ["--by-hand"] * (way == "by hand")):
+            words = [__file__, "--seconds", str(args.seconds), f"--way={way}", "--train", *names]
+            for result in common.collect(command + words):
                 found[result["name"], way].append(result["ms"])
     return {key: statistics.median(times) for key, times in found.items()}
 
@@ -84,6 +91,7 @@ def speed(args: Any) -> None:
         "script": ["taskset", "-c", core, sys.executable],
         "--auto": [*run, "--auto"],
         "by hand": run,
+        "unconnected": run,
     }
     ms = timed(commands, LARGE, args)
     rows = [[n, *(ms[n, way] for way in commands)] for n in LARGE]
@@ -230,15 +238,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
     parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--seconds", type=float, default=8)
+    parser.add_argument("--seconds", type=float, default=3)
     parser.add_argument("--train", nargs="+", help=argparse.SUPPRESS)
-    parser.add_argument("--by-hand", action="store_true", help=argparse.SUPPRESS)
+    parser.add_argument("--way", help=argparse.SUPPRESS)
     parser.add_argument("--sleep", action="store_true", help=argparse.SUPPRESS)
     args = parser.parse_args()
     tf.disable_v2_behavior()
     tf.logging.set_verbosity(tf.logging.ERROR)
     if args.train:
-        return train(args.train, args.by_hand, args.seconds)
+        return train(args.train, args.way, args.seconds)
     if args.sleep:
         return sleep()
     common.print_machine()
