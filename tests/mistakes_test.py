@@ -72,6 +72,43 @@ class ForgottenStepsTest(support.TestCase):
         gs.allow_drift([self.w])
         train(train_op, gs.initialize)
 
+    @multiprocess()
+    def test_a_script_that_averages_by_itself(self):
+        (own,) = tf.gradients(self.loss, self.w)
+        through_python = tf.py_func(gs.allreduce, [own], tf.float32)
+        steps = [SGD(1.0).apply_gradients([(g, self.w)]) for g in (own, through_python)]
+        with tf.Session() as sess:
+            gs.initialize(sess)
+            sess.run(steps[0], {own: gs.allreduce(sess.run(own))})
+            sess.run(steps[1])
+            self.assertSame(sess.run(self.w), [-2, -3])
+
+    @multiprocess()
+    def test_a_timed_save_waits_for_a_step(self):
+        step, nudge = tf.train.get_or_create_global_step(), self.w.assign_add([1, 0])
+        train_op = gs.DistributedOptimizer(SGD(0.1)).minimize(self.loss, step)
+        hook = tf.train.CheckpointSaverHook(self.shared_dir, save_secs=3600)
+        with self.assertRaisesRegex(gs.MismatchError, "kernel differs"):
+            with gs.MonitoredTrainingSession(hooks=[hook]) as sess:
+                for number in range(6):
+                    if number == 5 and gs.is_chief():
+                        hook._timer._every_secs = 0
+                        sess.run(nudge)
+                    sess.run(train_op)
+        self.assertEndsWith(tf.train.latest_checkpoint(self.shared_dir), "-0")
+
+    @multiprocess()
+    def test_a_train_op_that_never_runs_holds_no_save_back(self):
+        count = tf.train.get_or_create_global_step().assign_add(1)
+        gs.DistributedOptimizer(SGD(0.1)).minimize(self.loss)
+        with gs.MonitoredTrainingSession(
+            checkpoint_dir=self.shared_dir, save_checkpoint_steps=2
+        ) as sess:
+            for _ in range(8):
+                sess.run(count)
+            gs.barrier()
+            self.assertNotEndsWith(tf.train.latest_checkpoint(self.shared_dir), "-0")
+
     @parameterized.product(in_function=[False, True], broadcasts=[False, True])
     @multiprocess()
     def test_eager_steps(self, in_function, broadcasts):

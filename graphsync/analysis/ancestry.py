@@ -11,7 +11,7 @@ from graphsync.compat import Graph, Operation, Tensor
 VARIABLES = ("Variable", "VariableV2", "VarHandleOp")
 _WRITE = re.compile(r"(Resource)?(Sparse)?(Apply|Scatter(?!Nd$))|Assign")
 _ALIASES = ("Identity", "Switch", "RefSwitch", "Enter", "RefEnter", "ReadVariableOp")
-_FUNCTIONAL = ("If", "While", "Case")
+_FUNCTIONAL = ("If", "While", "Case", "PartitionedCall")
 
 
 def is_write(op: Operation) -> bool:
@@ -91,7 +91,7 @@ def reads_itself(write: Operation) -> bool:
 
 
 def holders(graph: Graph, versions: Sequence[int]) -> list[Operation | None]:
-    """The v2 cond or loop that was being built when the graph had each of these versions."""
+    """The v2 cond, loop or call that was being built when the graph had each of these versions."""
     later = compat.ops_after(graph, min(versions)) if versions else []
     functional = [op for op in later if op.type.endswith(_FUNCTIONAL)]
     return [next((op for op in functional if compat.serial_number(op) > v), None) for v in versions]

@@ -64,26 +64,40 @@ def _guard_saver_hooks() -> None:
     compat.patch(tf.train.CheckpointSaverHook, "end", _end)
 
 
+class _NextSave:
+    """What a saver hook waits for."""
+
+    def __init__(self) -> None:
+        self.step: int | None = None  # That from before the last run, or from after it.
+        self.asked_at = self.due_at = float("inf")
+
+
+def _reductions(sess: Any) -> int:
+    return sum(watch.op.record.posts for watch in state_of(sess.graph).watches.values())
+
+
 def _before(original: Any, hook: Any, context: Any) -> Any:
     """It asks for a check for drift in the step after which it will save."""
-    watches = state_of(context.session.graph).watches.values()
-    # The hook learns the step from before each run, or from after it.
-    step = vars(hook).get("_graphsync_step")
-    hook._graphsync_has_asked = step is None or compat.is_save_due(hook, step + 1)
-    for watch in watches if hook._graphsync_has_asked else ():
-        watch.ask()
+    save = vars(hook).setdefault("_graphsync_save", _NextSave())
+    if save.step is None or compat.is_save_due(hook, save.step + 1):
+        for watch in state_of(context.session.graph).watches.values():
+            watch.ask()
+        save.asked_at = min(save.asked_at, _reductions(context.session))
     return original(hook, context)
 
 
 def _after(original: Any, hook: Any, context: Any, values: Any) -> None:
-    hook._graphsync_step = values.results
-    is_ready = vars(hook).get("_graphsync_has_asked", True)
-    if (
-        compat.is_save_due(hook, values.results)
-        and is_ready
-        and not passes_pending(context.session)
-    ):
-        original(hook, context, values)
+    sess, save = context.session, vars(hook).setdefault("_graphsync_save", _NextSave())
+    save.step = step = values.results
+    if compat.is_save_due(hook, step):
+        save.due_at = min(save.due_at, step)
+        # If the step grows with no reduction, the script trains in some other way.
+        is_ready = _reductions(sess) > save.asked_at or step > save.due_at + 1
+        if (state_of(sess.graph).watches and not is_ready) or passes_pending(sess):
+            return
+    original(hook, context, values)
+    if not compat.is_save_due(hook, step):
+        save.asked_at = save.due_at = float("inf")
 
 
 def _end(original: Any, hook: Any, session: Any) -> None:

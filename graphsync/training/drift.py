@@ -192,7 +192,7 @@ def watch(
     graph: Graph | None = None,
 ) -> None:
     """For variables that are updated from these reductions' results."""
-    chosen = list(filter(compat.is_variable, trained))
+    chosen = list(filter(is_compared, trained))
     if not chosen or group.size() == 1 or not (group.included() and group.job_group.checks_drift):
         return
     if graph is None and tf.executing_eagerly():

@@ -74,16 +74,15 @@ class UpdateChecks(runs.Observer):
         if not (self._suspects and self.state.shares_variables):
             return
         suspects = self._suspects.intersection(getattr(end, "op", end) for end in ends)
-        # A script may feed a gradient's tensor with what it has averaged itself.
-        if suspects and all("Placeholder" in compat.fed_tensor(key).op.type for key in feeds):
-            for op in ancestry.ancestors(suspects) & set(self._unaveraged):
-                if drift.is_compared(self._unaveraged[op]):
-                    raise SetupError(
-                        f"the gradient of {variables.name_of(self._unaveraged[op])} is applied, "
-                        "but never averaged over the workers, so each would train alone. Wrap the "
-                        "optimizer in DistributedOptimizer; or if that is meant, call "
-                        "graphsync.allow_drift(variables)."
-                    )
+        needed = ancestry.ancestors(suspects)
+        for op in () if _may_average_by_itself(needed, feeds) else needed & set(self._unaveraged):
+            if drift.is_compared(self._unaveraged[op]):
+                raise SetupError(
+                    f"the gradient of {variables.name_of(self._unaveraged[op])} is applied, but "
+                    "never averaged over the workers, so each would train alone. Wrap the "
+                    "optimizer in DistributedOptimizer; or if that is meant, call "
+                    "graphsync.allow_drift(variables)."
+                )
         self._suspects -= suspects
 
     def after(self, sess: Any, ends: Sequence[Any], has_failed: bool) -> None:
@@ -98,6 +97,14 @@ class UpdateChecks(runs.Observer):
         due = [watch for watch in self.state.watches.values() if watch.poll() and watch.op in ran]
         for watch in sorted(due, key=lambda watch: watch.op.record.place):
             watch.check(sess, abstains=has_failed)
+
+
+def _may_average_by_itself(ops: set[Operation], feeds: Any) -> bool:
+    """A script may feed a gradient's tensor, or pass it through Python of its own."""
+    if not ops or any("Placeholder" not in compat.fed_tensor(key).op.type for key in feeds):
+        return True
+    given = [tensor for op in ops if "PyFunc" in op.type for tensor in op.inputs]
+    return any(found.is_from_model for found in provenance.of(given))
 
 
 runs.STANDARD.append(UpdateChecks)

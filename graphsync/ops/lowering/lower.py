@@ -35,7 +35,7 @@ def call(collective: Collective, operands: Operands) -> Any:
     collective.reduction = provenance.Reduction(collective.group, collective.operation, given)
     results = differentiable(collective, values)
     provenance.mark(results, collective.reduction)
-    if tf.executing_eagerly():
+    if tf.executing_eagerly() and collective.kind == "allreduce":
         shapes = state_of().reduced_shapes
         shapes.update(tuple(result.shape.as_list()) for result in results if len(shapes) < 4096)
     return operands.like_given(results)
