@@ -83,9 +83,8 @@ class DocsTest(support.TestCase):
             for target, anchor in re.findall(r"\]\(([\w./-]+)(?:#([\w-]+))?\)", page.read_text()):
                 self.assertTrue((page.parent / target).exists(), target)
                 if anchor:
-                    self.assertIn(
-                        "# " + anchor.replace("-", " "), (page.parent / target).read_text().lower()
-                    )
+                    text = re.sub(r"[.`]", "", (page.parent / target).read_text().lower())
+                    self.assertIn("# " + anchor.replace("-", " "), text)
 
 
 if __name__ == "__main__":

@@ -31,7 +31,7 @@ class TestingTest(support.TestCase):
 
     @testing.multiprocess(1, mpi=False)
     def grow(self):
-        hoard.append(b"x" * (400 << 20))
+        hoard.append(b"x" * (700 << 20))
 
     @support.slow
     def test_processes_are_shared_until_they_have_grown(self):

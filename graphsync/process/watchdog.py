@@ -11,6 +11,7 @@ from types import FrameType
 from typing import Callable
 
 from graphsync.process.exits import exit_now
+from graphsync.util import frames
 
 _GRACE_SECS = 5
 _SESSION_CODE = (
@@ -22,7 +23,7 @@ _SESSION_CODE = (
 
 def _session_call() -> FrameType | None:
     """The call into a Session that the main thread is in."""
-    frame = sys._current_frames().get(threading.main_thread().ident or 0)
+    frame = frames.current_frames().get(threading.main_thread().ident or 0)
     stack = [entry for entry, _ in traceback.walk_stack(frame)] if frame else []
     return next((f for f in reversed(stack) if f.f_code.co_filename.endswith(_SESSION_CODE)), None)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import signal
 from typing import Any, NamedTuple
 
-DUMP_STACKS = signal.SIGUSR2
+DUMP_STACKS = signal.SIGPROF  # A monitored session takes SIGUSR2 for itself.
 
 
 class Order(NamedTuple):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import sys
 import threading
@@ -74,13 +75,24 @@ def callers(functions: Iterable[str]) -> Iterator[dict[str, Any]]:
             yield frame.f_locals
 
 
+def current_frames() -> dict[int, FrameType]:
+    """In Python 3.11 a garbage collection inside this call can freeze the process."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        return sys._current_frames()
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 def some_thread_is_in(file: str, functions: Iterable[str]) -> bool:
-    innermost = [frame.f_code for frame in sys._current_frames().values()]
+    innermost = [frame.f_code for frame in current_frames().values()]
     return any(code.co_filename.endswith(file) and code.co_name in functions for code in innermost)
 
 
 def busy_threads() -> list[str]:
     """The names of the threads that are running the user's code."""
-    stacks = sys._current_frames()
+    stacks = current_frames()
     running = [thread for thread in threading.enumerate() if thread.ident in stacks]
     return [thread.name for thread in running if any(user_lines(stacks[thread.ident or 0]))]
