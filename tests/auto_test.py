@@ -112,7 +112,7 @@ class ProcessTest(support.TestCase):
         self.assertEqual(job.status, 3, job.output)
         self.assertEqual(printed(job.output, "(?:child|read)"), ["[]", "hello 0 1 1"])
         self.assertRegex(job.output, "import: .*use --as-horovod")
-        self.assertNotRegex(job.output, "ending the job|worker . exited with")
+        self.assertNotRegex(job.output, "ending the job|worker . exited with|Exception ignored")
         line = support.line_of(BEHAVIOUR, "The step")
         self.assertRegex(job.output, rf"{line}: 10 of 10 runs were split over 2 workers, \d+% of")
         self.assertIn(f"held back: Qr has no rule ({support.line_of(BEHAVIOUR, 'qr')})", job.output)

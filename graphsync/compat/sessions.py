@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import functools
 import gc
@@ -20,8 +19,10 @@ from graphsync.compat.versions import VERSION, Graph
 
 class _Callable(BaseSession._Callable):
     def __del__(self) -> None:
-        with contextlib.suppress(ReferenceError):  # Its Session was a weak proxy, and has gone.
+        try:
             super().__del__()
+        except (ReferenceError, TypeError, AttributeError):
+            pass  # Its Session was a weak proxy and has gone, or Python is shutting down.
 
 
 def callable_of(
