@@ -70,17 +70,24 @@ class CheckTest(support.TestCase):
         self.assertEqual({path.name: path.read_text() for path in folder.iterdir()}, files)
 
     @parameterized.parameters(
-        (2, "train.py"),
-        (3, "--num-ps=1 train.py"),
+        (2, "train.py"), (3, "--num-ps=1 train.py"), (2, "--auto single_process.py")
+    )
+    @support.slow
+    def test_our_examples(self, count, words):
+        self.assertFindsNothing(count, words)
+
+    @parameterized.parameters(
         (3, "--num-ps=1 train.py --async"),
         (3, "uneven_text.py"),
-        (2, "--auto single_process.py"),
         (2, "learner_and_actors.py"),
         (3, "counter_and_queue.py"),
         (3, "--num-ps=1 tf_config_mnist.py"),
     )
-    @support.slow
-    def test_our_examples(self, count, words):
+    @support.exhaustive
+    def test_our_other_examples(self, count, words):
+        self.assertFindsNothing(count, words)
+
+    def assertFindsNothing(self, count, words):
         words = [EXAMPLES / word if word.endswith(".py") else word for word in words.split()]
         self.assertIn("no findings", check(*words, count=count).succeeded())
 

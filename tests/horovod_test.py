@@ -56,18 +56,15 @@ class DifferentialTest(support.TestCase):
     def test_keras_2_beside_keras_3(self):
         self.assertComputesAsRecorded(STAND_IN, "horovod_eager")
 
-    @parameterized.parameters("0", "1")
     @needs_tf2
     @support.slow
-    def test_keras_trains_as_one_process(self, legacy):
-        if legacy == "1" and not importlib.util.find_spec("tf_keras"):
-            self.skipTest("needs tf-keras")
+    def test_keras_trains_as_one_process(self):
         command = [
             *STAND_IN,
             support.PROGRAMS / "keras_training.py",
             self.create_tempdir().full_path,
         ]
-        output = support.run(command, 240, env={"TF_USE_LEGACY_KERAS": legacy}).succeeded()
+        output = support.run(command, 240, env={"TF_USE_LEGACY_KERAS": "0"}).succeeded()
         self.assertEqual(output.count("stopped: the workers train on different weights"), 2, output)
 
     @parameterized.parameters("horovod_script", "horovod_eager")

@@ -51,9 +51,14 @@ class ModelsTest(Case):
     def test_it_is_split_and_trains_as_one_process(self, name, v2):
         self.assertTrainsAsOneProcess(name, v2)
 
-    @parameterized.product(name=list(MODELS), v2=[False, True])
+    @parameterized.parameters((name, number % 2 == 1) for number, name in enumerate(MODELS))
     @support.slow
     def test_all_models(self, name, v2):
+        self.assertTrainsAsOneProcess(name, v2)
+
+    @parameterized.parameters((name, number % 2 == 0) for number, name in enumerate(MODELS))
+    @support.exhaustive
+    def test_all_models_with_the_other_control_flow(self, name, v2):
         self.assertTrainsAsOneProcess(name, v2)
 
     def assertTrainsAsOneProcess(self, name, v2):

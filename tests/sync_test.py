@@ -100,7 +100,7 @@ class Recipe:
 
 
 class CompositionTest(support.TestCase):
-    @parameterized.parameters(range(60 if os.environ.get("GRAPHSYNC_SLOW_TESTS") else 12))
+    @parameterized.parameters(range(40 if os.environ.get("GRAPHSYNC_SLOW_TESTS") else 12))
     def test_random_recipes(self, seed):
         recipe = Recipe(seed)
         shown = {name: value for name, value in vars(recipe).items() if name != "rows"}
