@@ -64,7 +64,7 @@ def _copy_tagged(source: IO[bytes], descriptor: int, tag: bytes) -> None:
                 out.write(line if is_open else tag + line)
                 is_open = not line.endswith((b"\n", b"\r"))
             if not (data or is_quiet):
-                out.write(b"\n" * is_open)
+                out.write(b"\n" * (is_open and bool(tag)))
                 return
             out.flush()
 
@@ -73,7 +73,7 @@ def main() -> int:
     workers, style, log_dir, *program = map(_decode, sys.argv[1:])
     rank = int(next((os.environ[name] for name in RANK_VARIABLES if name in os.environ), 0))
     name = f"worker {rank}" if rank < int(workers) else f"ps {rank - int(workers)}"
-    output: Any = None if style == "auto" else subprocess.PIPE
+    output: Any = subprocess.PIPE
     if log_dir:
         os.makedirs(log_dir, exist_ok=True)
         output = open(os.path.join(log_dir, name.replace(" ", "-") + ".log"), "ab")
