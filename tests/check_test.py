@@ -41,6 +41,7 @@ def assert_finds(case, mistakes, env=None):
 
 
 class CheckTest(support.TestCase):
+    @support.slow
     def test_mistakes(self):
         assert_finds(self, ["start", "twice", "batches", "checkpoint"])
 

@@ -433,6 +433,7 @@ class NumpyTest(WithoutKernel, support.TestCase):
     pass
 
 
+@support.slow
 @support.everywhere(workers=3, backend="mpi")
 class MpiTest(ManyWorkers, support.TestCase):
     backend = "mpi"
