@@ -6,9 +6,9 @@ and a server of TensorFlow's own would be open to everybody.
 
 from __future__ import annotations
 
-import functools
 from typing import Any
 
+from graphsync import compat
 from graphsync.cluster.layout import split_address
 from graphsync.compat import tf
 from graphsync.runtime.job import Job
@@ -36,37 +36,32 @@ class _TasksServer(tf.train.Server):
 
 def stand_in_for(job: Job) -> None:
     if not _jobs:
-        _wrap(tf.train.Server)
+        compat.patch(tf.train.Server, "__init__", _initialize)
     _jobs[:] = [job]
 
 
-def _wrap(cls: Any) -> None:
-    original = cls.__init__
-
-    @functools.wraps(original)
-    def initialize(
-        self: Any,
-        server_or_cluster_def: Any,
-        job_name: Any = None,
-        task_index: Any = None,
-        *args: Any,
-        **kwargs: Any,
-    ) -> None:
-        job, given = _jobs[0], server_or_cluster_def
-        definition = given
-        if not isinstance(given, tf.train.ServerDef):
-            cluster = tf.train.ClusterSpec(given)
-            definition = tf.train.ServerDef(
-                cluster=cluster.as_cluster_def(),
-                job_name=job_name or "".join(cluster.jobs[:1]),
-                task_index=task_index or 0,
-            )
-        tasks = {each.name: each.tasks for each in definition.cluster.job}
-        address = tasks.get(definition.job_name, {}).get(definition.task_index, "")
-        port = split_address(job.layout.addresses[job.layout.me])[1]
-        if job.liveness is None or not address.strip().endswith(f":{port}"):
-            return original(self, given, job_name, task_index, *args, **kwargs)
-        self.__class__, self._job, self._server_def = _TasksServer, job, definition
-        job.task_server.runs_sessions = True
-
-    cls.__init__ = initialize
+def _initialize(
+    original: Any,
+    self: Any,
+    server_or_cluster_def: Any,
+    job_name: Any = None,
+    task_index: Any = None,
+    *args: Any,
+    **kwargs: Any,
+) -> None:
+    job, given = _jobs[0], server_or_cluster_def
+    definition = given
+    if not isinstance(given, tf.train.ServerDef):
+        cluster = tf.train.ClusterSpec(given)
+        definition = tf.train.ServerDef(
+            cluster=cluster.as_cluster_def(),
+            job_name=job_name or "".join(cluster.jobs[:1]),
+            task_index=task_index or 0,
+        )
+    tasks = {each.name: each.tasks for each in definition.cluster.job}
+    address = tasks.get(definition.job_name, {}).get(definition.task_index, "")
+    port = split_address(job.layout.addresses[job.layout.me])[1]
+    if job.liveness is None or not address.strip().endswith(f":{port}"):
+        return original(self, given, job_name, task_index, *args, **kwargs)
+    self.__class__, self._job, self._server_def = _TasksServer, job, definition
+    job.task_server.runs_sessions = True

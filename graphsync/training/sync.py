@@ -141,7 +141,8 @@ class GradientSync:
             fresh = self.reduce_own(own, owners, options)
             results = [fresh[i] if i in pending else old for i, old in enumerate(results)]
             trained = [owners[index] for index in sorted(pending)]
-            state_of().unweighable *= not tf.executing_eagerly()
+            if tf.executing_eagerly():
+                state_of().unweighable.clear()
             state_of().reduced_shapes.update(map(_shape, trained))
             if compat.is_eager_outside():  # In a Session's graph, the updates can be seen.
                 reductions = reductions_of(fresh)
