@@ -91,6 +91,7 @@ def compete(name: str, address: str) -> None:
 def prepared(contender: Any, workload: str, world: Any) -> Iterator[Callable[[], Any]]:
     """Gives a function that takes a step. Afterwards it checks that the ranks still agree."""
     target, config = contender.target, common.one_thread()
+    config.inter_op_parallelism_threads = int(os.environ.get(common.THREADS, 1))
     if common.ON_GPU in os.environ:
         config = tf.ConfigProto(gpu_options={"visible_device_list": str(world.rank)})
     device = f"/job:worker/task:{world.rank}" if target else ""

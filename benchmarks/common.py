@@ -20,7 +20,7 @@ from graphsync.cluster.layout import split_address
 from graphsync.cluster.mpirun import find_mpirun
 
 MARK = "RESULT "
-ON_GPU = "BENCHMARK_ON_GPU"
+ON_GPU, THREADS = "BENCHMARK_ON_GPU", "BENCHMARK_INTER_OP_THREADS"
 
 
 def one_thread() -> tf.ConfigProto:

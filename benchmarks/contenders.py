@@ -10,6 +10,7 @@ import contextlib
 import functools
 import itertools
 import os
+import secrets
 from typing import Any, Callable, ContextManager, Iterator, NamedTuple
 from unittest import mock
 
@@ -19,8 +20,7 @@ from common import one_thread, stock_server
 from mpi4py import MPI
 
 import graphsync as gs
-from graphsync.cluster import host
-from graphsync.cluster.addresses import reserve_port
+from graphsync.cluster import addresses, host, keys
 from graphsync.cluster.layout import Layout
 from graphsync.training.buckets import join, split
 
@@ -76,6 +76,25 @@ def graphsync(backend: str = "auto", separately: bool = False, **env: str) -> It
 
 
 @contextlib.contextmanager
+def without_mpi() -> Iterator[Contender]:
+    """As under TF_CONFIG or Ray. MPI only hands the addresses and the key round."""
+    theirs = WORLD.allgather((host.my_host_info().host, addresses.my_interfaces()))
+    address = addresses.choose_address(theirs[WORLD.rank][0], dict(theirs))
+    with addresses.reserve_port() as holder:
+        workers = WORLD.allgather(f"{address}:{holder.getsockname()[1]}")
+        with mock.patch.dict(os.environ, {keys.VARIABLE: WORLD.bcast(secrets.token_hex(32))}):
+            gs.init(cluster={"worker": workers}, job_name="worker", task_index=WORLD.rank)
+    yield Contender(gs.DistributedOptimizer)
+    gs.shutdown()
+
+
+@contextlib.contextmanager
+def sharded() -> Iterator[Contender]:
+    with graphsync():
+        yield Contender(functools.partial(gs.DistributedOptimizer, shard=True))
+
+
+@contextlib.contextmanager
 def horovod(**env: str) -> Iterator[Contender]:
     import horovod.tensorflow as hvd
 
@@ -105,9 +124,9 @@ def _ring_server() -> Any:
     layout = Layout.numbered(WORLD.rank, WORLD.size, 0)
     config = one_thread()
     config.experimental.collective_group_leader = layout.workers[0].device
-    with reserve_port() as holder:
-        addresses = WORLD.allgather(f"127.0.0.1:{holder.getsockname()[1]}")
-        layout.addresses = dict(zip(layout.tasks, addresses))
+    with addresses.reserve_port() as holder:
+        everyone = WORLD.allgather(f"127.0.0.1:{holder.getsockname()[1]}")
+        layout.addresses = dict(zip(layout.tasks, everyone))
         started = stock_server(layout.jobs(), *layout.me, config)
     WORLD.Barrier()
     return started
@@ -142,6 +161,8 @@ ALL = {
     "graphsync, mpi": functools.partial(graphsync, "mpi"),
     "graphsync, grpc": functools.partial(graphsync, "grpc"),
     "graphsync, op by op": functools.partial(graphsync, separately=True),
+    "graphsync, no MPI": without_mpi,
+    "graphsync, sharded": sharded,
     "Horovod": horovod,
     **{
         f"Horovod, cycle {ms} ms": functools.partial(horovod, HOROVOD_CYCLE_TIME=ms)

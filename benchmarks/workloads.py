@@ -56,12 +56,12 @@ def _dense(x: tf.Tensor, width: int) -> tf.Tensor:
     return tf.tensordot(x, _weights(int(x.shape[-1]), width), 1) + tf.Variable(tf.zeros([width]))
 
 
-def _classify(logits: tf.Tensor, rank: int, wrap: Wrap) -> tf.Operation:
+def _classify(logits: tf.Tensor, rank: int, wrap: Wrap, optimizer: Any = None) -> tf.Operation:
     labels = tf.random_uniform(logits.shape[:-1], 0, int(logits.shape[-1]), tf.int32, seed=rank)
     loss = tf.reduce_mean(
         tf.nn.sparse_softmax_cross_entropy_with_logits(labels=labels, logits=logits)
     )
-    return wrap(tf.train.MomentumOptimizer(0.001, 0.9)).minimize(loss)
+    return wrap(optimizer or tf.train.MomentumOptimizer(0.001, 0.9)).minimize(loss)
 
 
 def mnist(rank: int, wrap: Wrap) -> tf.Operation:
@@ -76,6 +76,14 @@ def deep_mlp(rank: int, wrap: Wrap) -> tf.Operation:
     for _ in range(24):
         x = tf.tanh(_dense(x, 2048))
     return _classify(x, rank, wrap)
+
+
+def adam_mlp(rank: int, wrap: Wrap) -> tf.Operation:
+    """24 layers of 1024 x 1024, 25 M weights, on 8 rows a rank, with Adam."""
+    x = tf.random_uniform([8, 1024], seed=rank)
+    for _ in range(24):
+        x = tf.tanh(_dense(x, 1024))
+    return _classify(x, rank, wrap, tf.train.AdamOptimizer())
 
 
 def convnet(rank: int, wrap: Wrap) -> tf.Operation:
@@ -115,6 +123,7 @@ def embedding(rank: int, wrap: Wrap) -> tf.Operation:
 MODELS = {
     "MNIST": mnist,
     "deep MLP": deep_mlp,
+    "Adam MLP": adam_mlp,
     "convnet": convnet,
     "transformer": transformer,
     "embedding": embedding,

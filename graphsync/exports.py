@@ -37,6 +37,7 @@ from graphsync.session.session import Session
 from graphsync.training.drift import allow_drift, assert_in_sync
 from graphsync.training.normalization import batch_normalization, moments
 from graphsync.training.optimizer import DistributedOptimizer
+from graphsync.training.slots import gather_slots
 from graphsync.training.sync import reduce_gradients
 from graphsync.util.errors import (
     DeadlockError,
@@ -77,6 +78,7 @@ __all__ = [
     "broadcast_variables",
     "cluster_spec",
     "describe_placement",
+    "gather_slots",
     "group",
     "init",
     "initialize",

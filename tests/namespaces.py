@@ -77,6 +77,12 @@ class Hosts(contextlib.ExitStack):
     def cut(self, number):
         self._shell(self._switch, f"ip link set port{number} nomaster")
 
+    def shape(self, gigabits):
+        """Limits what each host can send in a second."""
+        for pid in self._pids:
+            limits = f"rate {gigabits}gbit burst {max(128, int(128 * gigabits))}kb latency 20ms"
+            self._shell(pid, f"tc qdisc replace dev eth0 root tbf {limits}")
+
     def processes(self, number):
         """The processes on a host. Only what the test has started can be in its namespace."""
         namespace, found = os.readlink(f"/proc/{self._pids[number]}/ns/net"), []

@@ -9,6 +9,7 @@ from graphsync import compat
 from graphsync.compat import Graph, Operation, Tensor
 
 VARIABLES = ("Variable", "VariableV2", "VarHandleOp")
+CONTROL_FLOW = ("Enter", "Exit", "Merge", "Switch", "NextIteration", "If", "While", "Case")
 _WRITE = re.compile(r"(Resource)?(Sparse)?(Apply|Scatter(?!Nd$))|Assign")
 _ALIASES = ("Identity", "Switch", "RefSwitch", "Enter", "RefEnter", "ReadVariableOp")
 _FUNCTIONAL = ("If", "While", "Case", "PartitionedCall")

@@ -34,6 +34,9 @@ class Reduction:
         self.variables: list[Variable] = []  # Those whose gradients it reduces, if it is told.
         self.updates = ctypes.c_int64()  # How often it has been applied. The native path reads it.
         self.awaits_sync = False  # Several replicas have it, and a plain optimizer would sum them.
+        # For sharding: by the op of each dense result, what it is reduced from; and how.
+        self.sources: dict[Operation, Tensor] = {}
+        self.options: Any = None
         self.is_due: Tensor | None = None  # If it reduces on some passes only: whether on this.
 
     def covers(self, group: Any) -> bool:

@@ -10,7 +10,7 @@ import socket
 import struct
 import threading
 import time
-from typing import Any, Callable
+from typing import Any, Callable, Sequence
 
 from graphsync.cluster import handshake, sockets
 from graphsync.cluster.keys import Key
@@ -22,7 +22,7 @@ Handler = Callable[[Task, bytes], None]
 
 # Sent to ourselves, so that it is handled after whatever that task sent before it vanished.
 UNREACHABLE = "unreachable"
-_CLOSE, _IS_YOURS = "close", "is this connection yours"
+_CLOSE, _IS_YOURS, _STREAM = "close", "is this connection yours", "stream"
 _HEADER = struct.Struct("!HQ")  # The lengths of the kind and of the body. A byte comes back.
 _YES, _NO = b"y", b"n"
 _ANSWER_SECS = 5
@@ -46,6 +46,9 @@ class Mailbox:
         self._inbox: queue.SimpleQueue[tuple[Task, str, bytes]] = queue.SimpleQueue()
         self._outboxes: dict[Task, queue.Queue[Any]] = {}
         self._senders: set[Task] = set()
+        self._streams: dict[Task, queue.Queue[socket.socket]] = {
+            task: queue.Queue() for task in layout.workers
+        }
         self._lock = threading.Lock()
 
     def on(self, kind: str, handler: Handler) -> None:
@@ -78,6 +81,25 @@ class Mailbox:
         self.send(self._layout.me, _CLOSE)
         self._reader.join(5)
 
+    def open_streams(self, tasks: Sequence[Task], tick: Callable[[], None]) -> list[Any]:
+        """A bare connection to each, and None for this one. Any two make theirs in one order."""
+        me, streams = tasks.index(self._layout.me), {}
+
+        def call_earlier_ones() -> None:
+            for task in tasks[:me]:
+                connection = self._connect(task)
+                _write(connection, _STREAM, b"")
+                sockets.receive(connection, 1)  # Or its next one could overtake this.
+                self._streams[task].put(connection)
+
+        threads.start("streams", call_earlier_ones, self._on_failure)
+        for task in tasks:
+            while task != self._layout.me and task not in streams:
+                with contextlib.suppress(queue.Empty):
+                    streams[task] = self._streams[task].get(timeout=0.1)
+                tick()
+        return list(map(streams.get, tasks))
+
     def ask_whose(self, task: Task, source: sockets.End, destination: sockets.End) -> bool | None:
         """Whether that task's user has made the connection on its host. None for no answer."""
         with contextlib.suppress(OSError, handshake.Stranger):
@@ -98,6 +120,10 @@ class Mailbox:
             lengths = _HEADER.unpack(sockets.receive(connection, _HEADER.size))
             kind = sockets.receive(connection, lengths[0]).decode()
             body, answer = sockets.receive(connection, lengths[1]), _YES
+            if kind == _STREAM:
+                with self._lock:
+                    connection.sendall(answer)
+                    return self._streams[sender].put(sockets.not_for_children(connection.dup()))
             if kind == _IS_YOURS:
                 answer = _YES if sockets.is_this_users(*json.loads(body)) else _NO
             else:

@@ -111,5 +111,9 @@ class Session(tf.Session):
             super().close()
 
 
+def describe_server(server: tf.train.Server, definition: tf.train.ServerDef) -> None:
+    server._server_def = definition
+
+
 def default_session_config() -> Any:
     return eager.context().config

@@ -27,6 +27,7 @@ def wrap_monitored_close(wrapper: Callable[..., None]) -> None:
     """Closes all MonitoredSessions by `wrapper(close, hooks, error_type)`."""
 
     def close(original: Any, self: Any, exception_type: Any = None) -> None:
+        self._hooks = list(self._hooks)
         wrapper(functools.partial(original, self), self._hooks, exception_type)
 
     patch(monitored_session._MonitoredSession, "_close_internal", close)

@@ -48,6 +48,10 @@ def loss_was_divided_by_replicas() -> bool:
     return bool(getattr(tf.get_default_graph(), "_is_loss_scaled_by_optimizer", False))
 
 
+def set_initializer(variable: Variable, op: Any) -> None:
+    variable._initializer_op = op
+
+
 def unwrapped(variable: Any) -> Variable:
     """Keras 3 has variables of its own, round TensorFlow's."""
     inner = getattr(variable, "_value", None)

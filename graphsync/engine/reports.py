@@ -28,7 +28,7 @@ _ADVICE = {
     "updates applied": (
         "A worker fetched a reduced gradient without applying it, as a summary of gradients on "
         "the chief alone does. Fetch it in the same run as the train op. Or several threads "
-        "run the train op at once: use one."
+        "run the train op at once: use one. Or it has changed sharded weights by itself."
     ),
 }
 _VARIABLE_ADVICE = "Every worker must build the same variables, and list them in the same order."

@@ -18,7 +18,7 @@ from graphsync.util.checks import is_switched_off
 SWITCH = "GRAPHSYNC_KERNEL"
 LIBRARY = os.path.join(os.path.dirname(__file__), "libgraphsync.so")
 
-_INTERFACE_VERSION = 5
+_INTERFACE_VERSION = 6
 TYPE_CODES = {"float32": 1, "float64": 2, "bfloat16": 14, "float16": 19}  # As TensorFlow's.
 OP_CODES = {"sum": 0, "product": 1, "min": 2, "max": 3}
 _GiveUp = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_int)

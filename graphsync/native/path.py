@@ -113,7 +113,7 @@ def on_one_host(
     return NativePath(library, group, memory[size * area :], 1 << 20 if crowded else 4 << 20)
 
 
-def over_mpi(library: Any, group: loader.Group) -> NativePath:
+def between_hosts(library: Any, group: loader.Group) -> NativePath:
     flags = arrays.aligned_bytes(_declare(library).graphsync_rendezvous_bytes(0))
     flags[:] = 0
     return NativePath(library, group, flags, 4 << 20)

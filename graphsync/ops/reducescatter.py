@@ -18,7 +18,6 @@ from graphsync.runtime import api
 from graphsync.runtime.group import Group
 from graphsync.transport import nccl
 from graphsync.transport.base import Transport
-from graphsync.util import arrays
 from graphsync.util.checks import check_choice
 
 _NO_ROWS = "reducescatter shares out the first dimension, and a scalar has none: use allreduce"
@@ -45,12 +44,20 @@ def reducescatter(
     return lower.call(Reducescatter(api.group_of(group), op, name), operands)
 
 
+def bounds(rows: int, rank: int, size: int) -> tuple[int, int]:
+    """Where that worker's share begins and ends."""
+    each, rest = divmod(rows, size)
+    return rank * each + min(rank, rest), (rank + 1) * each + min(rank + 1, rest)
+
+
 class Reducescatter(Collective):
     kind, results_differ = "reducescatter", True
     native: Any
 
-    def __init__(self, group: Group, op: str, name: str | None = None) -> None:
-        super().__init__(group, name)
+    def __init__(
+        self, group: Group, op: str, name: str | None = None, kind: str | None = None
+    ) -> None:
+        super().__init__(group, name, kind)
         self.op, self.operation = op, f"reducescatter {op}"
         self.native = Native("reducescatter", *allreduce.arithmetic(group, op))
 
@@ -70,16 +77,12 @@ class Reducescatter(Collective):
         """The data never rides on the round."""
 
     def execute(self, transport: Transport, prepared: Any, payloads: Sequence[Any]) -> Any:
-        results = []
+        results, (_, op, divisor) = [], self.native
         for value in prepared:
-            source, shares = arrays.as_rows(value), self._shares(len(value))
-            mine, size = int(shares[transport.rank]), transport.size
-            received = np.empty((size * mine, source.shape[1]), np.uint8)
-            transport.alltoall(source, received, np.broadcast_to(shares, (size, size)))
-            results.append(np.empty((mine, *value.shape[1:]), value.dtype))
-            if received.size:
-                parts = list(received.reshape(size, -1).view(value.dtype))
-                arrays.combine(parts, self.native.op, self.native.divisor, results[-1].reshape(-1))
+            shares = self._shares(len(value))
+            results.append(np.empty((shares[transport.rank], *value.shape[1:]), value.dtype))
+            if value.size:
+                transport.reducescatter(value, shares, op, divisor, results[-1].reshape(-1))
         return results
 
     def result_shape(self, index: int, shape: tf.TensorShape) -> tf.TensorShape:

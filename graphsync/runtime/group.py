@@ -37,6 +37,7 @@ class Group:
         self.subgroups: dict[tuple[int, ...], Group] = {}
         self.place = self._ranks.index(layout.rank) if layout.rank in self._ranks else None
         self.host_backend = "local"
+        self.hosts = 1  # How many its members are on.
         self.nccl_obstacle: str | None = (
             'the job\'s backend is not "auto" or "nccl"'  # At the start.
         )

@@ -68,6 +68,7 @@ class Job:
     def start_engine(self, group: Group, transport: Transport) -> None:
         members = self.members(group)
         engine = Engine(transport, members, self.options.timeout_secs, self.options.deadlock_secs)
+        group.hosts = len({self.infos[rank].host for rank in group.ranks})
         group.engine, engine.on_failure = engine, self._on_engine_failure
         engine.on_stop = self.hear_of_stop
         engine.on_stall = lambda: self.group.stalls.report() if self.group.stalls else None

@@ -63,5 +63,6 @@ def _initialize(
     port = split_address(job.layout.addresses[job.layout.me])[1]
     if job.liveness is None or not address.strip().endswith(f":{port}"):
         return original(self, given, job_name, task_index, *args, **kwargs)
-    self.__class__, self._job, self._server_def = _TasksServer, job, definition
+    self.__class__, self._job = _TasksServer, job
+    compat.describe_server(self, definition)
     job.task_server.runs_sessions = True

@@ -26,6 +26,7 @@ from graphsync.transport.base import Transport
 from graphsync.transport.mpi import MpiTransport
 from graphsync.transport.tcp import TcpTransport
 from graphsync.util import errors, threads
+from graphsync.util.deadline import Deadline
 from graphsync.util.log import logger
 
 
@@ -244,11 +245,15 @@ def _connect_group(
     def among_members(value: Any) -> list[Any]:
         return list(map(allgather(value).__getitem__, ranks))
 
-    world = job.world if _uses_mpi(job) else None
+    new_comm: Any = functools.partial(_sockets, job)
+    if job.world is not None and _uses_mpi(job):
+        new_comm = job.world.new_comm if job.world.allows_calls_at_once else None
     connector = transports.Connector(
-        *(group.place, [job.infos[rank] for rank in ranks], among_members),
+        group.place,
+        [job.infos[rank] for rank in ranks],
+        among_members,
         in_job(functools.partial(_network, job, f"{channel}-{len(ranks)}")),
-        in_job(world.new_comm) if world and world.allows_calls_at_once else None,
+        new_comm and in_job(new_comm),
     )
     crowded = host.is_crowded(job.infos[layout.tasks.index(layout.me)].host, job.infos)
     return connector.connect("auto" if backend in ("host", "nccl") else backend, crowded)
@@ -292,6 +297,17 @@ def _nccl_version() -> tuple[int, ...] | str:
 
 def _uses_mpi(job: Job) -> bool:
     return job.world is not None and job.options.backend != "grpc"
+
+
+def _sockets(job: Job, ranks: Sequence[int]) -> list[Any]:
+    assert job.mailbox is not None
+    deadline = Deadline(job.options.timeout_secs)
+
+    def tick() -> None:
+        job.check()
+        deadline.check("the other workers to connect".__str__)
+
+    return job.mailbox.open_streams([job.layout.workers[rank] for rank in ranks], tick)
 
 
 def _network(job: Job, channel: str, ranks: Sequence[int]) -> Transport:

@@ -30,7 +30,7 @@ class Connector:
         """`infos` and the results of `allgather` have an item for each member.
 
         The last two connect some members over the network, and only those call them. `new_comm`
-        gives an MPI communicator that any thread may use, and is None if there can be none.
+        gives a communicator for the C library, and is None if there can be none.
         """
         self._rank, self._size, self._allgather = rank, len(infos), allgather
         self._new_transport, self._new_comm = new_transport, new_comm
@@ -74,7 +74,7 @@ class Connector:
             leaders = [ranks[0] for ranks in self._hosts]
             among_leaders = self._new_transport(leaders) if rank in leaders else None
             transport = TieredTransport(transport, self._hosts, host, among_leaders)
-        self._use_library_over_mpi(transport)
+        self._use_library_between_hosts(transport)
         return transport
 
     def _use_library_on_one_host(self, host: shm.ShmTransport | None) -> None:
@@ -90,28 +90,32 @@ class Connector:
             if self._is_fine(problem) and host is not None and memory is not None:
                 host.open_native_path(library, memory)
 
-    def _use_library_over_mpi(self, transport: Transport | None) -> None:
+    def _use_library_between_hosts(self, transport: Transport | None) -> None:
         library, why = (None, "") if transport is None else loader.find()
         if self._new_comm is None:
             library, why = None, "its MPI does not take calls from several threads"
         if not self._all_can("the C library", None if library else why):
             return
-        group = self._new_mpi_group()
+        group = self._new_group(library)
         if transport is not None and group is not None:
             transport.kernel = loader.Kernel(library, group, lambda: transport.watch())
         if self._all_can("the C library's ops", library and kernels.obstacle(library)):
-            group = self._new_mpi_group()
+            group = self._new_group(library)
             if transport is not None and transport.kernel is not None and group is not None:
-                transport.native_path = path.over_mpi(library, group)
+                transport.native_path = path.between_hosts(library, group)
 
-    def _new_mpi_group(self) -> loader.Group | None:
-        plan, memory, problem = network.Plan(self._hosts), None, None
-        if len(self._hosts) < self._size:
-            memory, problem = self._share_memory(plan.memory_bytes(len(self._neighbours)))
+    def _new_group(self, library: Any) -> loader.Group | None:
+        memory = problem = None
+        for plan in (network.Plan(self._hosts), network.Plan(self._hosts, is_short_of_memory=True)):
+            if len(self._hosts) < self._size:
+                memory, problem = self._share_memory(plan.memory_bytes(len(self._neighbours)))
+            if problem is None:
+                break
         if not self._is_fine(problem) or self._rank is None or self._new_comm is None:
             return None
         everyone, opposites = self._new_comm(range(self._size)), plan.opposites(self._rank)
-        return plan.group(everyone, self._new_comm(opposites) if opposites else None, memory)
+        among_opposites = self._new_comm(opposites) if opposites else None
+        return plan.group(library, self._rank, everyone, among_opposites, memory)
 
     def _all_can(self, what: str, obstacle: str | None) -> bool:
         obstacles = self._allgather(obstacle)

@@ -23,6 +23,7 @@ from graphsync.runtime import api
 from graphsync.runtime.group import Group
 from graphsync.runtime.job import Job
 from graphsync.session import checkpoints, matching, saveables
+from graphsync.training import slots
 from graphsync.util import errors
 
 
@@ -184,6 +185,10 @@ def copy_variables(
         names = set(send_object(group, [variables.name_of(v) for v in variables.listed(saved)]))
         local = sess.graph.get_collection(tf.GraphKeys.LOCAL_VARIABLES)
         chosen += [v for v in [*local, *variables.listed(saved)] if variables.name_of(v) in names]
+    sharded = slots.of(sess.graph)
+    if sharded is not None:
+        sharded.copy_from(root, sess, chosen)
+        chosen = [variable for variable in chosen if variable.op not in sharded.slots]
     mine, table = {variables.name_of(variable): variable for variable in chosen}, {}
     firsts = {name: compat.components(variable)[0] for name, variable in mine.items()}
     for name in sorted(mine, key=lambda name: compat.serial_number(firsts[name].op)):

@@ -1,4 +1,4 @@
-"""Keeps checkpoints from holding weights that have drifted, or half of an accumulation."""
+"""Keeps drifted weights, half an accumulation and shares of slots out of checkpoints."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from graphsync.compat import Operation, tf
 from graphsync.ops.lowering import runs
 from graphsync.ops.lowering.graph_state import GraphState, state_of
 from graphsync.runtime.group import Group
+from graphsync.training import slots
 from graphsync.util.errors import SetupError
 
 
@@ -33,6 +34,8 @@ def passes_pending(sess: Any) -> int:
 
 
 class SaveChecks(runs.Observer):
+    serves_one_worker = True
+
     def __init__(self, group: Group, state: GraphState) -> None:
         super().__init__(group, state)
         self._saves: set[Operation] = set()
@@ -40,7 +43,7 @@ class SaveChecks(runs.Observer):
     def prepare(self, sess: Any, ops: Sequence[Operation]) -> None:
         fresh = [op for op in ops if op.type == "SaveV2"]
         self._saves = ancestry.descendants([*self._saves, *fresh], ops)
-        if self.state.watches or self.state.pass_counts:
+        if self.state.watches or self.state.pass_counts or slots.of(self.state.graph):
             _guard_saver_hooks()
 
     def before(self, sess: Any, ends: Sequence[Any], feeds: Any) -> None:
@@ -83,12 +86,18 @@ def _before(original: Any, hook: Any, context: Any) -> Any:
         for watch in state_of(context.session.graph).watches.values():
             watch.ask()
         save.asked_at = min(save.asked_at, _reductions(context.session))
+        sharded = slots.of(context.session.graph)
+        if sharded is not None:
+            sharded.ask()
     return original(hook, context)
 
 
 def _after(original: Any, hook: Any, context: Any, values: Any) -> None:
     sess, save = context.session, vars(hook).setdefault("_graphsync_save", _NextSave())
     save.step = step = values.results
+    sharded = slots.of(sess.graph)
+    if sharded is not None and not sharded.are_whole(sess):
+        return
     if compat.is_save_due(hook, step):
         save.due_at = min(save.due_at, step)
         # If the step grows with no reduction, the script trains in some other way.

@@ -19,6 +19,7 @@ from graphsync.process.signals import Stop, StopSignals
 from graphsync.runtime import api
 from graphsync.runtime.group import Group
 from graphsync.session import saving
+from graphsync.training import slots
 from graphsync.util import errors
 
 
@@ -55,8 +56,8 @@ class StopTogetherHook(tf.train.SessionRunHook):
             run_context.request_stop()
 
     def end(self, session: Any) -> None:
-        job = self._job
-        if job.stop is not None or self.always_ends_together:
+        job, sharded = self._job, slots.of(session.graph)
+        if job.stop is not None or self.always_ends_together or sharded is not None:
             groups = [group for group, part in state_of(session.graph).parts.items() if part.ops]
             with contextlib.suppress(errors.PeerFinishedError):
                 endings = [_Ending(group, job.stop) for group in groups]
@@ -64,6 +65,8 @@ class StopTogetherHook(tf.train.SessionRunHook):
                     for reason in reasons:
                         job.hear_of_stop(reason.tobytes())
                 _check_for_drift(session)
+                if sharded is not None:
+                    sharded.gather(session, keeps=job.group.is_chief)
 
 
 def _check_for_drift(session: Any) -> None:
@@ -80,11 +83,12 @@ def _watch_closing() -> None:
     compat.wrap_monitored_close(_close)
 
 
-def _close(close: Callable[[Any], None], hooks: Sequence[Any], error_type: Any) -> None:
+def _close(close: Callable[[Any], None], hooks: list[Any], error_type: Any) -> None:
     ours = [hook for hook in hooks if isinstance(hook, StopTogetherHook)]
     if not ours:
         return close(error_type)
     job = api.current()
+    hooks.sort(key=lambda hook: hook not in ours)  # TensorFlow puts the chief's own hooks first.
     if job.stop and error_type is RuntimeError and "after should_stop" in str(sys.exc_info()[1]):
         error_type = None  # A loop that counts its steps, and never asks should_stop().
     try:

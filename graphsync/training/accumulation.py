@@ -8,7 +8,7 @@ from graphsync import compat
 from graphsync.analysis.provenance import Reduction
 from graphsync.compat import Tensor, Variable, tf
 from graphsync.ops import variables
-from graphsync.ops.lowering.graph_state import state_of
+from graphsync.ops.lowering import runs
 from graphsync.runtime.group import Group
 from graphsync.training import weights
 from graphsync.training.gradients import reductions_of, stamp
@@ -57,7 +57,7 @@ class Accumulator:
                 totals = [_Total(g, owners[index]) for g, index in zip(given, present)]
                 self._stores[key] = _zeros([], tf.int64), _zeros([], tf.float64), totals
             if guards_saves and not compat.is_eager_outside():
-                state_of().pass_counts.append((self._stores[key][0], self._passes))
+                runs.watch(group).pass_counts.append((self._stores[key][0], self._passes))
         count, weight_total, stores = self._stores[key]
         added, sums = given, []
         if weight is not None:

@@ -12,7 +12,7 @@ import contextlib
 from typing import Any, Iterator, Sequence
 
 from graphsync import compat
-from graphsync.analysis.ancestry import ancestors, sources_of
+from graphsync.analysis.ancestry import CONTROL_FLOW, ancestors, sources_of
 from graphsync.compat import Operation, Tensor, tf
 from graphsync.ops import variables
 from graphsync.ops.lowering import step
@@ -22,7 +22,6 @@ from graphsync.runtime.group import Group
 
 # A bucket is computed while the one before it is reduced, unless the two are larger than this.
 _OVERLAP_BYTES = 48 << 20
-_CONTROL_FLOW = ("Enter", "Exit", "Merge", "Switch", "NextIteration")
 
 
 @contextlib.contextmanager
@@ -113,6 +112,6 @@ class Backpressure:
 
 
 def _may_be_large(op: Operation) -> bool:
-    if compat.is_in_control_flow(op) or op.type.endswith(_CONTROL_FLOW):
+    if compat.is_in_control_flow(op) or op.type.endswith(CONTROL_FLOW):
         return False
     return op.type != "Const" and any(output.dtype.is_floating for output in op.outputs)

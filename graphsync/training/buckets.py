@@ -6,6 +6,7 @@ from typing import Any, Callable, Sequence
 
 from graphsync import compat
 from graphsync.compat import Tensor, tf
+from graphsync.native import network
 from graphsync.ops import variables
 from graphsync.ops.allreduce import Allreduce
 from graphsync.ops.lowering import gpu, lower, native
@@ -28,13 +29,13 @@ def reduce_dense(
     on_host = {index: tensor for index, tensor in enumerate(tensors) if index not in on_gpu}
     results: dict[int, Tensor] = {}
     # NCCL's transport does its own fusing, and nothing holds a GPU's backward pass back.
-    for bucket in _buckets(on_gpu, GPU_BUCKET_BYTES):
+    for bucket in plan(group, _sizes(on_gpu), GPU_BUCKET_BYTES):
         results.update(zip(bucket, lower.lower(new_allreduce(), [tensors[i] for i in bucket])))
 
     bucket_bytes, fuse_bytes, native_path = BUCKET_BYTES, _FUSE_BYTES, group.native_path
     if native_path is not None and native.takes(new_allreduce(), list(on_host.values())):
         bucket_bytes, fuse_bytes = min(bucket_bytes, native_path.bucket_bytes), 0
-    backpressure, planned = Backpressure(group), _buckets(on_host, bucket_bytes)
+    backpressure, planned = Backpressure(group), plan(group, _sizes(on_host), bucket_bytes)
     for bucket in planned:
         with compat.placed_on(group.cpu_device):
             fused = Fused([tensors[index] for index in bucket], below_bytes=fuse_bytes)
@@ -45,9 +46,14 @@ def reduce_dense(
     return [results[index] for index in range(len(tensors))]
 
 
-def _buckets(tensors: dict[int, Tensor], limit: int) -> list[list[int]]:
+def plan(group: Group, sizes: dict[int, int], usual_bytes: int) -> list[list[int]]:
     """Their keys, last first: the backward pass reaches the last layers first."""
-    return variables.batches(list(tensors)[::-1], lambda i: variables.size_of(tensors[i]), limit)
+    limit = max(usual_bytes, network.least_bucket_bytes(group.hosts))
+    return variables.batches(list(sizes)[::-1], sizes.__getitem__, limit)
+
+
+def _sizes(tensors: dict[int, Tensor]) -> dict[int, int]:
+    return {index: variables.size_of(tensor) for index, tensor in tensors.items()}
 
 
 class Fused:

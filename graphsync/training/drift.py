@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import time
-from typing import Any, Iterable, Sequence
+from typing import Any, Iterable, NoReturn, Sequence
 
 import numpy as np
 
@@ -229,7 +229,6 @@ def _poll_after_function_calls() -> None:
 def _compare(
     group: Group, sess: Any, trained: Sequence[Variable], key: Any, updates: int = 0
 ) -> None:
-    """It fails the job, as a script that catches the error would train on."""
     chosen = list(filter(is_compared, trained))
     try:
         own = checksums(sess, chosen)
@@ -239,16 +238,20 @@ def _compare(
     for each, (name, views) in differing(_tables(group, own, key, updates)).items():
         is_alike = len({view.partition(", checksum")[0] for view in views}) == 1
         if not (is_alike and _even_out(group, sess, by_key[each], key)):
-            error = MismatchError(
-                f"the workers train on different weights: {name} differs. Call "
-                "graphsync.initialize(sess) in place of the initializer, or give "
-                "graphsync.InitBarrierHook() to the Estimator or MonitoredTrainingSession; in "
-                "eager code or with Horovod's names, broadcast the variables. After that, restore "
-                "or change them on all workers alike. If they are meant to differ, call "
-                "graphsync.allow_drift(variables)."
-            )
-            group.job_group.fail(error)
-            raise group.to_raise(error)
+            stop_job(group, name)
+
+
+def stop_job(group: Group, name: str) -> NoReturn:
+    """A script that catches the error would train on."""
+    error = MismatchError(
+        f"the workers train on different weights: {name} differs. Call graphsync.initialize(sess) "
+        "in place of the initializer, or give graphsync.InitBarrierHook() to the Estimator or "
+        "MonitoredTrainingSession; in eager code or with Horovod's names, broadcast the variables. "
+        "After that, restore or change them on all workers alike. If they are meant to differ, "
+        "call graphsync.allow_drift(variables)."
+    )
+    group.job_group.fail(error)
+    raise group.to_raise(error)
 
 
 def _even_out(group: Group, sess: Any, variable: Variable, key: Any) -> bool:

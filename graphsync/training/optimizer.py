@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
 from typing import Any, Callable, Iterable
@@ -37,6 +38,7 @@ class DistributedOptimizer(compat.CrossReplicaOptimizer):
         op, compression, sparse_as_dense, weight, group: As for `reduce_gradients`.
         accumulate: It updates on every Nth run of the train op, from the mean of N gradients, and
             communicates only then. `global_step` counts the updates.
+        shard: Each worker keeps and updates one share of the slots. The weights are the same.
 
     Example:
         weight = tf.Variable(0.0)
@@ -49,14 +51,14 @@ class DistributedOptimizer(compat.CrossReplicaOptimizer):
     """
 
     def __init__(self, optimizer: tf.train.Optimizer, op: str = "mean", **options: Any) -> None:
-        given = options_of("DistributedOptimizer", op, options, lacks="name")
+        given = options_of("DistributedOptimizer", op, options, "name")
         self._wrap(optimizer, GradientSync(given))
         if not self._is_innermost and (
-            given.weight is not None or given.accumulate > 1 or given.group
+            given.weight is not None or given.accumulate > 1 or given.group or given.shard
         ):
             raise ValueError(
-                "the optimizer is distributed already, so weight=, accumulate= and group= would do "
-                "nothing here. Give them to the inner DistributedOptimizer."
+                "the optimizer is distributed already, so weight=, accumulate=, group= and shard= "
+                "would do nothing here. Give them to the inner DistributedOptimizer."
             )
 
     def _wrap(self, optimizer: tf.train.Optimizer, sync: GradientSync) -> None:
@@ -157,7 +159,9 @@ class DistributedOptimizer(compat.CrossReplicaOptimizer):
 
     def _compute(self, compute: Method, *args: Any, **kwargs: Any) -> list[tuple[Any, Variable]]:
         self._adopt_caller()
-        with backpressure.own_gradients(self._sync.group, args, kwargs):
+        holding_back = backpressure.own_gradients(self._sync.group, args, kwargs)
+        # A sharded update does not run the all-reduces that the gradients would wait for.
+        with contextlib.nullcontext() if self._sync.options.shard else holding_back:
             pairs = list(compute(*args, **kwargs))
             if not self._is_innermost and self._sync.options.accumulate == 1:
                 return pairs

@@ -76,9 +76,18 @@ def _reduce_columns(
         reduction.variables = [
             v for v, g in zip(owners, results) if v is not None and g is not None
         ]
+        own = results
         if group.size() > 1 or not group.included():
-            results = workers.reduce(group, results, owners, options, reduction)
-        return [stamp(result, reduction) for result in results]
+            results = workers.reduce(group, own, owners, options, reduction)
+        results = [stamp(result, reduction) for result in results]
+        if reduction.ops:
+            reduction.options = options
+            reduction.sources = {
+                result.op: gradient
+                for result, gradient in zip(results, own)
+                if isinstance(gradient, tf.Tensor) and gradient.shape.is_fully_defined()
+            }
+        return results
 
 
 def _weighted(

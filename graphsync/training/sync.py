@@ -43,6 +43,7 @@ class Options(NamedTuple):
     accumulate: int = 1
     group: Group | None = None
     name: str | None = None
+    shard: bool = False
 
     def check(self) -> None:
         if self.weight is not None and self.op != "mean":
@@ -50,6 +51,8 @@ class Options(NamedTuple):
         check_choice("op", self.op, ("mean", "sum"))
         check_choice("compression", self.compression, list(_COMPRESSION))
         check_whole("accumulate", self.accumulate, 1)
+        if self.shard not in (False, True):
+            raise TypeError(f"shard must be True or False, not {self.shard!r}")
         check_name(self.name)
         if self.group is not None:
             api.group_of(self.group)
@@ -74,9 +77,8 @@ class GradientSync:
     def __init__(self, options: Options) -> None:
         options.check()
         self.options, self.accumulator = options, Accumulator(options.accumulate)
-        self._latest: dict[
-            int, Tensor
-        ] = {}  # For each variable, `is_due` of its last accumulation.
+        # For each variable, `is_due` of its last accumulation.
+        self._latest: dict[int, Tensor] = {}
         self._thread = _Thread()
 
     @property
@@ -173,6 +175,8 @@ class GradientSync:
         """Reduces what has not been, and has `update` apply it, and count it in `step`."""
         gradients, is_due = self._settle(gradients, owners, reduced)
         group = self.group if is_innermost else self.group.alone()
+        if self.options.shard and group.size() > 1:
+            return updates.apply_sharded(group, update, gradients, owners, is_due)
 
         def apply() -> Any:
             return updates.apply(group, update, gradients, owners)
@@ -203,7 +207,8 @@ class GradientSync:
             gradients = self._sync(gradients, owners, pending)
             is_due = self._latest.get(id(owners[min(found)]))
         if tf.executing_eagerly():
-            self._latest.clear()
+            for index in found:
+                self._latest.pop(id(owners[index]), None)
             state_of().reduced_shapes.clear()
         trained, reductions = [owners[index] for index in found], reductions_of(gradients)
         for reduction in reductions:
@@ -265,8 +270,8 @@ def _doubt(owner: Variable, is_accumulated: bool) -> ValueError:
     )
 
 
-def options_of(function: str, op: str, given: dict[str, Any], lacks: str) -> Options:
-    for keyword in sorted(set(given) - (set(Options._fields) - {lacks})):
+def options_of(function: str, op: str, given: dict[str, Any], *lacks: str) -> Options:
+    for keyword in sorted(set(given) - (set(Options._fields) - set(lacks))):
         raise TypeError(f"{function}() got an unexpected keyword argument {keyword!r}")
     return Options(op, **given)
 
@@ -296,7 +301,7 @@ def reduce_gradients(grads_and_vars: Iterable[Any], op: str = "mean", **options:
             gs.initialize(sess)
             assert sess.run(gradient) == 3 * gs.size()
     """
-    sync = GradientSync(options_of("reduce_gradients", op, options, lacks="accumulate"))
+    sync = GradientSync(options_of("reduce_gradients", op, options, "accumulate", "shard"))
     if hasattr(grads_and_vars, "dtype") or isinstance(grads_and_vars, dict):
         raise TypeError("reduce_gradients takes a list: for a single tensor, use allreduce")
     items = list(grads_and_vars)

@@ -11,6 +11,7 @@ from graphsync.ops import variables
 from graphsync.ops.barrier import barrier_op
 from graphsync.ops.lowering import native
 from graphsync.runtime.group import Group
+from graphsync.training import sharding
 from graphsync.training.buckets import Fused
 from graphsync.training.gradients import reductions_of, values_of
 
@@ -28,7 +29,7 @@ def apply(
     is_on_ps = _are_on_ps(trained)
     if group.size() == 1 or compat.is_eager_outside():
         return update(list(gradients))
-    reductions = [r for r in reductions_of(gradients) if r.by_hand is None and r.ops]
+    reductions = _counted(gradients)
     if is_on_ps:
         with compat.placed_on(group.device):
             # Until the last bucket is in, a worker may still need a variable's old value.
@@ -43,11 +44,41 @@ def apply(
     if is_on_ps:
         with tf.control_dependencies(ends if group.is_chief else [all_in]):
             ends = [barrier_op(group, _UPDATE, provenance.Reduction(group))]
-    with compat.placed_on(group.cpu_device), tf.control_dependencies(ends):
-        train_op = _count(group, reductions)
+    return _in_place_of(built, _count(group, ends, reductions))
+
+
+def apply_sharded(
+    group: Group,
+    update: Callable[[list[Any]], Any],
+    gradients: Sequence[Any],
+    owners: Sequence[Variable],
+    is_due: Tensor | None,
+) -> Operation:
+    sharding.check(group, owners)
+    version = tf.get_default_graph().version
+    built = update(list(gradients))
+    dense = [owner for gradient, owner in zip(gradients, owners) if isinstance(gradient, tf.Tensor)]
+    sharded = sharding.ShardedUpdate(group, tf.nest.flatten(built), version, dense)
+    counted = _counted(gradients)
+
+    def build() -> Operation:
+        end = sharded.build()
+        counted.extend(sharded.reductions)
+        return _count(group, [end], counted)
+
+    train_op = build() if is_due is None else on_last_pass(is_due, build, tf.no_op)
+    sharded.watch(train_op, counted)
+    return _in_place_of(built, train_op)
+
+
+def _in_place_of(built: Any, train_op: Operation) -> Operation:
     train_ops = tf.get_collection_ref(tf.GraphKeys.TRAIN_OP)
-    train_ops[:] = [train_op if op is built else op for op in train_ops]
+    train_ops[:] = dict.fromkeys(train_op if op is built else op for op in train_ops)
     return train_op
+
+
+def _counted(gradients: Sequence[Any]) -> list[provenance.Reduction]:
+    return [r for r in reductions_of(gradients) if r.by_hand is None and r.ops]
 
 
 def on_last_pass(is_due: Tensor, update: Callable[[], Any], skip: Callable[[], Any]) -> Operation:
@@ -63,16 +94,19 @@ def on_last_pass(is_due: Tensor, update: Callable[[], Any], skip: Callable[[], A
     return train_op
 
 
-def _count(group: Group, reductions: Sequence[provenance.Reduction]) -> Operation:
+def _count(
+    group: Group, ends: Sequence[Any], reductions: Sequence[provenance.Reduction]
+) -> Operation:
     records = [reduction.ops[0].record for reduction in reductions]
-    if native.is_open(group) and all(record.handle for record in records):
-        return tf.group([native.count_update(reduction.ops[0]) for reduction in reductions])
 
     def count() -> None:
         for record in records:
             record.updates[0] += 1
 
-    return compat.python_op(count, [], [])
+    with compat.placed_on(group.cpu_device), tf.control_dependencies(ends):
+        if native.is_open(group) and all(record.handle for record in records):
+            return tf.group([native.count_update(reduction.ops[0]) for reduction in reductions])
+        return compat.python_op(count, [], [])
 
 
 def _refuse_early_write(all_in: Operation, trained: Sequence[Variable]) -> None:

@@ -99,6 +99,16 @@ class Transport(abc.ABC):
         """Reduces each worker's array here, to the same bits as `allreduce`."""
         arrays.combine(parts, op, divisor, out)
 
+    def reducescatter(
+        self, value: np.ndarray, shares: np.ndarray, op: str, divisor: int, out: np.ndarray
+    ) -> None:
+        """Worker i gets the next `shares[i]` rows, reduced, in the flat array `out`."""
+        source = arrays.as_rows(value)
+        received = np.empty((self.size * shares[self.rank], source.shape[1]), np.uint8)
+        self.alltoall(source, received, np.broadcast_to(shares, (self.size, self.size)))
+        if out.size:
+            arrays.combine(list(received.reshape(self.size, -1).view(out.dtype)), op, divisor, out)
+
     @abc.abstractmethod
     def alltoall(self, source: np.ndarray, out: np.ndarray, rows: np.ndarray) -> None:
         """Both are tables of bytes. Worker i gives its next `rows[i, j]` rows to worker j."""

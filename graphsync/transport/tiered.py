@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from typing import Sequence
 
 import numpy as np
@@ -16,7 +17,7 @@ _CHUNK_BYTES = 1 << 21
 class TieredTransport(Transport):
     """Rounds, which are short, go straight between all workers. Only data takes the two tiers.
 
-    Over MPI its kernel reduces floats, and spreads that work over each host's workers.
+    Its kernel reduces floats, and spreads that work over each host's workers.
     """
 
     def __init__(
@@ -92,6 +93,28 @@ class TieredTransport(Transport):
             totals.append(np.empty_like(out))
             arrays.combine([parts[rank] for rank in ranks], op, early, totals[-1])
         arrays.combine(totals, op, divisor // early, out)
+
+    def reducescatter(
+        self, value: np.ndarray, shares: np.ndarray, op: str, divisor: int, out: np.ndarray
+    ) -> None:
+        """One worker of each host sends that host's sum of a share, as in c/mpi_shares.c."""
+        early = divisor if arrays.is_half(value.dtype) else 1
+        flat, total = np.ascontiguousarray(value).reshape(-1), np.empty(value.shape, value.dtype)
+        if self._host is not None:
+            self._host.allreduce(flat, total.reshape(-1), op, early)
+        else:
+            arrays.combine([flat], op, early, total.reshape(-1))
+        rows = np.zeros((self.size, self.size), np.int64)
+        for theirs, ours in itertools.product(self._hosts, repeat=2):
+            for place, rank in enumerate(theirs):
+                rows[ours[place % len(ours)], rank] = shares[rank]
+        source = arrays.as_rows(total)[np.repeat(rows[self.rank] > 0, shares)]
+        received = np.empty((rows[:, self.rank].sum(), source.shape[1]), np.uint8)
+        self.alltoall(source, received, rows)
+        if out.size:
+            parts = dict(zip(np.flatnonzero(rows[:, self.rank]), received.reshape(-1, out.nbytes)))
+            by_host = [parts[r].view(out.dtype) for each in self._hosts for r in each if r in parts]
+            arrays.combine(by_host, op, divisor // early, out)
 
     def alltoall(self, source: np.ndarray, out: np.ndarray, rows: np.ndarray) -> None:
         self._everyone.alltoall(source, out, rows)

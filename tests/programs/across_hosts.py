@@ -4,8 +4,10 @@ import os
 import signal
 import socket
 import sys
+import time
 import unittest
 from pathlib import Path
+from unittest import mock
 
 sys.path.append(str(Path(__file__).resolve().parent.parent))
 import conformance_test
@@ -16,6 +18,8 @@ import tensorflow.compat.v1 as tf
 from mpi4py import MPI
 
 import graphsync as gs
+from graphsync.cluster import addresses
+from graphsync.runtime import api
 
 
 def bytes_sent():
@@ -37,6 +41,37 @@ class TieredTest(conformance_test.ManyWorkers, support.TestCase):
         gs.allreduce(values)
         gs.barrier()
         self.assertBetween((bytes_sent() - before) / values.nbytes, 0.95, 1.1)
+
+    def test_sharding_sends_no_more(self):
+        def sent(**options):
+            with tf.Graph().as_default(), gs.Session() as sess:
+                weights = [tf.Variable(tf.ones([n])) for n in (1 << 20, 3, 77777, 1 << 19)]
+                loss = tf.add_n([tf.nn.l2_loss(w - gs.rank()) for w in weights])
+                train = gs.DistributedOptimizer(tf.train.AdamOptimizer(), **options).minimize(loss)
+                gs.initialize(sess)
+                before = bytes_sent()
+                for step in range(4):
+                    time.sleep(0.1 * (step == gs.rank()))  # The engine takes over.
+                    sess.run(train)
+                gs.barrier()
+                return bytes_sent() - before, np.concatenate(sess.run(weights))
+
+        (usual, wanted), (sharded, found) = sent(), sent(shard=True)
+        self.assertClose(found, wanted, 1e-6)
+        # The host with one worker sends three shares of each gradient, and one of each weight.
+        self.assertBetween(sharded / usual, 0.9, 1.05)
+
+    def test_the_same_without_mpi(self):
+        with addresses.reserve_port() as holder, mock.patch.dict(
+            os.environ, GRAPHSYNC_KEY=40 * "k"
+        ):
+            address = f"10.77.0.{1 + int(socket.gethostname()[-1])}:{holder.getsockname()[1]}"
+            cluster = {"worker": gs.allgather_object(address)}
+            support.rejoin(cluster=cluster, job_name="worker", task_index=gs.rank())
+        self.assertEqual(gs.backend(), "grpc")
+        self.assertIsNotNone(api.current().group.native_path)
+        self.test_each_byte_crosses_once_each_way()
+        self.test_sharding_sends_no_more()
 
     def test_training_on_a_ps(self):
         support.rejoin(num_ps=1, block_ps=False)

@@ -44,12 +44,20 @@ static int64_t row_bytes_of(const Array *array, const int64_t *shape) {
   return bytes;
 }
 
+/* Room for each worker's share of each of the call's arrays, if the group is on several hosts. */
+static bool find_shares(const Group *group, const Call *call, Array **shares) {
+  *shares = group->network ? malloc((size_t)(size_of(group) * call->count) * sizeof **shares) : NULL;
+  return *shares || !group->network;
+}
+
 static bool allgather(Group *group, Call *call) {
   int64_t size = size_of(group), count = call->count, received[size];
   int64_t *mine = malloc((size_t)((size + 1) * count) * sizeof *mine), *all = mine + count;
   const int64_t *shape = call->shapes;
   for (int64_t i = 0; mine && i < count; i++, shape += 1 + *shape) mine[i] = rows_of(shape);
-  bool fine = mine && exchange_numbers(group, mine, all, count, false);
+  Array *shares;
+  bool fine = find_shares(group, call, &shares) && mine &&
+              exchange_numbers(group, mine, all, count, false);
   shape = call->shapes;
   for (int64_t i = 0; fine && i < count; i++, shape += 1 + *shape) {
     Array *array = &call->arrays[i];
@@ -60,40 +68,37 @@ static bool allgather(Group *group, Call *call) {
       if (received[rank] > most) most = received[rank];
     }
     fine = graphsync_allocate_result(call, i, rows) &&
-           exchange(group, (Exchange){array->source, array->out, NULL, received, most});
+           (shares || exchange(group, (Exchange){array->source, array->out, NULL, received, most}));
+    for (int64_t rank = 0, at = 0; fine && shares && rank < size; at += received[rank++]) {
+      shares[rank * count + i] = (Array){array->source, array->out + at, .bytes = received[rank]};
+    }
   }
+  fine = fine && !(shares && graphsync_mpi_allgather(group, shares, count));
+  free(shares);
   if (fine) free(mine); /* Otherwise MPI may still write there. */
   return fine;
 }
 
-static bool reducescatter_over_mpi(Group *group, Array array, const int64_t *sent) {
-  int64_t size = size_of(group), received[size];
-  array.bytes = sent[rank_in(group)];
-  char *scratch = malloc((size_t)(size * array.bytes) + 1), *parts[size];
-  if (!scratch) return false;
-  for (int64_t rank = 0; rank < size; rank++) {
-    received[rank] = array.bytes, parts[rank] = scratch + rank * array.bytes;
-  }
-  if (!exchange(group, (Exchange){array.source, scratch, sent, received, sent[0]})) return false;
-  graphsync_combine(array, parts, size, -1);
-  free(scratch);
-  return true;
-}
-
 static bool reducescatter(Group *group, Call *call) {
-  int64_t size = size_of(group), me = rank_in(group), sent[size];
+  int64_t size = size_of(group), me = rank_in(group), count = call->count, sent[size];
   const int64_t *shape = call->shapes;
   fenv_t callers = compute_exactly();
-  bool fine = true;
-  for (int64_t i = 0; fine && i < call->count; i++, shape += 1 + *shape) {
+  Array *shares;
+  bool fine = find_shares(group, call, &shares);
+  for (int64_t i = 0; fine && i < count; i++, shape += 1 + *shape) {
     int64_t rows = rows_of(shape), row_bytes = row_bytes_of(&call->arrays[i], shape);
     for (int64_t rank = 0; rank < size; rank++) {
       sent[rank] = (rows / size + (rank < rows % size)) * row_bytes;
     }
     fine = graphsync_allocate_result(call, i, rows / size + (me < rows % size)) &&
-           (group->network ? reducescatter_over_mpi(group, call->arrays[i], sent)
-                           : !graphsync_shm_reducescatter(group, call->arrays[i], sent));
+           (shares || !graphsync_shm_reducescatter(group, call->arrays[i], sent));
+    for (int64_t rank = 0, at = 0; shares && rank < size; at += sent[rank++]) {
+      Array *share = memcpy(&shares[rank * count + i], &call->arrays[i], sizeof *share);
+      share->source += at, share->bytes = sent[rank];
+    }
   }
+  fine = fine && !(shares && graphsync_mpi_reducescatter(group, shares, count));
+  free(shares);
   fesetenv(&callers);
   return fine;
 }
@@ -126,7 +131,8 @@ bool graphsync_can_run(const Call *call) {
   int64_t kind = call->record->kind, size = size_of(group), rows = 0;
   const int64_t *shape = call->shapes;
   for (int64_t i = 0; kind != ALLREDUCE && i < call->count; i++, shape += 1 + *shape) {
-    if (group->network && call->arrays[i].bytes > INT_MAX / size) return false; /* MPI's counts. */
+    bool is_too_long = call->arrays[i].bytes > INT_MAX / size; /* For MPI's counts. */
+    if (kind == ALLTOALL && group->network && is_too_long) return false;
     if (kind != ALLGATHER && !*shape) return false;
   }
   if (kind != ALLTOALL) return true;

@@ -4,7 +4,9 @@
  *   arithmetic.c    combines the workers' values
  *   shm.c           moves data between the workers of one host, through shared memory
  *   rendezvous.c    lets those workers agree what to run, or that they cannot agree yet
+ *   sockets.c       gives a job with no MPI the few collectives of MPI that are used here
  *   mpi.c           moves data between hosts, through MPI's collectives
+ *   mpi_shares.c    does so for the reduce-scatter and the all-gather
  *   mpi_round.c     is to the workers of several hosts what rendezvous.c is to those of one
  *   tensors.c       holds TensorFlow's tensors, through its C API
  *   collectives.c   runs the calls that have been agreed on
@@ -38,7 +40,7 @@
 #define VECTORIZED
 #endif
 
-enum { INTERFACE_VERSION = 5, CACHE_LINE = 64, MILLISECOND = 1000 * 1000 };
+enum { INTERFACE_VERSION = 6, CACHE_LINE = 64, MILLISECOND = 1000 * 1000 };
 /* As TensorFlow numbers them. */
 enum { FLOAT32 = 1, FLOAT64 = 2, INT32 = 3, INT64 = 9, BFLOAT16 = 14, FLOAT16 = 19 };
 enum { SUM, PRODUCT, MINIMUM, MAXIMUM };
@@ -68,6 +70,7 @@ typedef struct {
   int64_t rank, size, host, hosts, stripes, chunk_bytes, payload_bytes;
   int64_t place;             /* This worker's, with the workers listed host by host. */
   const int64_t *host_sizes; /* How many workers each has. */
+  const int64_t *members;    /* Their ranks, host by host. */
   char *sums;                /* STAGES chunks, which the workers of a host share. */
   char *received;            /* Two chunks, and a cache line for each host with each. */
   int *counts;               /* For each of STAGES, five for each worker. */
@@ -111,12 +114,17 @@ int graphsync_shm_exchange(Group *group, Exchange exchange);
 int graphsync_shm_reducescatter(Group *group, Array array, const int64_t *sent);
 int graphsync_mpi_reduce(Group *group, const Array *arrays, int64_t count);
 int graphsync_mpi_exchange(Group *group, Exchange exchange);
+/* `shares` has, worker by worker, that one's share of each of `count` arrays. */
+int graphsync_mpi_reducescatter(Group *group, const Array *shares, int64_t count);
+int graphsync_mpi_allgather(Group *group, const Array *shares, int64_t count);
 int graphsync_reduce(Group *group, const Array *arrays, int64_t count);
 
 /* A request that has ended is 0. These return -1 if MPI has failed. */
 int graphsync_mpi_test(const Network *network, Handle *request); /* Whether it has ended. */
 int graphsync_mpi_wait(const Group *group, Handle *request);     /* Nonzero: it gave up. */
 void graphsync_mpi_pause(const Group *group, int64_t waited);
+/* Waits for the workers of this host, and meanwhile keeps the requests moving. */
+int graphsync_mpi_meet_neighbours(const Group *group, Handle *const *requests, int count);
 
 enum { MOST_TAGS = 1023, FALLBACK_FLAGS = 1024 };
 

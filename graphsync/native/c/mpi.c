@@ -55,6 +55,21 @@ int graphsync_mpi_wait(const Group *group, Handle *request) {
   return ended < 0;
 }
 
+int graphsync_mpi_meet_neighbours(const Group *group, Handle *const *requests, int count) {
+  if (group->size == 1) return 0;
+  uint32_t step = atomic_fetch_add(&progress_of(group, group->rank)->value, 1) + 1;
+  Wait wait = {now(), 0};
+  for (int64_t rank = 0; rank < group->size; rank++) {
+    while (is_behind(progress_of(group, rank), step)) {
+      for (int i = 0; i < count; i++) {
+        if (graphsync_mpi_test(group->network, requests[i]) < 0) return 1;
+      }
+      if (is_pointless(group, &wait)) return 1;
+    }
+  }
+  return 0;
+}
+
 /* Reducing */
 
 typedef struct {
@@ -66,36 +81,8 @@ typedef struct {
   Handle request;
 } Stage;
 
-static int meet_neighbours(const Group *group, Stage *stages) {
-  if (group->size == 1) return 0;
-  uint32_t step = atomic_fetch_add(&progress_of(group, group->rank)->value, 1) + 1;
-  Wait wait = {now(), 0};
-  for (int64_t rank = 0; rank < group->size; rank++) {
-    while (is_behind(progress_of(group, rank), step)) {
-      for (int i = 0; i < STAGES; i++) {
-        if (graphsync_mpi_test(group->network, &stages[i].request) < 0) return 1;
-      }
-      if (is_pointless(group, &wait)) return 1;
-    }
-  }
-  return 0;
-}
-
-static void pack(char *to, Span span) {
-  while (span.bytes) {
-    Array piece = cut_piece(&span, span.bytes);
-    memcpy(to, piece.source, (size_t)piece.bytes);
-    to += padded(piece.bytes);
-  }
-}
-
-static void unpack(const Stage *stage) {
-  const char *from = stage->ring;
-  for (Span span = stage->chunk; from && span.bytes;) {
-    Array piece = cut_piece(&span, span.bytes);
-    memcpy(piece.out, from, (size_t)piece.bytes);
-    from += padded(piece.bytes);
-  }
+static void hand_out(const Stage *stage) {
+  if (stage->ring) unpack(stage->chunk, stage->ring);
 }
 
 /* Puts the other workers' stripes in this one's slot. Returns where its own stripe begins. */
@@ -185,6 +172,8 @@ static Span next_chunk(const Network *network, Span *rest) {
 static int run_stages(Group *group, Span rest) {
   const Network *network = group->network;
   Stage stages[STAGES] = {0};
+  Handle *requests[STAGES];
+  for (int i = 0; i < STAGES; i++) requests[i] = &stages[i].request;
   int64_t number = STAGES, received_bytes = network->chunk_bytes + network->hosts * CACHE_LINE;
 #define EARLIER(by) (&stages[(number - (by)) % STAGES])
   for (; rest.bytes; number++, group->side ^= 1) {
@@ -194,8 +183,8 @@ static int run_stages(Group *group, Span rest) {
                      .received = network->received + number % 2 * received_bytes,
                      .counts = network->counts + number % STAGES * 5 * network->size};
     int64_t offset = deal(group, stage);
-    if (meet_neighbours(group, stages)) return 1;
-    unpack(EARLIER(3));
+    if (graphsync_mpi_meet_neighbours(group, requests, STAGES)) return 1;
+    hand_out(EARLIER(3));
     combine_over_host(group, stage, offset);
     if (scatter(network, stage) || combine_and_gather(group, EARLIER(1))) return 1;
     if (graphsync_mpi_wait(group, &EARLIER(2)->request)) return 1;
@@ -204,8 +193,8 @@ static int run_stages(Group *group, Span rest) {
   for (int by = 2; by; by--) {
     if (graphsync_mpi_wait(group, &EARLIER(by)->request)) return 1;
   }
-  if (number > STAGES && meet_neighbours(group, stages)) return 1;
-  for (int by = 3; by; by--) unpack(EARLIER(by));
+  if (number > STAGES && graphsync_mpi_meet_neighbours(group, requests, STAGES)) return 1;
+  for (int by = 3; by; by--) hand_out(EARLIER(by));
   return 0;
 }
 

@@ -46,6 +46,22 @@ static inline Span span_of(const Array *arrays, int64_t count) {
   return all;
 }
 
+static inline void pack(char *to, Span span) {
+  while (span.bytes) {
+    Array piece = cut_piece(&span, span.bytes);
+    memcpy(to, piece.source, (size_t)piece.bytes);
+    to += padded(piece.bytes);
+  }
+}
+
+static inline void unpack(Span span, const char *from) {
+  while (span.bytes) {
+    Array piece = cut_piece(&span, span.bytes);
+    memcpy(piece.out, from, (size_t)piece.bytes);
+    from += padded(piece.bytes);
+  }
+}
+
 /* The length of each of `count` shares. The last ones may be shorter, or empty. */
 static inline int64_t share_bytes(int64_t bytes, int64_t count) {
   return padded((bytes + count - 1) / count);

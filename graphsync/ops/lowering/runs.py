@@ -22,6 +22,8 @@ from graphsync.util.errors import MismatchError
 class Observer:
     """Of one graph. `ends` are a run's targets and fetches."""
 
+    serves_one_worker = False
+
     def __init__(self, group: Group, state: GraphState) -> None:
         self.group, self.state = group, state
 
@@ -39,7 +41,7 @@ class Observer:
 
 
 Kind = TypeVar("Kind", bound=Observer)
-STANDARD: list[type[Observer]] = []  # For every graph of a job with several workers.
+STANDARD: list[type[Observer]] = []  # Every graph has these.
 _preparing = threading.RLock()
 
 
@@ -48,8 +50,9 @@ def watch(group: Group, graph: Graph | None = None) -> GraphState:
     if state.group is not group.job_group:
         state.group, state.observers, state.version = group.job_group, {}, 0
         compat.intercept_runs(_observed)
-        for kind in STANDARD if state.group.size() > 1 else ():
-            observer(kind, group, graph)
+        for kind in STANDARD:
+            if state.group.size() > 1 or kind.serves_one_worker:
+                observer(kind, group, graph)
     return state
 
 

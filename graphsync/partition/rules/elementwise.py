@@ -2,22 +2,12 @@
 
 from __future__ import annotations
 
+from graphsync.analysis import op_types
 from graphsync.partition.nodes import Node
 from graphsync.partition.rules.table import Axes, Sizes, broadcast, labels, rule
 
-_SUMS = "Add AddV2 AddN Sub Neg Identity StopGradient PreventGradient Snapshot"
-_OTHERS = """
-    Abs Acos Asin Atan Cast Ceil CheckNumerics Cos Cosh Digamma Elu Erf Erfc Exp Expm1 Floor
-    IsFinite IsInf IsNan LeakyRelu Lgamma Log Log1p LogicalNot OnesLike Reciprocal Relu Relu6 Rint
-    Round Rsqrt Selu Sigmoid Sign Sin Sinh Softplus Softsign Sqrt Square Tan Tanh ZerosLike
-    Atan2 Div DivNoNan Equal FloorDiv FloorMod Greater GreaterEqual Less LessEqual LogicalAnd
-    LogicalOr Maximum Minimum Mul MulNoNan NotEqual Pow RealDiv SquaredDifference Xdivy Xlogy
-    EluGrad LeakyReluGrad ReciprocalGrad Relu6Grad ReluGrad RsqrtGrad SeluGrad SigmoidGrad
-    SoftplusGrad SoftsignGrad SqrtGrad TanhGrad SelectV2 ClipByValue
-"""
 
-
-@rule(_OTHERS)
+@rule(op_types.OTHERS)
 def elementwise(op: Node) -> Axes:
     rank = max(given.rank for given in op.inputs)
     inputs = [broadcast(given.dims, rank) for given in op.inputs]
@@ -25,7 +15,7 @@ def elementwise(op: Node) -> Axes:
     return Axes(inputs, [range(rank)], sizes=ones)
 
 
-@rule(_SUMS)
+@rule(op_types.SUMS)
 def linear(op: Node) -> Axes:
     return elementwise(op)._replace(linear=len(op.inputs))
 
