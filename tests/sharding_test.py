@@ -220,7 +220,7 @@ class CheckpointTest(support.TestCase):
             train = adam_on_perceptron(*placeholders, gs.DistributedOptimizer, shard=True)
             read_step = tf.identity(tf.train.get_global_step())
             with open_session([tf.train.StopAtStepHook(last_step=last_step)]) as sess:
-                step = sess.run_step_fn(lambda context: context.session.run(read_step))
+                step = sess.run_step_fn(lambda step_context: step_context.session.run(read_step))
                 while not sess.should_stop():
                     sess.run(train, dict(zip(placeholders, map(support.mine, models.batch(step)))))
                     step += 1

@@ -33,9 +33,15 @@ def own_gradients(group: Group, args: Sequence[Any], kwargs: dict[str, Any]) -> 
         yield
         return
     graph = tf.get_default_graph()
+    with holding_back((graph.version, len(graph.get_collection(tf.GraphKeys.SUMMARIES)))):
+        yield
+
+
+@contextlib.contextmanager
+def holding_back(own_ops_after: tuple[int, int] | None) -> Iterator[None]:
+    """The ops after a version of the graph, unless it gains summaries; or none."""
     state = state_of()
-    around, summaries = state.own_ops_after, graph.get_collection(tf.GraphKeys.SUMMARIES)
-    state.own_ops_after = graph.version, len(summaries)
+    around, state.own_ops_after = state.own_ops_after, own_ops_after
     try:
         yield
     finally:
@@ -58,7 +64,7 @@ class Backpressure:
 
     @contextlib.contextmanager
     def next_bucket(self, tensors: Sequence[Tensor]) -> Iterator[OnBuilt]:
-        """Build its collective inside."""
+        """Build its collective inside. With no gradients in `tensors`, it only takes its turn."""
         self._buckets.append(tensors)
         self._sizes.append(sum(map(variables.size_of, tensors)))
         with tf.control_dependencies([stages.waited for stages in self._stages[-1:]]):

@@ -32,9 +32,9 @@ def reduce_dense(
     for bucket in plan(group, _sizes(on_gpu), GPU_BUCKET_BYTES):
         results.update(zip(bucket, lower.lower(new_allreduce(), [tensors[i] for i in bucket])))
 
-    bucket_bytes, fuse_bytes, native_path = BUCKET_BYTES, _FUSE_BYTES, group.native_path
-    if native_path is not None and native.takes(new_allreduce(), list(on_host.values())):
-        bucket_bytes, fuse_bytes = min(bucket_bytes, native_path.bucket_bytes), 0
+    bucket_bytes, fuse_bytes = BUCKET_BYTES, _FUSE_BYTES
+    if native.takes(new_allreduce(), list(on_host.values())):
+        bucket_bytes, fuse_bytes = _native_bytes(group), 0
     backpressure, planned = Backpressure(group), plan(group, _sizes(on_host), bucket_bytes)
     for bucket in planned:
         with compat.placed_on(group.cpu_device):
@@ -44,6 +44,15 @@ def reduce_dense(
         results.update(zip(bucket, fused.split(reduced)))
     backpressure.hold_back()
     return [results[index] for index in range(len(tensors))]
+
+
+def usual_bytes(group: Group) -> int:
+    return GPU_BUCKET_BYTES if group.gpu_router is not None else _native_bytes(group)
+
+
+def _native_bytes(group: Group) -> int:
+    path = group.native_path
+    return BUCKET_BYTES if path is None else min(BUCKET_BYTES, path.bucket_bytes)
 
 
 def plan(group: Group, sizes: dict[int, int], usual_bytes: int) -> list[list[int]]:

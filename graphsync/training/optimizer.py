@@ -123,7 +123,13 @@ class DistributedOptimizer(compat.CrossReplicaOptimizer):
         """The wrapped optimizer's own `minimize`, on reduced gradients."""
         core = self._core()
         if type(core).minimize is tf.train.Optimizer.minimize:
-            return super().minimize(*args, **kwargs)
+            # Gradients may wait for a sharded update only if nobody else can fetch them.
+            is_hidden = (
+                type(self._wrapped).compute_gradients is tf.train.Optimizer.compute_gradients
+            )
+            own = backpressure.own_gradients(self._sync.group, args, kwargs)
+            with own if self._sync.options.shard and is_hidden else contextlib.nullcontext():
+                return super().minimize(*args, **kwargs)
         if core is not self._wrapped:
             return self._wrapped.minimize(*args, **kwargs)
         return self._call_own("minimize", *args, **kwargs)
@@ -159,9 +165,9 @@ class DistributedOptimizer(compat.CrossReplicaOptimizer):
 
     def _compute(self, compute: Method, *args: Any, **kwargs: Any) -> list[tuple[Any, Variable]]:
         self._adopt_caller()
-        holding_back = backpressure.own_gradients(self._sync.group, args, kwargs)
+        own = backpressure.own_gradients(self._sync.group, args, kwargs)
         # A sharded update does not run the all-reduces that the gradients would wait for.
-        with contextlib.nullcontext() if self._sync.options.shard else holding_back:
+        with backpressure.holding_back(None) if self._sync.options.shard else own:
             pairs = list(compute(*args, **kwargs))
             if not self._is_innermost and self._sync.options.accumulate == 1:
                 return pairs

@@ -65,6 +65,7 @@ class ShardedUpdate:
         users = [op for op in ops if any(_key(t) in self._shares for t in op.inputs)]
         changed = ancestry.descendants([*self._gradients, *users, *writes], ops) & ops
         self._todo = sorted(changed, key=compat.serial_number)
+        self._sources = {op: ancestry.sources_of(op) for op in changed}
         self._to_gather: dict[Any, Tensor] = {}
         self._to_sum: dict[Any, Tensor] = {}
         self._buffers: dict[Operation, Variable] = {}
@@ -102,13 +103,10 @@ class ShardedUpdate:
     def build(self) -> Operation:
         with tf.name_scope("graphsync_" + _KIND):
             self._scatter()
-            while self._todo:
-                waiting: dict[Operation, None] = {}
-                for op in self._todo:
-                    if waiting.keys() & ancestry.sources_of(op) or not self._copy(op):
-                        waiting[op] = None
-                self._todo = list(waiting)
-                self._communicate()
+            while self._copy_what_is_ready():
+                self._sum_parts()
+                self._gather_shares()
+            self._order.hold_back()
             return tf.group(self._controls([getattr(end, "op", end) for end in self._ends]))
 
     def watch(self, train_op: Operation, counted: Sequence[provenance.Reduction]) -> None:
@@ -118,57 +116,64 @@ class ShardedUpdate:
     # The collectives, in one order on all workers.
 
     def _scatter(self) -> None:
+        """A bucket's weights are gathered before the next bucket starts, while it is in cache."""
         for origin in dict.fromkeys(map(self._origins.__getitem__, self._gradients)):
-            reduction = provenance.Reduction(self._group)
-            reduction.variables = origin.variables
+            self.reductions.append(provenance.Reduction(self._group))
+            self.reductions[-1].variables = origin.variables
             ops = [op for op in self._gradients if self._origins[op] is origin]
-            self._scatter_from(origin, ops, reduction)
-            self.reductions.append(reduction)
+            for bucket in self._buckets([op.outputs[0] for op in ops]):
+                self._scatter_bucket(origin, [ops[index] for index in bucket])
+                self._copy_what_is_ready()
+                self._gather_shares()
         drift.watch(self._group, self.reductions, self._trained)
 
-    def _scatter_from(self, origin: Any, ops: Sequence[Operation], reduction: Any) -> None:
-        def new() -> Reducescatter:
-            collective = Reducescatter(self._group, origin.options.op, None, "gradients")
-            collective.context, collective.reduction = origin.ops[0].collective.context, reduction
-            return collective
-
-        sent = []
+    def _scatter_bucket(self, origin: provenance.Reduction, ops: Sequence[Operation]) -> None:
+        collective, sent = Reducescatter(self._group, origin.options.op, None, "gradients"), []
+        collective.context = origin.ops[0].collective.context
+        collective.reduction = reduction = self.reductions[-1]
         for gradient in map(origin.sources.__getitem__, ops):
             with compat.placed_on(gradient.device or self._group.device):
-                sent.append(
-                    tf.cast(tf.reshape(gradient, [-1]), origin.options.wire_dtype(gradient.dtype))
-                )
-        for op, share in zip(ops, self._in_buckets(new, sent, [op.outputs[0] for op in ops])):
+                flat = tf.reshape(gradient, [-1])
+                sent.append(tf.cast(flat, origin.options.wire_dtype(flat.dtype)))
+        for op, share in zip(ops, self._lower(collective, sent)):
             self._shares[op, 0] = share = tf.cast(share, op.outputs[0].dtype)
             self._copies[op] = share.op
             provenance.mark([share], reduction)
 
-    def _communicate(self) -> None:
-        group = self._group
-        if self._to_sum:
-            parts = list(self._to_sum.values())
-            totals = self._in_buckets(lambda: Allreduce(group, "sum", None, _KIND), parts, parts)
-            for key, total in zip(self._to_sum, totals):
+    def _sum_parts(self) -> None:
+        parts, self._to_sum = self._to_sum, {}
+        if parts:
+            totals = self._lower(Allreduce(self._group, "sum", None, _KIND), [*parts.values()])
+            for key, total in zip(parts, totals):
                 self._wholes[key] = tf.reshape(total, _tensor(key).shape)
-        if self._to_gather:
-            like = list(map(_tensor, self._to_gather))
-            shares = [tf.identity(share) for share in self._to_gather.values()]
-            joined = self._in_buckets(lambda: Allgather(group, None, _KIND), shares, like)
-            self._gather = state_of().ops[-1]
-            for key, flat, tensor in zip(self._to_gather, joined, like):
-                self._wholes[key] = tf.reshape(flat, _shape(tensor))
-        self._to_sum, self._to_gather = {}, {}
 
-    def _in_buckets(self, new: Any, tensors: Sequence[Tensor], like: Sequence[Tensor]) -> list[Any]:
-        results: dict[int, Tensor] = {}
-        sizes = [variables.bytes_of(t.dtype, _shape(whole)) for t, whole in zip(tensors, like)]
-        for bucket in buckets.plan(self._group, dict(enumerate(sizes)), buckets.BUCKET_BYTES):
-            given = [tensors[index] for index in bucket]
-            with self._order.next_bucket(given) as on_built:
-                results.update(zip(bucket, lower.lower(new(), given, on_built)))
-        return [results[index] for index in range(len(tensors))]
+    def _gather_shares(self) -> None:
+        shares, self._to_gather = list(self._to_gather.items()), {}
+        for bucket in self._buckets([_tensor(key) for key, _ in shares]):
+            given = [tf.identity(shares[index][1]) for index in bucket]
+            for index, flat in zip(bucket, self._lower(Allgather(self._group, None, _KIND), given)):
+                key = shares[index][0]
+                self._wholes[key] = tf.reshape(flat, _shape(_tensor(key)))
+            self._gather = state_of().ops[-1]
+
+    def _buckets(self, wholes: Sequence[Tensor]) -> list[list[int]]:
+        sizes = {i: 4 * _shape(whole).num_elements() for i, whole in enumerate(wholes)}
+        return buckets.plan(self._group, sizes, buckets.usual_bytes(self._group))
+
+    def _lower(self, collective: Any, tensors: Sequence[Tensor]) -> list[Tensor]:
+        with self._order.next_bucket(tensors if collective.reduction else []) as on_built:
+            return lower.lower(collective, tensors, on_built)
 
     # The ops.
+
+    def _copy_what_is_ready(self) -> bool:
+        """Returns whether any is left."""
+        waiting = {op for op in self._gradients if op not in self._copies}
+        for op in self._todo:
+            if not waiting.isdisjoint(self._sources[op]) or not self._copy(op):
+                waiting.add(op)
+        self._todo = [op for op in self._todo if op in waiting]
+        return bool(self._todo)
 
     def _copy(self, op: Operation) -> bool:
         """Returns whether it is done, or else has to wait for a collective."""
@@ -202,6 +207,8 @@ class ShardedUpdate:
         if (op, 0) in self._wholes:
             self._copies[op] = self._wholes[op, 0].op
             return True
+        if (op, 0) in self._to_sum:
+            return False
         with tf.control_dependencies(self._controls(op.control_inputs)):
             add_up = tf.nn.l2_loss if op.type == "L2Loss" else tf.reduce_sum
             self._to_sum[op, 0] = add_up(self._shares[_key(op.inputs[0])])
