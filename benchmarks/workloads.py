@@ -131,6 +131,11 @@ MODELS = {
 
 
 def build(name: str, rank: int, wrap: Wrap) -> tf.Operation:
+    if name.endswith("'s gradients"):
+        with tf.Graph().as_default():
+            MODELS[name.partition("'")[0]](rank, lambda optimizer: optimizer)
+            shapes = [variable.shape.as_list() for variable in tf.trainable_variables()]
+        return gradient_set(shapes, rank, wrap)
     if name in MODELS:
         return MODELS[name](rank, wrap)
     return gradient_set(GRADIENT_SETS[name], rank, wrap)

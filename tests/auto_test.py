@@ -73,19 +73,23 @@ class Comparing(support.TestCase):
         for script, count in zip(scripts, printed(output, "split")):
             self.assertGreaterEqual(int(count), 5, script.stem)
         self.assertLen(printed(output, "split"), len(scripts))
+        for script, answer in zip(scripts, printed(output, "sharded")):
+            self.assertTrue(answer == "True" or script.stem != "slots")
         return output
 
 
 class UneditedTest(Comparing):
     def test_they_print_and_write_what_they_do_alone(self):
-        quick = [UNEDITED / f"{name}.py" for name in ("feed_dict", "dataset", "mistakes")]
+        quick = [UNEDITED / f"{name}.py" for name in ("slots", "dataset", "mistakes")]
         is_slow = os.environ.get("GRAPHSYNC_SLOW_TESTS")
         self.compare(auto(2, "--always-split"), SCRIPTS if is_slow else quick)
 
     @support.slow
     def test_three_workers_under_mpirun(self):
         command = support.mpirun(3, "-m", "graphsync", "exec", "--auto", "--always-split")
-        self.compare(command, [UNEDITED / f"{name}.py" for name in ("mistakes", "batch_norm")])
+        self.compare(
+            command, [UNEDITED / f"{name}.py" for name in ("mistakes", "batch_norm", "slots")]
+        )
 
 
 @unittest.skipUnless(importlib.util.find_spec("tensorpack"), "needs the stack libraries")
@@ -175,6 +179,17 @@ class PolicyTest(support.TestCase):
             ratio, policy = simulate(0.01, split_secs, 10000)
             self.assertBetween(ratio, 1, 1.03)
             self.assertFalse(policy.is_splitting)
+
+    def test_it_shards_only_where_that_pays(self):
+        for plain, sharded, wanted in [(0.1, 0.08, 0.08), (0.1, 0.11, 0.1), (0.21, 0.15, 0.15)]:
+            policy = Policy()
+            for _ in range(60):
+                secs = (sharded if policy.is_sharding else plain) if policy.is_splitting else 0.2
+                if policy.is_splitting:
+                    policy.note_split(secs, False, 10**6)
+                else:
+                    policy.note_whole(secs)
+            self.assertEqual(secs, wanted)
 
     def test_the_report(self):
         record = Record()

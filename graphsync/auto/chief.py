@@ -65,6 +65,21 @@ class Chief:
         if replicas is not None and os.getpid() == self._pid:
             self._calls.put((replicas.close, Future()))  # It may come from the garbage collector.
 
+    def gather_slots(self, state: SessionState, ends: Ends) -> None:
+        """Before the script's own graph runs."""
+        replicas = state.replicas
+        if (
+            replicas is not None
+            and replicas.sharded
+            and not ends.used.isdisjoint([*replicas.sharded])
+        ):
+            if os.getpid() != self._pid:
+                raise errors.SetupError(
+                    "a forked child cannot reach the optimizer's slots, which are spread over the "
+                    "workers. Save or fetch them in the script's own process."
+                )
+            self._with_executors(functools.partial(replicas.gather_slots, ends.used))
+
     def run(self, state: SessionState, ends: Ends, feeds: Inputs, whole: Callable[[], Any]) -> Any:
         flags = {n: bool(v) for n, v in feeds.items() if v.dtype == np.bool_ and not v.ndim}
         key = frozenset(feeds), frozenset(flags.items())
@@ -80,6 +95,7 @@ class Chief:
             step = kind.read_graph() if is_wanted and self.size > 1 else None
             if step is not None:
                 return self._split(state, ends, kind, step, feeds)
+            self.gather_slots(state, ends)
             try:
                 results = whole()
             finally:
@@ -107,13 +123,15 @@ class Chief:
         # Another thread's step may be waiting for something that this one does.
         if self._busy.acquire(timeout=float(self._always_splits)):
             try:
-                found = kind.plan_for(step, inputs, self.size, self.comparison is not None)
+                shards = self._always_splits or record.policy.is_sharding
+                found = kind.plan_for(step, inputs, self.size, self.comparison is not None, shards)
                 if found is not None:
                     replicas = self._replicas_of(state)
                     has_set_up = not replicas.has(found[0])
                     results = self._run_plan(state, kind, step, inputs, *found)
                     secs = time.perf_counter() - began
-                    record.policy.note_split(secs, has_set_up)
+                    record.policy.note_split(secs, has_set_up, found[0].shardable_elements)
+                    record.is_sharded = bool(found[0].shares)
                     record.split_runs += 1
                     record.split_secs += secs
                     record.input_secs += input_secs
@@ -124,6 +142,7 @@ class Chief:
                 self._busy.release()
         if failure is not None and failure.is_final:
             compat.with_errors_of(state.sess, _raise, failure.error)
+        self.gather_slots(state, ends)
         try:
             results = kind.run_whole(step, inputs)  # After a failure, it raises TensorFlow's own.
         finally:

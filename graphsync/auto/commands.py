@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Sequence
 import numpy as np
 
 from graphsync.engine.request import END_OF_TRAINING
-from graphsync.ops.allgather import gather_objects
+from graphsync.ops.allgather import Allgather, gather_objects
 from graphsync.ops.alltoall import Alltoall
 from graphsync.ops.barrier import Barrier
 from graphsync.ops.broadcast import Broadcast, blank
@@ -39,6 +39,17 @@ class Assign(NamedTuple):
     session: int
     variables: Sequence[str]
     layout: Sequence[tuple[Any, tuple[int, ...]]]
+
+
+class AssignShares(NamedTuple):
+    session: int
+    variables: Sequence[str]
+    values: Sequence[np.ndarray]
+
+
+class GatherShares(NamedTuple):
+    session: int
+    variables: Sequence[str]
 
 
 class Run(NamedTuple):
@@ -86,6 +97,10 @@ def send_values(group: Group, session: int, names: Sequence[str], values: Sequen
 
 def receive_values(group: Group, command: Assign) -> list[np.ndarray]:
     return lower.now(Broadcast(group, 0, _NAME), [blank(*each) for each in command.layout])
+
+
+def gather_values(group: Group, shares: Sequence[np.ndarray]) -> list[np.ndarray]:
+    return lower.now(Allgather(group, _NAME), shares)
 
 
 def recover(group: Group, failure: tuple[int, str] | None) -> list[Any]:

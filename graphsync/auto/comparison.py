@@ -58,8 +58,11 @@ class Comparison:
         self._steps += bool(plan.written) or self._runs > 10 * STEPS
         replicas.load(plan)
         names = sorted(plan.written)
+        replicas.gather_slots()
         before = list(map(np.array, replicas.variables.read(names)))
-        split = replicas.run(plan, inputs, rows) + replicas.variables.read(names)
+        split = replicas.run(plan, inputs, rows)
+        replicas.gather_slots()
+        split += replicas.variables.read(names)
         split, inputs = list(map(np.array, split)), {**inputs, **replicas.drawn}
         replicas.variables.assign(names, list(map(np.array, before)))
         results = kind.run_whole(step, inputs)

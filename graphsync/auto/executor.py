@@ -34,7 +34,7 @@ class _Replica:
         graph_def = tf.GraphDef.FromString(plan.graph_def)
         shared = [n for n in map(tf.NodeDef.FromString, plan.shared) if n.name not in self._shared]
         graph_def.node.extend(shared)
-        self.variables.add(graph_def, [node for node in shared if node.op in VARIABLES])
+        self.variables.add(graph_def, [node for node in graph_def.node if node.op in VARIABLES])
         self._kept.append(
             loading.add_collectives(graph_def, self._group, plan.prefix, plan.collectives)
         )
@@ -77,5 +77,10 @@ def _obey(job: Job, replicas: dict[int, _Replica], command: Any) -> None:
     elif isinstance(command, commands.Assign):
         values = commands.receive_values(job.group, command)
         replicas[command.session].variables.assign(command.variables, values)
+    elif isinstance(command, commands.AssignShares):
+        replicas[command.session].variables.assign(command.variables, command.values)
+    elif isinstance(command, commands.GatherShares):
+        shares = replicas[command.session].variables.read(command.variables)
+        commands.gather_values(job.group, shares)
     else:
         replicas[command.session].plans[command.prefix](*command.values)

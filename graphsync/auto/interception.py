@@ -79,6 +79,8 @@ def _run(chief: Chief, original: Callable[..., Any]) -> Callable[..., Any]:
         )
         if ends.unwatched > 0 or handle is not None or compat.asks_for_more(rest[0]):
             ends.unwatched -= 1
+            if state.replicas is not None:
+                chief.gather_slots(state, ends)
             try:
                 return original(sess, handle, targets, fetches, feeds, *rest)
             finally:

@@ -10,6 +10,7 @@ from graphsync.ops.allgather import Allgather
 from graphsync.ops.allreduce import Allreduce
 from graphsync.ops.lowering import lower, step
 from graphsync.ops.lowering.graph_state import state_of
+from graphsync.ops.reducescatter import Reducescatter
 from graphsync.partition.plan import Plan
 from graphsync.partition.writer import STEP_ID, Collective, attr_value, node_of
 from graphsync.runtime.group import Group
@@ -57,7 +58,9 @@ def add_collectives(
         for number, wanted in enumerate(collectives):
             name, dtypes = f"{prefix}{number}", list(map(tf.as_dtype, wanted.dtypes))
             collective: Any = Allgather(group, name, _KIND)
-            if wanted.op != "gather":
+            if wanted.op == "scatter":
+                collective = Reducescatter(group, "sum", name, _KIND)
+            elif wanted.op != "gather":
                 collective = Allreduce(group, wanted.op, name, _KIND)
             given = list(map(stand_in, wanted.inputs, dtypes))
             if wanted.step_id is None:

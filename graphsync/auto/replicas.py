@@ -6,7 +6,7 @@ import functools
 import itertools
 import re
 import time
-from typing import Any, Sequence
+from typing import Any, Container, Sequence
 
 import numpy as np
 
@@ -17,6 +17,7 @@ from graphsync.ops import variables
 from graphsync.ops.lowering import waiting
 from graphsync.partition.nodes import Node
 from graphsync.partition.plan import Inputs, Plan
+from graphsync.partition.roles import VARIABLES
 from graphsync.runtime.group import Group
 from graphsync.util import errors
 
@@ -37,6 +38,8 @@ class Replicas:
     def __init__(self, group: Group, sess: Any, config: Any, spare_pool: int) -> None:
         self.number, self.size = next(_sessions), group.size()
         self.fresh: set[str] = set()  # The variables that the executors have as the chief has.
+        # The slots whose values are in the workers' shares, and in no whole variable.
+        self.sharded: dict[str, tuple[Node, str]] = {}
         self.drawn: dict[str, np.ndarray] = {}  # In the latest step, outside conds and loops.
         self.variables = loading.Variables(sess)
         self._group, self._sess, self._config, self._spare_pool = group, sess, config, spare_pool
@@ -53,7 +56,10 @@ class Replicas:
         group, self._has_written, self.drawn = self._group, False, {}
         try:
             self.load(plan)
+            if self.sharded:
+                self.gather_slots({node.name for node in plan.variables})
             self._send_variables(plan)
+            self._scatter_slots(plan)
             parts = [
                 plan.values_for(inputs, rows, rank, group.size()) for rank in range(group.size())
             ]
@@ -91,7 +97,9 @@ class Replicas:
         for node in graph_def.node:
             if node.name in callbacks:
                 node.attr["token"].s = compat.register_callback(self, callbacks[node.name]).encode()
-        self.variables.add(graph_def, [node.op.node_def for node in plan.variables])
+        shares = [node for node in graph_def.node if node.op in VARIABLES]
+        wholes = [node.op.node_def for node in [*plan.variables, *plan.shares]]
+        self.variables.add(graph_def, shares + wholes)
         self._kept.append(
             loading.add_collectives(graph_def, self._group, plan.prefix, plan.collectives)
         )
@@ -126,6 +134,33 @@ class Replicas:
             self.fresh.update(names)
         if is_all:
             self._refresh_at = began + (time.monotonic() - began) / _SHARE_FOR_REFRESHING
+
+    def _scatter_slots(self, plan: Plan) -> None:
+        missing = [slot for slot in plan.shares if slot.name not in self.sharded]
+        for batch in variables.batches(missing, _bytes_of):
+            names = [plan.shares[slot] for slot in batch]
+            wholes = self.variables.read([slot.name for slot in batch])
+            own, *others = zip(*(np.array_split(np.ravel(each), self.size) for each in wholes))
+            commands.send(
+                self._group, [commands.AssignShares(self.number, names, o) for o in others]
+            )
+            self.variables.assign(names, list(map(np.array, own)))
+            self.sharded.update((slot.name, (slot, plan.shares[slot])) for slot in batch)
+
+    def gather_slots(self, names: Container[str] | None = None) -> None:
+        """Makes the chief's own variables right again: those, or all."""
+        wanted = [pair for name, pair in self.sharded.items() if names is None or name in names]
+        for batch in variables.batches(wanted, lambda pair: _bytes_of(pair[0])):
+            slots, shares = zip(*batch)
+            commands.send_to_all(self._group, commands.GatherShares(self.number, shares))
+            flat = commands.gather_values(self._group, self.variables.read(shares))
+            shapes = [tf.TensorShape(slot.attr("shape")).as_list() for slot in slots]
+            self.variables.assign(
+                [slot.name for slot in slots], list(map(np.reshape, flat, shapes))
+            )
+            for slot in slots:
+                del self.sharded[slot.name]
+                self.fresh.discard(slot.name)
 
     def close(self) -> None:
         if self._is_open and self._group.engine.failure is None:

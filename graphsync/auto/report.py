@@ -44,6 +44,7 @@ def _outcome(record: Record, size: int) -> str:
         f"{record.split_runs} of {record.runs} runs were split over {size} workers, "
         f"{record.share:.0%} of the work in each"
     )
+    text += ", with the update sharded" * record.is_sharded
     if gain is not None:
         text += f", at {gain:.2f} times the chief's speed alone"
         text += "" if record.policy.is_splitting else ", which does not pay"

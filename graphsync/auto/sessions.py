@@ -21,13 +21,22 @@ class Ends:
         self.fetches, self.targets = list(fetches), list(targets)
         self.kinds: dict[Any, Kind] = {}
         self.unwatched = 0  # So many more of them are neither timed nor split.
-        self._written: set[str] | None = None
+        self._variables: tuple[set[str], set[str]] | None = None
+
+    @property
+    def used(self) -> set[str]:
+        return self._look_at_graph()[0]
 
     @property
     def written(self) -> set[str]:
-        if self._written is None:
-            self._written = roles.written_by(ancestry.ancestors([*self.fetches, *self.targets]))
-        return self._written
+        return self._look_at_graph()[1]
+
+    def _look_at_graph(self) -> tuple[set[str], set[str]]:
+        if self._variables is None:
+            ops = ancestry.ancestors([*self.fetches, *self.targets])
+            used = {op.name for op in ops if op.type in roles.VARIABLES}
+            self._variables = used, roles.written_by(ops)
+        return self._variables
 
 
 class SessionState:

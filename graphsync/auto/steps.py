@@ -20,7 +20,7 @@ from graphsync.partition.step import Step
 from graphsync.util import frames
 
 NO_MODEL = "it runs no model"
-_MOST_PLANS = 8
+_MOST_PLANS = 12
 _plans = itertools.count()
 
 
@@ -33,6 +33,7 @@ class Record:
         self.runs = self.split_runs = 0
         self.secs = self.input_secs = self.split_secs = 0.0
         self.share = self.heavy_share = 0.0  # See `Work`.
+        self.is_sharded = False
         self.refusal = ""  # Why it is never split.
         self.obstacles: list[str] = []
 
@@ -100,17 +101,17 @@ class Kind:
         return self._call(inputs, fetches, targets) if fetches or targets else []
 
     def plan_for(
-        self, step: Step, inputs: Inputs, size: int, draws_all: bool
+        self, step: Step, inputs: Inputs, size: int, draws_all: bool, is_sharded: bool = False
     ) -> tuple[Plan, int] | None:
         """With the number of rows; or None, if this run has to be whole."""
         for plan in self._plans:
             rows = plan.rows_in(inputs)
-            if rows is not None:
+            if rows is not None and plan.is_sharded == is_sharded:
                 return (plan, rows) if rows >= size else None
         if len(self._plans) == _MOST_PLANS:
             return None
         try:
-            plan = Plan(step, inputs, f"graphsync_plan_{next(_plans)}/", draws_all)
+            plan = Plan(step, inputs, f"graphsync_plan_{next(_plans)}/", draws_all, is_sharded)
         except Exception as error:
             # Other shapes may do better, if it has had a plan or this run has a single row.
             if not self._plans and not any(value.shape[:1] == (1,) for value in inputs.values()):

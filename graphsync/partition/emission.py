@@ -6,9 +6,9 @@ import collections
 from typing import Any, Mapping, NamedTuple
 
 from graphsync.compat import tf
-from graphsync.partition import nodes, roles, sizes, values
+from graphsync.partition import nodes, roles, shards, sizes, values
 from graphsync.partition.conversions import COUNT, ROWS, Converter
-from graphsync.partition.layouts import CHIEF, REPLICATED, Layout
+from graphsync.partition.layouts import CHIEF, REPLICATED, SHARE, Layout
 from graphsync.partition.nodes import ENTERS, INPUT, NEXTS, Node, Out, Unsplittable
 from graphsync.partition.propagation import is_seeded
 from graphsync.partition.rewrites import SUM_TO_SHAPE
@@ -34,7 +34,13 @@ class Emission:
     """
 
     def __init__(
-        self, step: Step, prefix: str, rows: Size, sample: Mapping[str, int], draws_all: bool
+        self,
+        step: Step,
+        prefix: str,
+        rows: Size,
+        sample: Mapping[str, int],
+        draws_all: bool,
+        is_sharded: bool,
     ) -> None:
         self.writer = writer = Writer(prefix)
         self.feeds: list[Feed] = []
@@ -53,6 +59,9 @@ class Emission:
         self._reads: dict[Node, list[str]] = collections.defaultdict(list)
         self._unconditional: list[str] = []
         readers = nodes.readers(step.order)
+        self.shards, self.shardable = shards.Shards(writer), shards.find(step, readers)
+        self._sharded = self.shardable if is_sharded else {}
+        self._scattered = {n.inputs[each.gradient]: each for n, each in self._sharded.items()}
         fetched = set(step.fetches)
         for node in step.order:
             self._emit(node)
@@ -74,9 +83,8 @@ class Emission:
             return node.name
         return self.writer.prefix + node.name
 
-    @staticmethod
-    def _wanted(reader: Node, place: int) -> Layout:
-        return reader.choice.inputs[place]
+    def _wanted(self, reader: Node, place: int) -> Layout:
+        return SHARE if reader.inputs[place] in self._scattered else reader.choice.inputs[place]
 
     def _get(self, out: Out, layout: Layout) -> str:
         node = out.node
@@ -96,6 +104,10 @@ class Emission:
             return self._feed(out, layout)
         if layout == out.layout:
             return f"{self._names[node]}:{out.port}"
+        if layout == SHARE:
+            share = self.shards.scatter(self._get(out, out.layout), self._scattered[out])
+            self._unconditional.append(share)
+            return share
         if node.type in ENTERS and node.attr("is_constant"):  # Once, and not in every turn.
             outer = self._get(node.inputs[0], REPLICATED if layout == CHIEF else layout)
             return self.writer.lift(outer, dtype, len(node.frames) - 1)
@@ -143,16 +155,19 @@ class Emission:
         writer.frames = (
             node.frames[:-1] if is_enter else node.inputs[0].node.frames if is_exit else node.frames
         )
+        layouts = [self._wanted(node, place) for place in range(len(node.inputs))]
         inputs = [
             writer.lift(self._get(given, layout), given.dtype.base_dtype, len(given.node.frames))
             if given.node.type not in NEXTS
             else self._names[given.node]
-            for given, layout in zip(node.inputs, node.choice.inputs)
+            for given, layout in zip(node.inputs, layouts)
         ]
         controls = [self._names[c] for c in node.controls if len(c.frames) == len(writer.frames)]
         controls = ["^" + each for each in dict.fromkeys(controls + self._order_with_writes(node))]
         if node.role == roles.ON_CHIEF or (node.role == roles.DRAW and Out(node).layout == CHIEF):
             self._emit_on_chief(node, inputs, controls)
+        elif node in self._sharded:
+            self.shards.emit(node, self._sharded[node], inputs, controls, name)
         elif node.type == SUM_TO_SHAPE:
             dtype, index = node.dtypes[0], node.inputs[1].dtype
             total = writer.add("Sum", inputs[:2] + controls, T=dtype, Tidx=index)

@@ -41,6 +41,7 @@ REPLICATED = Layout("replicated")
 CHIEF = Layout("chief")  # No other worker has it.
 PARTIAL = Layout("partial")
 SPLIT = Layout("split")
+SHARE = Layout("share")  # Of the elements, as a vector. Only a sharded update takes it.
 
 
 class Choice(NamedTuple):

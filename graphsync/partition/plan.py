@@ -9,12 +9,14 @@ import numpy as np
 
 from graphsync import compat
 from graphsync.compat import tf
+from graphsync.ops import reducescatter
 from graphsync.partition import roles, sizes, values, work
 from graphsync.partition.conversions import COUNT, FIRST, ROWS
 from graphsync.partition.emission import Emission
 from graphsync.partition.layouts import CHIEF, REPLICATED, Layout, bounds
 from graphsync.partition.nodes import Unsplittable
 from graphsync.partition.propagation import HEAVY, Given, Propagation
+from graphsync.partition.shards import BOUNDS
 from graphsync.partition.step import Step
 from graphsync.partition.writer import ALL, CHIEF_ONLY, EXECUTORS
 
@@ -67,7 +69,14 @@ def _guesses(step: Step, inputs: Inputs) -> Iterator[Guess]:
 class Plan:
     """What every worker runs for one kind of step, at any shapes that `rows_in` accepts."""
 
-    def __init__(self, step: Step, inputs: Inputs, prefix: str, draws_all: bool = False) -> None:
+    def __init__(
+        self,
+        step: Step,
+        inputs: Inputs,
+        prefix: str,
+        draws_all: bool = False,
+        is_sharded: bool = False,
+    ) -> None:
         """With `draws_all`, the script's own kernels draw every random number."""
         self.prefix, self._step, self._draws_all = prefix, step, draws_all
         self._shapes = {name: inputs[name].shape for name in step.inputs}
@@ -84,7 +93,10 @@ class Plan:
             self._propagate(self._guess)
         if not self.work.share:
             raise Unsplittable("none of its work is done row by row")
-        made = Emission(step, prefix, self._rows, self._sample, draws_all)
+        made = Emission(step, prefix, self._rows, self._sample, draws_all, is_sharded)
+        self.is_sharded, self.shares = is_sharded, made.shards.slots
+        self.shardable_elements = sum(update.length for update in made.shardable.values())
+        self._lengths = made.shards.lengths
         self.feeds, self.fetches, self.draws = made.feeds, made.fetches, made.draws
         self.collectives, self.gate, self.on_chief = (
             made.writer.collectives,
@@ -94,7 +106,9 @@ class Plan:
         self.hidden_draws = [node.op for node in made.hidden_draws]
         # Grappler must not find one of them unneeded on some workers only.
         self.targets = made.targets + [each.outputs[0] for each in self.collectives]
-        self.variables = [node for node in made.shared if node.role == roles.VARIABLE]
+        self.variables = [  # Those that it needs whole.
+            node for node in made.shared if node.role == roles.VARIABLE and node not in self.shares
+        ]
         self.written = {
             variable.name
             for node in step.order
@@ -139,12 +153,14 @@ class Plan:
 
     def placeholders(self, is_chief: bool) -> list[str]:
         own = [feed.placeholder for feed in self.feeds if is_chief or feed.layout != CHIEF]
-        return [self.prefix + name for name in (ROWS, FIRST, COUNT)] + own
+        return [self.prefix + name for name in (ROWS, FIRST, COUNT, BOUNDS)] + own
 
     def values_for(self, inputs: Inputs, rows: int, rank: int, size: int) -> list[np.ndarray]:
         """For that worker's `placeholders`."""
         first, end = bounds(rows, rank, size)
         result = [np.array(number, np.int32) for number in (rows, first, end - first)]
+        shares = [reducescatter.bounds(length, rank, size) for length in self._lengths]
+        result.append(np.array([n for at, to in shares for n in (at, to - at)], np.int32))
         for tensor, _, layout in self.feeds:
             if layout.is_split:
                 result.append(inputs[tensor][(slice(None),) * layout.axis + (slice(first, end),)])

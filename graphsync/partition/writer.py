@@ -19,7 +19,7 @@ BUCKET_BYTES = 8 << 20
 class Collective(NamedTuple):
     """It stands between nodes of the plan, and gives each output its name."""
 
-    op: str  # "gather", or how it reduces.
+    op: str  # "gather", "scatter" (of a sum), or how it reduces.
     inputs: list[str]
     dtypes: list[int]
     outputs: list[str]

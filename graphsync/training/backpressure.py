@@ -101,9 +101,10 @@ class Backpressure:
 
     def _gates(self, number: int) -> list[Operation]:
         last = self._stages[number - 1]
-        # In the native path a worker does its own summing, so one core has nothing to overlap.
+        # Within a host a worker does its own summing, so one core has nothing to overlap.
         # Left free, workers would compute two buckets in different orders, and idle in turn.
-        in_step = last.posted is not None and self._group.task_server.has_one_core
+        group = self._group
+        in_step = last.posted is not None and group.hosts == 1 and group.task_server.has_one_core
         if in_step or sum(self._sizes[number - 1 : number + 1]) > _OVERLAP_BYTES:
             gates = [last.ended]
         else:
