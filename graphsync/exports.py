@@ -11,6 +11,9 @@ from graphsync.ps.placement import describe_placement, replica_device_setter, wo
 from graphsync.ps.shared_queue import shared_queue
 from graphsync.ps.shared_variable import shared_variable
 from graphsync.ps.weight_channel import WeightChannel
+from graphsync.restarts import sessions
+from graphsync.restarts.rows import RowSampler
+from graphsync.restarts.state import State, elastic
 from graphsync.runtime.api import (
     abort,
     backend,
@@ -49,6 +52,8 @@ from graphsync.util.errors import (
     WaitTimeoutError,
 )
 
+sessions.install()
+
 __all__ = [
     "DeadlockError",
     "DistributedOptimizer",
@@ -59,8 +64,10 @@ __all__ = [
     "MonitoredTrainingSession",
     "PeerFailedError",
     "PeerFinishedError",
+    "RowSampler",
     "Session",
     "SetupError",
+    "State",
     "WaitTimeoutError",
     "WeightChannel",
     "abort",
@@ -78,6 +85,7 @@ __all__ = [
     "broadcast_variables",
     "cluster_spec",
     "describe_placement",
+    "elastic",
     "gather_slots",
     "group",
     "init",

@@ -61,3 +61,13 @@ use_horovod() {
   HOROVOD_WITH_TENSORFLOW=1 HOROVOD_WITH_MPI=1 HOROVOD_WITHOUT_GLOO=1 \
     python -m pip install -q --no-build-isolation horovod==0.28.1
 }
+
+# Horovod's elastic mode needs Gloo in place of MPI. This build stays outside the stack.
+use_horovod_with_gloo() {
+  export BENCHMARK_HOROVOD_WITH_GLOO=$environments/horovod-gloo
+  [ -d "$BENCHMARK_HOROVOD_WITH_GLOO/horovod" ] && return
+  echo "Building Horovod with Gloo. This takes a few minutes, once." >&2
+  HOROVOD_WITH_TENSORFLOW=1 HOROVOD_WITH_GLOO=1 HOROVOD_WITHOUT_MPI=1 \
+    python -m pip install -q --no-build-isolation --no-cache-dir --no-deps \
+    --target "$BENCHMARK_HOROVOD_WITH_GLOO" horovod==0.28.1
+}

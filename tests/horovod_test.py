@@ -79,7 +79,7 @@ class DifferentialTest(support.TestCase):
 
 class StandInTest(support.TestCase):
     def test_what_is_missing_says_what_to_use(self):
-        for name, advice in [("elastic", "--max-restarts"), ("x", "own API")]:
+        for name, advice in [("runner", "graphsync run"), ("x", "own API")]:
             self.assertRaisesRegex(NotImplementedError, f"no {name}.*{advice}", getattr, hvd, name)
             self.assertFalse(hasattr(hvd, name))
         self.assertRaisesRegex(ValueError, "only one", hvd.allreduce, 1, average=True, op=hvd.Sum)
@@ -211,7 +211,6 @@ class StandInTest(support.TestCase):
         support.run([*run, "python", script], env=env).succeeded()
         for name in ("flag.json", "variable.json"):
             self.assertIn("allgather", (folder / name).read_text())
-        self.assertIn("--max-restarts", support.run([*run, "--min-np", 1, script]).output)
 
     @testing.multiprocess()
     def test_it_can_start_again_with_fewer_ranks(self):

@@ -10,7 +10,7 @@ SOURCE = Path(__file__).resolve().parent.parent / "graphsync"
 # From the top. Those in one string are adapters, which may use each other.
 LAYERS = [
     "__init__ __main__ exports errors cli horovod auto check testing ray",
-    *"partition elastic session training ps ops analysis runtime engine".split(),
+    *"partition restarts session training ps ops analysis runtime engine".split(),
     *"transport native process cluster compat util".split(),
 ]
 NOT_TENSORFLOWS = "_replace _fields _asdict _exit _getframe _current_frames _handleof".split()

@@ -14,8 +14,8 @@ from graphsync.util.errors import SetupError
 _UNUSED_WITH_A_VALUE = """
     autotune-bayes-opt-max-samples autotune-gaussian-process-noise autotune-log-file
     autotune-steps-per-sample autotune-warmup-samples cache-capacity config-file cycle-time-ms
-    elastic-timeout fusion-threshold-mb gloo-timeout-seconds log-level num-nccl-streams reset-limit
-    slots-per-host stall-check-shutdown-time-seconds stall-check-warning-time-seconds start-timeout
+    fusion-threshold-mb gloo-timeout-seconds log-level num-nccl-streams
+    stall-check-shutdown-time-seconds stall-check-warning-time-seconds start-timeout
     thread-affinity
 """.split()
 _UNUSED_SWITCHES = """
@@ -25,7 +25,6 @@ _UNUSED_SWITCHES = """
     prefix-output-with-timestamp stall-check no-stall-check timeline-mark-cycles
     no-timeline-mark-cycles torus-allreduce no-torus-allreduce verbose
 """.split()
-_ELASTIC = "min-np min-num-proc max-np max-num-proc host-discovery-script".split()
 
 
 class _Note(argparse.Action):
@@ -47,16 +46,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("-p", "--ssh-port", type=int)
     add("-i", "--ssh-identity-file")
     add("-cb", "--check-build", action="store_true")
-    add(*(f"--{name}" for name in _ELASTIC), dest="elastic")
     add(*(f"--{name}" for name in _UNUSED_WITH_A_VALUE), action=_Note)
     add("-prefix-timestamp", *(f"--{name}" for name in _UNUSED_SWITCHES), action=_Note, nargs=0)
-    add("--blacklist-cooldown-range", action=_Note, nargs=2)
 
 
 def translate(args: argparse.Namespace, is_open_mpi: bool) -> dict[str, str]:
     """Adds to `args.mpi_arg`, and returns what the environment gains."""
-    if args.elastic is not None:
-        raise SetupError("a job has a fixed number of workers. Use -np, with --max-restarts N.")
     if args.unused:
         flags = ", ".join(dict.fromkeys(args.unused))
         say(f"ignoring {flags}, which graphsync has no use for")

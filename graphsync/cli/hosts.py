@@ -33,9 +33,13 @@ def from_file(path: str) -> Slots:
         data = Path(path).expanduser().read_bytes()
     except OSError as error:
         raise SetupError(f"cannot read the hostfile {path}: {error.strerror}") from None
+    return from_bytes(data, path)
+
+
+def from_bytes(data: bytes, source: str) -> Slots:
     is_utf16 = data[:2] in (b"\xff\xfe", b"\xfe\xff")
     lines = data.decode("utf-16" if is_utf16 else "utf-8-sig", errors="replace").splitlines()
-    return _read((f"{path}, line {n}", line.split("#")[0]) for n, line in enumerate(lines, 1))
+    return _read((f"{source}, line {n}", line.split("#")[0]) for n, line in enumerate(lines, 1))
 
 
 def _read(entries: Iterable[tuple[str, str]]) -> Slots:
@@ -45,7 +49,9 @@ def _read(entries: Iterable[tuple[str, str]]) -> Slots:
             continue
         match = _ENTRY.fullmatch(entry.strip())
         if match is None:
-            raise SetupError(f'{where}: write "host", "host:4" or "host slots=4", not {entry!r}')
+            raise SetupError(
+                f'{where}: write "host", "host:4" or "host slots=4", not {entry[:200]!r}'
+            )
         user, at, name = match["host"].rpartition("@")
         if name.isdigit():
             raise SetupError(f'{where}: {name} is no host. A count follows a colon: "host:{name}"')

@@ -1,6 +1,6 @@
 """Stands between the launcher and one process of the user's script.
 
-It is run by its path, and imports nothing of graphsync, so it starts at once and stays small.
+It is run by its path, and imports nothing that is slow, so it starts at once and stays small.
 """
 
 from __future__ import annotations
@@ -69,6 +69,16 @@ def _copy_tagged(source: IO[bytes], descriptor: int, tag: bytes) -> None:
             out.flush()
 
 
+def _watched() -> Any:
+    """In a job that may be launched again, this task's line to the host's daemon."""
+    if not os.environ.get("GRAPHSYNC_LAUNCH"):
+        return None
+    sys.path.append(os.path.dirname(os.path.dirname(os.path.dirname(__file__))))
+    from graphsync.restarts import tasks
+
+    return tasks.watched()
+
+
 def main() -> int:
     workers, style, log_dir, *program = map(_decode, sys.argv[1:])
     rank = int(next((os.environ[name] for name in RANK_VARIABLES if name in os.environ), 0))
@@ -86,10 +96,15 @@ def main() -> int:
     # Launchers signal the whole process group, so the script gets those without our help.
     for number in (*RELAYED_AS, *WARNINGS):
         signal.signal(number, lambda *_: None)
-    # The launcher may talk to MPI through a descriptor that we have inherited.
-    script = subprocess.Popen(
-        program, stdout=output, stderr=output, close_fds=False, preexec_fn=prepare
-    )
+
+    def start_afresh() -> Any:
+        """The launcher may talk to MPI through a descriptor that we have inherited."""
+        return subprocess.Popen(
+            program, stdout=output, stderr=output, close_fds=False, preexec_fn=prepare
+        )
+
+    watched = _watched()
+    script = start_afresh() if watched is None else watched.start(program, output, start_afresh)
     for number, relayed in RELAYED_AS.items():
         signal.signal(relayed, lambda *_, number=number: script.send_signal(number))
     tag = f"[{name}] ".encode() * (style == "tagged")
@@ -101,18 +116,20 @@ def main() -> int:
     for copier in copiers:
         copier.start()
     status = script.wait()
-    if status:
+    is_news = watched is None or watched.report(status)
+    if status and watched is None:
         with contextlib.suppress(KeyError, OSError):
             open(os.environ[FAILURE_FLAG], "w").close()
     for copier in copiers:
         copier.join(2)  # A child of the script may still hold the pipe.
-    if status < 0 or (status and not (style == "auto" and rank == 0)):  # It is the script's own.
+    is_own = status > 0 and style == "auto" and rank == 0  # The script's own status.
+    if status and is_news and not is_own:
         how = f"exited with status {status}"
         with contextlib.suppress(ValueError):
             how = f"was killed by {signal.Signals(-status).name}"
         where = f"; see {output.name}" if log_dir else ""
         os.write(2, os.fsencode(f"graphsync run: {name} {how} on {os.uname().nodename}{where}\n"))
-    return shell_status(status)
+    return 0 if watched and watched.has_made_way else shell_status(status)  # Or mpirun complains.
 
 
 if __name__ == "__main__":

@@ -8,6 +8,7 @@ import sys
 import time
 from typing import Any, Callable, Sequence
 
+from graphsync.cluster import host_daemon
 from graphsync.cluster.launcher import Launcher
 from graphsync.util.deadline import Deadline
 from graphsync.util.errors import SetupError
@@ -137,6 +138,7 @@ def abort_launch(status: int) -> None:
             stream.flush()
     mpi: Any = sys.modules.get("mpi4py.MPI")
     if mpi is not None and mpi.Is_initialized() and not mpi.Is_finalized():
+        host_daemon.report(host_daemon.FAILED, status)
         time.sleep(0.1)  # Launchers drop the output that they have not yet read.
         mpi.COMM_WORLD.Abort(status)
 

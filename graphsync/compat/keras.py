@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import sys
 from typing import Any, Sequence, cast
 
 import tensorflow.compat.v1 as tf
@@ -47,6 +48,22 @@ def build_slots(optimizer: Any, var_list: Sequence[Variable]) -> None:
     if not (is_keras_3(type(optimizer)) and optimizer.built):
         names = ("_create_all_weights", "build", "_create_slots")
         next(getattr(optimizer, name) for name in names if hasattr(optimizer, name))(var_list)
+
+
+def build_model_slots(model: Any, optimizer: Any) -> None:
+    """Before the first step, which would make them."""
+    if tf.executing_eagerly():
+        build_slots(optimizer, model.trainable_weights)
+    else:
+        make = getattr(model, "_make_train_function", None) or model.make_train_function
+        make()
+
+
+def session_of_keras() -> Any:
+    """None in eager mode. Before 2.3 the `keras` package kept a Session of its own."""
+    if tf.executing_eagerly():
+        return None
+    return (sys.modules.get("keras.backend.tensorflow_backend") or tf.keras.backend).get_session()
 
 
 def pass_counter(optimizer: Any) -> Variable:

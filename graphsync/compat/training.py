@@ -33,6 +33,25 @@ def wrap_monitored_close(wrapper: Callable[..., None]) -> None:
     patch(monitored_session._MonitoredSession, "_close_internal", close)
 
 
+def wrap_monitored_hooks(change: Callable[[list[Any]], list[Any]]) -> None:
+    """Gives every MonitoredSession the hooks that `change` makes of its own."""
+
+    def initialize(
+        original: Any, self: Any, session_creator: Any, hooks: Any, *args: Any, **kwargs: Any
+    ) -> None:
+        original(self, session_creator, change(list(hooks or ())), *args, **kwargs)
+
+    patch(monitored_session._MonitoredSession, "__init__", initialize)
+
+
+def last_step_of(hook: tf.train.StopAtStepHook) -> int:
+    return int(hook._last_step)
+
+
+def set_last_step(hook: tf.train.StopAtStepHook, step: int) -> None:
+    hook._last_step = step
+
+
 def as_chiefs_config(run_config: Any, master: str) -> Any:
     result = copy.copy(run_config)
     result._is_chief, result._master = True, master

@@ -3,7 +3,7 @@
 import importlib
 from typing import Any
 
-from graphsync.horovod import absent, compression, functions, mpi_ops, util
+from graphsync.horovod import absent, compression, elastic, functions, mpi_ops, util
 from graphsync.horovod.basics import *  # noqa: F403
 from graphsync.horovod.compression import Compression
 from graphsync.horovod.functions import (

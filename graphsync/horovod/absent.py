@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import NoReturn
 
 _INSTEAD = {
-    "elastic": "Use `graphsync run --max-restarts N`, and resume from checkpoints.",
     "LocalGradientAggregationHelper gradient_aggregation gradient_aggregation_eager": (
         "Use hvd.DistributedOptimizer(optimizer, backward_passes_per_step=N)."
     ),

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import collections
 import os
+import re
 import sys
 import threading
 import time
 from typing import Any, Callable, NoReturn, Sequence
 
+from graphsync.cluster import host_daemon
 from graphsync.cluster.host import HostInfo
 from graphsync.cluster.layout import Layout
 from graphsync.cluster.mailbox import Mailbox
@@ -32,6 +34,7 @@ from graphsync.util.log import logger
 _ABORT_DELAY_SECS = 3  # For the failed script's own exit handlers.
 _STRAGGLER_SECS = 6
 _PS_STOP_GRACE_SECS = 60
+_PEER_ERRORS = re.compile("PeerFailedError|WaitTimeoutError")  # TensorFlow's errors quote these.
 
 
 class Job:
@@ -123,8 +126,17 @@ class Job:
         if self.layout.rank == 0 or not self.launched:
             message = f"graphsync: training has stopped before its end, as {self.stop}"
             print(message, file=sys.stderr, flush=True)
-        self._stopped_with = self.stop.status
-        raise SystemExit(self.stop.status)
+        is_own = self.stop.task == str(self.layout.me)
+        self.exit_in_order(
+            self.stop.status, host_daemon.SIGNALLED if is_own else host_daemon.STOPPED
+        )
+
+    def exit_in_order(self, status: int, how: str) -> NoReturn:
+        """With a status that is no failure. All tasks call it."""
+        self._stopped_with = status
+        if self.launched:
+            host_daemon.report(how, status)
+        raise SystemExit(status)
 
     def serve(self) -> NoReturn:
         """What a ps does: nothing, until the workers are done."""
@@ -176,6 +188,8 @@ class Job:
             return
         who = self.layout.me if self.joined or not self.launched else "a task"
         if self.launched:
+            is_effect = _PEER_ERRORS.search(f"{reason} {self.failure!r}")
+            host_daemon.report(host_daemon.LOST_PEER if is_effect else host_daemon.FAILED, status)
             # The peers are not told: their tracebacks would bury the one that matters.
             print(f"graphsync: ending the job, as {who} {reason}", file=sys.stderr, flush=True)
             timer = threading.Timer(_ABORT_DELAY_SECS, abort_launch, [1])

@@ -42,7 +42,7 @@ class StopTogetherHook(tf.train.SessionRunHook):
 
     def begin(self) -> None:
         _watch_closing()
-        self._job, self._has_run = api.current(), False
+        self._job, self._has_run, self.has_ended_together = api.current(), False, False
         self.signals = StopSignals(self._job.request_stop)
 
     def before_run(self, run_context: Any) -> None:
@@ -67,6 +67,7 @@ class StopTogetherHook(tf.train.SessionRunHook):
                 _check_for_drift(session)
                 if sharded is not None:
                     sharded.gather(session, keeps=job.group.is_chief)
+                self.has_ended_together = True
 
 
 def _check_for_drift(session: Any) -> None:

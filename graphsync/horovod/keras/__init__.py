@@ -11,7 +11,7 @@ from graphsync.compat import tf
 from graphsync.horovod.absent import explain_absence as __getattr__
 from graphsync.horovod.basics import *  # noqa: F403
 from graphsync.horovod.compression import Compression
-from graphsync.horovod.keras import callbacks, optimizer
+from graphsync.horovod.keras import callbacks, elastic, optimizer
 from graphsync.horovod.keras.backend import evaluate
 from graphsync.horovod.keras.optimizer import DistributedOptimizer, PartialDistributedOptimizer
 from graphsync.horovod.mpi_ops import Adasum, Average, Sum

@@ -12,12 +12,6 @@ from graphsync.compat import Variable, tf
 from graphsync.ops import variables
 
 
-def _session() -> Any:
-    """Before 2.3 the `keras` package kept a Session of its own."""
-    backend = sys.modules.get("keras.backend.tensorflow_backend") or tf.keras.backend
-    return backend.get_session()
-
-
 def initialize_later(var_list: Sequence[Variable]) -> None:
     """Keras's Session initialises only the variables that Keras has been told of."""
     for variable in filter(compat.is_graph_value, var_list):
@@ -25,20 +19,20 @@ def initialize_later(var_list: Sequence[Variable]) -> None:
 
 
 def evaluate(op: Any) -> Any:
-    return op if tf.executing_eagerly() else _session().run(op)
+    return op if tf.executing_eagerly() else compat.session_of_keras().run(op)
 
 
 def read(value: Any) -> float:
     value = compat.unwrapped(value)
     if compat.is_graph_value(value):
-        return float(_session().run(value))
+        return float(compat.session_of_keras().run(value))
     return float(value.numpy() if tf.is_tensor(value) else value)
 
 
 def write(variable: Any, number: float) -> None:
     variable = compat.unwrapped(variable)
     variables.write(
-        _session() if compat.is_graph_value(variable) else None,
+        compat.session_of_keras() if compat.is_graph_value(variable) else None,
         [variable],
         [np.asarray(number, variable.dtype.as_numpy_dtype)],
     )

@@ -11,13 +11,18 @@ from graphsync.horovod.absent import explanation
 
 __version__ = "0.28.1"  # Scripts compare it, as three integers.
 
-_SUBMODULES = "compression functions keras keras.callbacks mpi_ops sync_batch_norm util".split()
+_SUBMODULES = """
+    compression elastic functions keras keras.callbacks keras.elastic mpi_ops sync_batch_norm util
+""".split()
 _OURS = {
     "common": "",
+    "common.elastic": ".elastic",
+    "common.exceptions": ".errors",
     "common.process_sets": ".process_sets",
     "common.util": ".util",
     "keras": ".keras.standalone",
     "keras.callbacks": ".keras.callbacks",
+    "keras.elastic": ".keras.elastic",
     "tensorflow": "",
     **{f"tensorflow.{name}": f".{name}" for name in _SUBMODULES},
 }

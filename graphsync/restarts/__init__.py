@@ -1,0 +1,1 @@
+"""What outlives the processes of a job that `graphsync run` launches again."""

@@ -1,0 +1,95 @@
+"""Turns the variables of a Session, a model or a list into a commit's records, and back."""
+
+from __future__ import annotations
+
+from typing import Any, Iterator, Sequence
+
+import numpy as np
+
+from graphsync import compat
+from graphsync.compat import Variable, tf
+from graphsync.ops import variables
+from graphsync.runtime.group import Group
+from graphsync.session import initialize, saveables
+from graphsync.training import slots
+from graphsync.util.errors import SetupError
+
+_ADVICE = (
+    "A script must make the same variables at every launch, for any number of workers. To start "
+    "from a checkpoint instead, run the job anew."
+)
+
+
+def read(sess: Any, var_list: Sequence[Variable]) -> Iterator[Any]:
+    yield list(map(variables.name_of, var_list))
+    for batch in variables.batches(var_list):
+        yield variables.read(sess, batch)
+
+
+def write(sess: Any, var_list: Sequence[Variable], names: Sequence[str], records: Any) -> None:
+    """By their order, as eager variables have no names of their own. `names` has been read."""
+    if len(names) != len(var_list):
+        own = list(map(variables.name_of, var_list))
+        differing = ", ".join(sorted({*names} ^ {*own})[:5])
+        raise SetupError(
+            f"the commit has {len(names)} variables, and this launch has made {len(own)} "
+            f"({differing}). {_ADVICE}"
+        )
+    done = 0
+    while done < len(names):
+        values = next(records)
+        batch = var_list[done : done + len(values)]
+        for variable, value in zip(batch, values):
+            if not tf.TensorShape(variable.shape).is_compatible_with(np.shape(value)):
+                raise SetupError(
+                    f"{variables.name_of(variable)} has the shape {np.shape(value)} in the commit, "
+                    f"and is now {variables.describe(variable)}. {_ADVICE}"
+                )
+        variables.write(sess, batch, values)
+        done += len(values)
+
+
+class SessionValues:
+    """What a Saver keeps by default, but for iterators: each worker's is in its own shard."""
+
+    def __init__(self, group: Group, sess: Any) -> None:
+        self._group, self._sess = group, compat.raw_session(sess)
+
+    def _variables(self) -> list[Variable]:
+        found = self._sess.graph.get_collection(tf.GraphKeys.GLOBAL_VARIABLES)
+        return sorted(found, key=variables.name_of)  # A loop over a set may have made them.
+
+    def _saveables(self) -> list[Any]:
+        found = saveables.listed(self._sess.graph)
+        return sorted((s for s in found if not saveables.is_iterator(s)), key=lambda s: s.name)
+
+    def prepare(self) -> None:
+        """All workers call it together, before the chief reads."""
+        sharded = slots.of(self._sess.graph)
+        if sharded is not None:
+            sharded.gather(self._sess, keeps=self._group.is_chief)
+
+    def read(self) -> Iterator[Any]:
+        yield from read(self._sess, self._variables())
+        for saveable in self._saveables():
+            yield saveables.read(self._sess, saveable)
+
+    def write(self, records: Iterator[Any]) -> None:
+        """On the chief."""
+        write(self._sess, self._variables(), next(records), records)
+        for saveable in self._saveables():
+            saveables.write(self._sess, saveable, next(records))
+
+    def copy_from_chief(self) -> None:
+        initialize.copy_from_chief(self._group, self._sess)
+
+
+def of_keras(model: Any, optimizer: Any) -> list[Variable]:
+    own = [] if optimizer is None else compat.state_of_optimizer(optimizer)
+    return variables.listed([*model.weights, *own])
+
+
+def build_slots(model: Any, optimizer: Any, count: int) -> None:
+    """An optimizer makes them at its first step, and a commit with `count` variables has them."""
+    if optimizer is not None and len(of_keras(model, optimizer)) < count:
+        compat.build_model_slots(model, optimizer)
