@@ -111,6 +111,13 @@ class UsersTest(support.TestCase):
         self.assertLess(float(re.search(r"by at most (\S+)", output)[1]), 1e-4)
 
     @support.slow
+    def test_elastic(self):
+        words = ["run", "--max-workers", 2, EXAMPLES / "elastic.py", "--epochs=8"]
+        output = support.run(support.python("-m", "graphsync", *words)).succeeded()
+        self.assertIn("epoch 8 on 2 worker(s)", output)
+        self.assertGreater(accuracy(output), 0.85)
+
+    @support.slow
     def test_single_process_under_auto(self):
         script = EXAMPLES / "single_process.py"
         self.assertNotRegex(script.read_text(), "(?m)^(import|from) graphsync")

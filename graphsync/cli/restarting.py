@@ -89,7 +89,7 @@ class Restarter:
 
     def _begin_launch(self) -> None:
         self._endings: list[Ending] = []
-        self._gone, self._target = 0, self._counts
+        self._gone, self._finished, self._target = 0, 0, self._counts
         self._has_trained = self._was_resized = False
         self._wanted_since = time.monotonic()
 
@@ -163,6 +163,7 @@ class Restarter:
                 self._blame(host, False)
         elif kind in ("report", "gone") and details[0] == self._number:
             self._gone += kind == "gone"
+            self._finished += not details[2]
             if details[2]:
                 self._endings.append(Ending(details[1], host, details[2]))
         elif kind == "commits":
@@ -282,17 +283,19 @@ class Restarter:
             self._listen_until(lambda: False, _SETTLING_SECS)
         early, ping = list(self._endings), daemons.ping()
         self._listen_until(lambda: have_all(lambda each: each.answered >= ping))
-        if process.poll() == 0:  # Tasks that make way for another size give it that status too.
-            early = [ending for ending in self._endings if ending.how != LOST or self._was_resized]
-            if not early:
-                return Ending(EXITED, HERE, 0)
+        everyone = sum(self._counts.values())
+        # mpirun's 0 alone says little: Open MPI can exit with it when it has lost a host.
+        if process.poll() == 0 and (
+            self._finished == everyone or not (self._limits.is_elastic or self._endings)
+        ):
+            return Ending(EXITED, HERE, 0)
+        early = self._endings if process.poll() == 0 else early
         endings = early + [ending for ending in self._endings if ending.how == LOST]
         cause = cause_among(endings) if endings else Ending(LOST_PEER, HERE, 1)
         if not endings or cause.how == FAILED or self.supervisor.has_caused(cause.status):
             status = self.supervisor.wait(process)  # It has the last words to pass on.
             cause = cause._replace(status=status or cause.status)
         elif cause.how in (STOPPED, SIGNALLED):
-            everyone = sum(self._counts.values())
             self._listen_until(lambda: self._gone >= everyone, supervisor.AFTER_FAILURE_SECS)
         daemons.tell("end", number)
         self._listen_until(lambda: have_all(lambda each: each.ended >= number))

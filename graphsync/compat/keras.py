@@ -52,11 +52,15 @@ def build_slots(optimizer: Any, var_list: Sequence[Variable]) -> None:
 
 def build_model_slots(model: Any, optimizer: Any) -> None:
     """Before the first step, which would make them."""
-    if tf.executing_eagerly():
+    if hasattr(optimizer, "_create_hypers"):  # In the order of its own first step.
+        with tf.init_scope():
+            _ = optimizer.iterations
+            optimizer._create_hypers()
+            optimizer._create_slots(model.trainable_weights)
+    elif hasattr(optimizer, "build"):
         build_slots(optimizer, model.trainable_weights)
     else:
-        make = getattr(model, "_make_train_function", None) or model.make_train_function
-        make()
+        model._make_train_function()
 
 
 def session_of_keras() -> Any:

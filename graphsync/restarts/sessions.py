@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import threading
 import time
-from typing import Any, Iterator, Sequence
+from typing import Any, Callable, Iterator, Sequence
 
 from graphsync import compat
 from graphsync.analysis import ancestry, provenance
@@ -52,16 +52,25 @@ class _Steps(runs.Observer):
 
     def count_runs_of(self, ops: set[Operation]) -> None:
         self.count, self._ops, self._thread = 0, ops, threading.get_ident()
+        self.before_next: Callable[[], None] | None = None
         self._known: dict[tuple[int, ...], tuple[Any, bool]] = {}
 
+    def _is_step(self, ends: Sequence[Any]) -> bool:
+        if threading.get_ident() != self._thread:
+            return False
+        key = tuple(map(id, ends))
+        if key not in self._known:
+            if len(self._known) > _MOST_RUNS:
+                self._known.clear()
+            self._known[key] = ends, not self._ops.isdisjoint(ancestry.ancestors(ends))
+        return self._known[key][1]
+
+    def before(self, sess: Any, ends: Sequence[Any], feeds: Any) -> None:
+        if self.before_next is not None and self._is_step(ends):
+            self.before_next()
+
     def after(self, sess: Any, ends: Sequence[Any], has_failed: bool) -> None:
-        if not has_failed and threading.get_ident() == self._thread:
-            key = tuple(map(id, ends))
-            if key not in self._known:
-                if len(self._known) > _MOST_RUNS:
-                    self._known.clear()
-                self._known[key] = ends, not self._ops.isdisjoint(ancestry.ancestors(ends))
-            self.count += self._known[key][1]
+        self.count += not has_failed and self._is_step(ends)
 
 
 class _RestoreHook(tf.train.SessionRunHook):
@@ -166,13 +175,17 @@ class _CommitHook(StopTogetherHook):
             agreed = self._commits.agree(steps / max(1e-6, time.monotonic() - began))
             if agreed.are_all_here and (agreed.is_ending or agreed.secs_left <= 0):
                 self._commit()
-                self._commits.exit_if_resized()
+                # The script has yet to see this step's results.
+                self._steps.before_next = (
+                    self._commits.exit_if_resized if agreed.is_ending else None
+                )
             self._asks_at = count + max(1, min(4 * steps, int(agreed.note * _ASKING_SECS / 2)))
             self._asked = count, time.monotonic()
         if self._job.stop is not None:
             run_context.request_stop()
 
     def end(self, session: Any) -> None:
+        self._steps.before_next = None
         if self._is_training and self._first.has_ended_together:
             with contextlib.suppress(errors.PeerFinishedError):
                 self._commit(is_new=self._steps.count > 0)

@@ -116,7 +116,7 @@ def horovod_keras():
     callbacks = [
         hvd.elastic.CommitStateCallback(state, batches_per_commit=2),
         tf.keras.callbacks.LambdaCallback(
-            on_batch_begin=lambda *_: disturb(state.epoch * STEPS + state.batch, state)
+            on_batch_begin=lambda batch, logs: disturb(state.epoch * STEPS + state.batch, state)
         ),
         hvd.elastic.UpdateBatchStateCallback(state),
         hvd.elastic.UpdateEpochStateCallback(state),
