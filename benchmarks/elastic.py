@@ -21,21 +21,25 @@ RUN = [sys.executable, "-m", "graphsync", "run"]
 
 
 def train_as_horovod() -> None:
-    """One script for both. It says when each step has ended."""
+    """One script for both. It is eager, as Horovod's states fail in TensorFlow 2's graph mode."""
     import horovod.tensorflow as hvd
-    import tensorflow.compat.v1 as tf
+    import tensorflow as tf
 
-    tf.disable_v2_behavior()
     hvd.init()
     weights = [tf.Variable(tf.ones(shape)) for shape in ([784, 512], [512, 512], [512, 10])]
-    x = tf.random_uniform([64, 784])
-    loss = tf.reduce_mean(tf.tanh(tf.tanh(x @ weights[0]) @ weights[1]) @ weights[2])
-    step = hvd.DistributedOptimizer(tf.train.MomentumOptimizer(0.001, 0.9)).minimize(loss)
+
+    @tf.function
+    def step() -> None:
+        with hvd.DistributedGradientTape(tf.GradientTape()) as tape:
+            x = tf.random.uniform([64, 784])
+            loss = tf.reduce_mean(tf.tanh(tf.tanh(x @ weights[0]) @ weights[1]) @ weights[2])
+        for weight, gradient in zip(weights, tape.gradient(loss, weights)):
+            weight.assign_sub(0.001 * gradient)
 
     @hvd.elastic.run
     def train(state: Any) -> None:
         while True:
-            sess.run(step)
+            step()
             state.step += 1
             line = f"step {state.step} {hvd.rank()} {hvd.size()} {os.getpid()} {time.time()}.\n"
             os.write(1, line.encode())
@@ -43,9 +47,7 @@ def train_as_horovod() -> None:
                 state.commit()
             time.sleep(0.02)
 
-    with tf.Session() as sess:
-        sess.run(tf.global_variables_initializer())
-        train(hvd.elastic.TensorFlowState(tf.global_variables(), sess, step=0))
+    train(hvd.elastic.TensorFlowState(weights, step=0))
 
 
 def train_100_mb(seconds: float) -> None:

@@ -182,6 +182,10 @@ class DaemonTest(support.TestCase):
 
 
 class StateTest(support.TestCase):
+    def setUp(self):
+        super().setUp()
+        tf.reset_default_graph()
+
     @testing.multiprocess()
     def test_all_workers_start_from_the_chiefs(self):
         weight = tf.Variable(1.0 + gs.rank())

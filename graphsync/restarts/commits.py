@@ -28,6 +28,7 @@ from graphsync.runtime.job import Job
 KIND = "commit"
 _PIECE_BYTES = 16 << 20
 _SHARE_OF_TIME, _LEAST_SECS = 0.01, 1.0
+_USUAL_BYTES_A_SECOND = 4e8
 _MEMFD_CREATE = {"x86_64": 319, "aarch64": 279, "ppc64le": 360}  # Python 3.7 has no call for it.
 _keys, _counts = itertools.count(), itertools.count()
 
@@ -104,8 +105,9 @@ class Commits:
                 self._copy(file, 0, self._is_first_on_host)
             if self._is_first_on_host:
                 host_daemon.ask("put", self._key, next(_counts), is_new, files=[file.fileno()])
-        # The first has TensorFlow's set-up in it, and says little of the later ones.
-        secs = self._gather(time.monotonic() - began)[0] * is_new
+            # The first has TensorFlow's set-up in it, and says little of the later ones.
+            secs = time.monotonic() - began if is_new else file.tell() / _USUAL_BYTES_A_SECOND
+        secs = self._gather(secs)[0]
         self._due_at = time.monotonic() + max(_LEAST_SECS, secs / _SHARE_OF_TIME)
 
     def exit_if_resized(self) -> None:
