@@ -80,6 +80,8 @@ def main() -> None:
     common.print_table(
         ["2 ranks", "", "gradients, MB", "extra, MB", "shared, MB", "ms for 1 M values"], rows
     )
+    whole, sharded = (run(name, "Adam MLP")["peak"] for name in ("graphsync", "graphsync, sharded"))
+    print(f"\nAdam's slots take 192 MB. shard=True lowers the peak by {whole - sharded:.0f} MB.")
     growth = run("graphsync", "0.67 M in 6", args.steps)["growth"]
     print(f"\nA worker grew by {growth:.2f} MB over {args.steps:,} steps of the 0.67 M set.")
 

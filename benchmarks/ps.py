@@ -23,8 +23,11 @@ STEPS = 150
 TASKS = [("worker", 0), ("worker", 1), ("ps", 0)]
 
 
-def train(cluster: Any, job: str, index: int, ours: bool, sync: bool, late: float) -> Any:
-    """Returns when the first step ended, and the milliseconds for each later one."""
+def train(cluster: Any, job: str, index: int, ours: bool, sync: bool | None, late: float) -> Any:
+    """Returns when the first step ended, and the milliseconds for each later one.
+
+    With `sync` None only the chief takes those, and waits for nobody: no step can be faster.
+    """
     hooks = []
     if ours:
         gs.init(cluster=cluster, job_name=job, task_index=index)
@@ -64,7 +67,7 @@ def train(cluster: Any, job: str, index: int, ours: bool, sync: bool, late: floa
         return first, 0.0
     MEET.wait(60)
     began = time.perf_counter()
-    for _ in range(STEPS):
+    for _ in range(0 if sync is None and index else STEPS):
         sess.run(step)
     return first, (time.perf_counter() - began) / STEPS * 1000
 
@@ -148,7 +151,7 @@ def main() -> None:
         ],
         ["ps gone after the last worker, worst, s", max(s for _, s in launches), "never"],
     ]
-    for sync in (True, False):
+    for sync, name in [(True, "synchronous"), (False, "asynchronous"), (None, "one worker's")]:
         times = [
             [
                 max(ms for _, ms in launch(train, ours, sync, 0, ends=ours)[0])
@@ -156,9 +159,7 @@ def main() -> None:
             ]
             for _ in range(args.repeats)
         ]
-        rows.append(
-            [f"{'' if sync else 'a'}synchronous step, ms", *map(statistics.median, zip(*times))]
-        )
+        rows.append([f"{name} step, ms", *map(statistics.median, zip(*times))])
     common.print_table(["2 workers, 1 ps", "graphsync", "stock"], rows)
     answers, _ = launch(publish, args.publishes)
     growth = ", ".join(f"{job} {i} {answer[0]:.1f} MB" for (job, i), answer in zip(TASKS, answers))

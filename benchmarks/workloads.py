@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any, Callable
 
 import numpy as np
@@ -78,9 +79,9 @@ def deep_mlp(rank: int, wrap: Wrap) -> tf.Operation:
     return _classify(x, rank, wrap)
 
 
-def adam_mlp(rank: int, wrap: Wrap) -> tf.Operation:
-    """24 layers of 1024 x 1024, 25 M weights, on 8 rows a rank, with Adam."""
-    x = tf.random_uniform([8, 1024], seed=rank)
+def adam_mlp(rank: int, wrap: Wrap, rows: int = 8) -> tf.Operation:
+    """24 layers of 1024 x 1024, 25 M weights, with Adam."""
+    x = tf.random_uniform([rows, 1024], seed=rank)
     for _ in range(24):
         x = tf.tanh(_dense(x, 1024))
     return _classify(x, rank, wrap, tf.train.AdamOptimizer())
@@ -124,6 +125,7 @@ MODELS = {
     "MNIST": mnist,
     "deep MLP": deep_mlp,
     "Adam MLP": adam_mlp,
+    "Adam MLP, 1 row": functools.partial(adam_mlp, rows=1),
     "convnet": convnet,
     "transformer": transformer,
     "embedding": embedding,

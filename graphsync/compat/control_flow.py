@@ -92,7 +92,26 @@ def functional_while(value: Tensor, condition: Any, body: Any) -> Tensor:
     Unlike `tf.while_loop` it is the same under both kinds of control flow, and the Session does not
     inline it, so all uses share the kernels of the two functions.
     """
-    return tf.raw_ops.While(input=[value], cond=condition, body=body, output_shapes=[[]])[0]
+    graph, functions = tf.get_default_graph(), {"cond": condition, "body": body}
+    attrs = {"output_shapes": tf.AttrValue(list={"shape": [{}]})}
+    attrs["T"] = tf.AttrValue(list={"type": [value.dtype.as_datatype_enum]})
+    for key, defined in functions.items():
+        if not graph._is_function(defined.name):
+            defined.add_to_graph(graph)
+        attrs[key] = tf.AttrValue(func={"name": defined.name})
+    return create_op("While", [value], [value.dtype], attrs).outputs[0]
+
+
+def create_op(
+    kind: str, inputs: Sequence[Tensor], dtypes: Sequence[Any], attrs: Any, name: str | None = None
+) -> Operation:
+    """The wrappers of `tf.raw_ops` and of `Graph.create_op` take longer than the op itself."""
+    graph = tf.get_default_graph()
+    create = graph._create_op_internal if VERSION >= (2, 4) else graph.create_op
+    given = [tensor.dtype.base_dtype for tensor in inputs]
+    return create(
+        kind, list(inputs), dtypes=list(dtypes), input_types=given, name=name or kind, attrs=attrs
+    )
 
 
 def order_loop_iterations() -> list[Tensor]:

@@ -33,8 +33,15 @@ def call(name: str, inputs: Sequence[Tensor], dtypes: Sequence[tf.DType]) -> lis
     graph, given = tf.get_default_graph(), [tensor.dtype.base_dtype for tensor in inputs]
     attributes = _attributes(_PREFIX + name, tuple(given), tuple(dtypes))
     compat.edit_on_export(graph, _take_label_off)
-    options = {"dtypes": list(dtypes), "input_types": given, "name": name, "attrs": attributes}
-    return graph.create_op("PyFunc", list(inputs), **options).outputs
+    return compat.create_op("PyFunc", inputs, dtypes, attributes, name).outputs
+
+
+def constant(number: int) -> Tensor:
+    """An int64, in half the time that `tf.constant` takes."""
+    code = tf.int64.as_datatype_enum
+    value = tf.AttrValue(tensor={"dtype": code, "tensor_shape": {}, "int64_val": [number]})
+    attributes = {"dtype": tf.AttrValue(type=code), "value": value}
+    return compat.create_op("Const", [], [tf.int64], attributes).outputs[0]
 
 
 @functools.lru_cache(maxsize=256)

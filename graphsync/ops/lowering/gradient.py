@@ -43,8 +43,11 @@ def with_gradient(
     gradient = tf.RegisterGradient(name)(_Gradient(backward))
     with tf.get_default_graph().gradient_override_map({"IdentityN": name}):
         for part in filter(None, [[index] for index in which] if apart else [which]):
-            joined = tf.identity_n([*(results[i] for i in part), *(inputs[i] for i in part)])
-            op = joined[0].op
+            given = [*(results[i] for i in part), *(inputs[i] for i in part)]
+            dtypes = [tensor.dtype.base_dtype for tensor in given]
+            codes = tf.AttrValue(list={"type": [dtype.as_datatype_enum for dtype in dtypes]})
+            op = compat.create_op("IdentityN", given, dtypes, {"T": codes})
+            joined = op.outputs
             compat.record_on_tapes(name, joined, op.inputs, functools.partial(gradient, op))
             for index, output in zip(part, joined):
                 wrapped[index] = output

@@ -52,7 +52,7 @@ def build(
     after = [step.idle(group)] if step.is_one_of_many(op) else []
     step_id, dtypes = step.step_id(group), [tensor.dtype.base_dtype for tensor in tensors]
     with compat.placed_on(group.cpu_device), tf.name_scope("graphsync_" + collective.kind):
-        given = [tf.constant(record, tf.int64), step_id, *tensors]
+        given = [kernels.constant(record), step_id, *tensors]
         (posted,) = kernels.call("post", given, [tf.int64])
         if on_built is None and (after or tf.get_default_graph().building_function):
             with tf.control_dependencies(after):  # Fewer nodes start sooner.
