@@ -13,7 +13,7 @@ import common
 sys.path.append(str(Path(__file__).resolve().parent.parent / "tests"))
 import namespaces
 
-MODEL, GRADIENTS, ALONE = "transformer", "transformer's gradients", "no communication"
+MODEL, GRADIENTS, ALONE = "transformer", "transformer's gradients", "barrier only"
 
 
 def compare(args: argparse.Namespace, workers: int, gigabits: float | None, **env: str) -> Any:

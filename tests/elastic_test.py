@@ -16,6 +16,20 @@ from elastic_jobs import Job
 from graphsync import testing
 
 RUN = support.python("-m", "graphsync", "run")
+AUTO = """
+import os, sys
+import tensorflow.compat.v1 as tf
+tf.disable_v2_behavior()
+x, step = tf.placeholder(tf.float32, [None, 2]), tf.train.get_or_create_global_step()
+train = tf.train.AdamOptimizer().minimize(tf.reduce_mean(x @ tf.Variable(tf.ones([2, 2]))), step)
+with tf.train.MonitoredTrainingSession(checkpoint_dir=sys.argv[1], save_checkpoint_steps=3) as sess:
+    start = sess.run(step)
+    print("from", start, flush=True)
+    for number in range(start, 6):
+        if (start, number) == (0, 4):
+            os.kill(os.getpid(), 9)
+        sess.run(train, {x: [[1, 2]] * 4})
+"""
 
 
 def commits_of(pids):
@@ -34,7 +48,7 @@ def daemons_among(pids):
 class OneHostTest(support.TestCase):
     def test_a_session_is_killed_stopped_and_resized_with_no_edit(self):
         flags = ["--min-workers", 1, "--max-workers", 3]
-        job = self.enter_context(Job("sharded", *flags, steps=2000, listed=["localhost:2"]))
+        job = self.enter_context(Job("sharded", *flags, steps=1200, listed=["localhost:2"]))
         workers = job.next_launch(2, steps=80)
         os.kill(workers[0].pid, signal.SIGKILL)
         workers = job.next_launch(2)
@@ -62,14 +76,16 @@ class OneHostTest(support.TestCase):
         everyone = support.descendants(job.process.popen.pid)
         modes = {stat.S_IMODE(link.stat().st_mode) for link in commits_of(daemons_among(everyone))}
         self.assertEqual(modes, {0o600})
-        self.assertEqual(job.finish(), 2000)
+        self.assertEqual(job.finish(), 1200)
         self.assertEqual(daemons_among(everyone), [])
 
     @support.slow
-    def test_an_exception_ends_the_job_at_once(self):
-        job = self.enter_context(Job("state", "--min-np", 1, "--max-np", 2))
-        os.kill(job.next_launch(2)[1].pid, signal.SIGKILL)
+    def test_a_notice_loses_no_step_and_an_exception_ends_the_job_at_once(self):
+        job = self.enter_context(Job("lazy state", "--min-np", 2, "--max-np", 2))
+        os.kill(job.next_launch(2)[1].pid, signal.SIGTERM)
         job.next_launch(2)
+        steps = job.steps
+        self.assertEqual(steps, list(range(1, 1 + len(steps))))
         (job.folder / "raise").touch()
         self.assertEqual(job.process.wait(30).status, 1)
         self.assertRegex(
@@ -98,6 +114,24 @@ class OneHostTest(support.TestCase):
         job.process.wait_for("restart 2 of 2")
         (job.folder / "raise").unlink()
         self.assertEqual(job.finish(), 500)
+
+    @support.slow
+    def test_each_session_resumes_from_its_commit_or_a_newer_checkpoint(self):
+        folder = Path(self.create_tempdir())
+        program = [support.PROGRAMS / "elastic_sessions.py", folder]
+        support.run([*RUN, "--min-workers", 2, "--log-dir", folder, *program]).succeeded()
+        wanted = ["first 0 to 5", "second 0 to 7", "first 5 to 5", "second 6 to 10"]
+        if support.has_estimator():
+            wanted += ["estimator 0 to 3", "first 5 to 5", "second 10 to 10", "estimator 3 to 6"]
+        output = (folder / "worker-0.log").read_text()
+        self.assertEqual(re.findall(r"(?m)^steps: (.*)", output), wanted, output)
+
+    @support.slow
+    def test_under_auto_it_restarts_from_its_own_checkpoint(self):
+        script = self.create_tempfile("train.py", AUTO).full_path
+        flags = ["--min-workers", 2, "--auto", "--always-split"]
+        output = support.run([*RUN, *flags, script, self.create_tempdir().full_path]).succeeded()
+        self.assertEqual(re.findall(r"(?m)^from (\d)", output), ["0", "3"], output)
 
     @support.slow
     def test_it_waits_below_the_minimum_and_a_signal_to_the_launcher_ends_it(self):

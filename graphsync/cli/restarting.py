@@ -228,7 +228,8 @@ class Restarter:
             self._daemons.tell("resize", None if target == self._counts else self._number)
             self._was_resized = True
             if target != self._counts:
-                say(f"at its next commit, the job moves to {_describe(target)}")
+                when = "commit" if self._has_committed else "commit or restart"
+                say(f"at its next {when}, the job moves to {_describe(target)}")
         self._target = target
 
     # One launch.

@@ -44,8 +44,8 @@ def wrap_monitored_hooks(change: Callable[[list[Any]], list[Any]]) -> None:
     patch(monitored_session._MonitoredSession, "__init__", initialize)
 
 
-def last_step_of(hook: tf.train.StopAtStepHook) -> int:
-    return int(hook._last_step)
+def last_step_of(hook: tf.train.StopAtStepHook) -> Any:
+    return hook._last_step
 
 
 def set_last_step(hook: tf.train.StopAtStepHook, step: int) -> None:

@@ -53,6 +53,9 @@ class State(Resumable):
         """It commits only if the job is about to stop or to change its size."""
         self._commit(lambda agreed: False)
 
+    def commit_if_due(self) -> None:
+        self._commit(lambda agreed: agreed.secs_left <= 0)
+
     def save(self) -> None:
         raise NotImplementedError("a subclass of State must define save")
 

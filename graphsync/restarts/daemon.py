@@ -6,7 +6,6 @@ come on standard input and its news goes to standard output, so mpirun carries b
 
 from __future__ import annotations
 
-import collections
 import contextlib
 import json
 import os
@@ -64,19 +63,26 @@ class Daemon:
 
     def preload(self, imports: dict[str, Any]) -> None:
         with host_daemon.listen(self._address + "-fork") as listener:
-            words = ["graphsync.restarts.forkserver", str(listener.fileno()), json.dumps(imports)]
-            self._forkserver = subprocess.Popen(
-                [imports["executable"], "-m", *words],
+            self._forkserver = process = subprocess.Popen(
+                [
+                    imports["executable"],
+                    "-m",
+                    "graphsync.restarts.forkserver",
+                    str(listener.fileno()),
+                ],
                 env={**os.environ, **imports["variables"]},
                 stdin=subprocess.PIPE,  # It exits when this closes.
                 stdout=subprocess.PIPE,  # It closes this when it is ready.
                 stderr=subprocess.DEVNULL,
                 pass_fds=[listener.fileno()],
             )
-        _in_background(self._wait_for_imports, self._forkserver.stdout)
+        _in_background(self._wait_for_imports, process, imports)
 
-    def _wait_for_imports(self, output: Any) -> None:
-        output.read()
+    def _wait_for_imports(self, process: Any, imports: dict[str, Any]) -> None:
+        with contextlib.suppress(OSError):  # Other users could read a command line.
+            process.stdin.write(json.dumps(imports).encode() + b"\n")
+            process.stdin.flush()
+        process.stdout.read()
         self._tell("preloaded")
 
     # For the tasks.
@@ -95,8 +101,9 @@ class Daemon:
                 if launch >= self._launch:
                     answer, sent = getattr(self, "_on_" + kind)(launch, *details, *files)
                     channel.send(answer, files=sent)
-                else:
-                    collections.deque(map(os.close, files), 0)
+                    return
+            for file in files:
+                os.close(file)
 
     def _watch(self, channel: Channel, launch: int) -> None:
         with self._changed:

@@ -1,4 +1,4 @@
-"""python -m graphsync.restarts.forkserver LISTENER IMPORTS: forks the tasks of the next launches.
+"""python -m graphsync.restarts.forkserver LISTENER: forks the tasks of the next launches.
 
 Importing TensorFlow is most of a task's start, so it does that once, while the job still runs.
 A forked task takes on the environment, folder, descriptors and cores of the one that has asked.
@@ -133,7 +133,7 @@ def main() -> None:
     for descriptor in reserved:
         os.dup2(nothing, descriptor)
     before = dict(os.environ)
-    _preload(json.loads(sys.argv[2]))
+    _preload(json.loads(sys.stdin.readline()))
     set_by_imports = dict(os.environ.items() - before.items())
     sys.stdout.flush()
     os.dup2(nothing, 1)

@@ -153,6 +153,7 @@ class _CommitHook(StopTogetherHook):
 
     def after_create_session(self, session: Any, coord: Any) -> None:
         if self._is_training:
+            self._stoppers = [h for h in self._stoppers if compat.last_step_of(h) is not None]
             # With num_steps, the hook has counted from the commit.
             for hook, last_step in zip(self._stoppers, self._last_steps or ()):
                 compat.set_last_step(hook, last_step)

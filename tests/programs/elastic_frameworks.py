@@ -114,7 +114,7 @@ def horovod_keras():
     state = hvd.elastic.KerasState(model, batch=0, epoch=0)
     state.register_reset_callbacks([lambda: resets.append(hvd.size())])
     callbacks = [
-        hvd.elastic.CommitStateCallback(state, batches_per_commit=2),
+        hvd.elastic.CommitStateCallback(state, batches_per_commit=None if gs.size() == 1 else 2),
         tf.keras.callbacks.LambdaCallback(
             on_batch_begin=lambda batch, logs: disturb(state.epoch * STEPS + state.batch, state)
         ),

@@ -80,10 +80,10 @@ def main(how, folder, steps):
         while state.step < (steps or np.inf) and not is_over():
             take_step(state.sess, state.step)
             state.step += 1
-            state.commit()
+            state.commit(only_if_due=how == "lazy state")
         finish(state.sess)
 
-    if how == "state":
+    if how.endswith("state"):
         with gs.Session() as sess:
             gs.initialize(sess)
             return train_with(gs.State(sess=sess, step=0))

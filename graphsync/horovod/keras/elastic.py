@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 from graphsync.horovod.elastic import TensorFlowKerasState, run
@@ -24,15 +25,15 @@ class KerasState(TensorFlowKerasState):
 
 
 class CommitStateCallback(Callback):
-    """Commits after so many batches, and after each epoch.
+    """Commits after each epoch, and after so many batches; by default for 1% of the time.
 
     It waits until the next begins. By then the other callbacks have counted, in whatever order.
     """
 
-    def __init__(self, state: Any, batches_per_commit: int = 1) -> None:
+    def __init__(self, state: Any, batches_per_commit: int | None = None) -> None:
         super().__init__()
-        self.state, self.batches_per_commit = state, batches_per_commit
-        self.batches_remaining = batches_per_commit
+        self.state, self.batches_per_commit = state, batches_per_commit or math.inf
+        self.batches_remaining = self.batches_per_commit
 
     def on_train_begin(self, logs: Any = None) -> None:
         self.batches_remaining = self.batches_per_commit
@@ -46,6 +47,8 @@ class CommitStateCallback(Callback):
     def on_batch_begin(self, batch: int, logs: Any = None) -> None:
         if self.batches_remaining <= 0:
             self.commit()
+        elif self.batches_per_commit == math.inf:
+            self.state.commit_if_due()
         else:
             self.state.check_host_updates()
 
