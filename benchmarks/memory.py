@@ -16,7 +16,7 @@ MILLIONS = {"25.6 M in 161": 25.6, "deep MLP": 100.7}
 
 
 def shared_mb() -> float:
-    spans = re.findall(r"^(\w+)-(\w+) .*/graphsync-", Path("/proc/self/maps").read_text(), re.M)
+    spans = re.findall(r"^(\w+)-(\w+) .*/dev/shm/#", Path("/proc/self/maps").read_text(), re.M)
     return sum(int(end, 16) - int(start, 16) for start, end in spans) / 2**20
 
 

@@ -92,10 +92,19 @@ class TensorFlowTest(RigCase):
         )
         support.run(command, env=self.environment()).succeeded()
         log = self.log.read_text()
-        self.assertEqual(log.count("ncclAllReduce count=203264"), 2 * 5)
+        self.assertEqual(log.count("ncclReduceScatter"), 2 * 5 * 2)
         self.assertCountEqual(re.findall(r"context card=(\d)", log), "01")
         # The chief sends the weights and Adam's slots once. Nothing else leaves a card.
         self.assertCountEqual(re.findall(r"download bytes=(\d+)", log), ["802816", "10240"] * 3)
+
+    @support.slow
+    def test_a_sharded_job_goes_on_after_a_kill(self):
+        words = ["run", "--min-workers", 2, support.PROGRAMS / "gpu_restart.py"]
+        job = support.run(support.python("-m", "graphsync", *words), env=self.environment())
+        self.assertEqual(job.succeeded().count("from step 2 by nccl"), 2, job.output)
+        log = self.log.read_text()
+        self.assertCountEqual(re.findall(r"context card=(\d)", log), "0101")
+        self.assertEqual(("ncclReduceScatter" in log, "ncclAllReduce count=1000" in log), (True, False))
 
     @parameterized.parameters("one_gpu", "host", "")
     @support.slow

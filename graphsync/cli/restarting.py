@@ -9,18 +9,18 @@ import signal
 import socket
 import subprocess
 import sys
-import threading
+import tempfile
 import time
 from typing import Any, Callable, NamedTuple
 
 from graphsync.cli import sizing, supervisor
 from graphsync.cli.command import Commands
 from graphsync.cli.daemons import HERE, LOST, Daemons, News
+from graphsync.cli.launch import IN_GOOD_ORDER, Ending, Launch
 from graphsync.cli.messages import say
 from graphsync.cluster import host_daemon
-from graphsync.cluster.host_daemon import EXITED, FAILED, KILLED, LOST_PEER, SIGNALLED, STOPPED
+from graphsync.cluster.host_daemon import FAILED, KILLED, SIGNALLED, STOPPED
 
-_SETTLING_SECS = 0.2  # For news of a cause that another host's news of its effect has overtaken.
 _GATHERING_SECS = 10  # How long a job waits for a further host whose daemon is starting.
 _PROGRESS_SECS = 60  # A launch that lasts so long has trained, though it may make no commits.
 _MOST_FAILURES, _MOST_CRASHES = 20, 4  # In a row, with no training between.
@@ -39,29 +39,17 @@ class Limits(NamedTuple):
     cooldown_secs: tuple[float, float]
 
 
-class Ending(NamedTuple):
-    how: str
-    host: str
-    status: int
-
-
-def cause_among(endings: list[Ending]) -> Ending:
-    """mpirun kills the other tasks once one has ended, so later news is mostly of effects."""
-    first = endings[0]
-    if first.how in (EXITED, LOST_PEER):  # MPI itself may abort a task whose peer has gone.
-        first = next((each for each in endings if each.how in (KILLED, FAILED)), first)
-    first = next((each for each in endings if each.how == LOST), first)
-    return first._replace(how=FAILED) if first.how == EXITED else first
-
-
 def find_hosts(commands: Commands, processes: int) -> dict[str, int]:
     """Where mpirun puts the tasks if it is told nothing: under a scheduler, on several hosts."""
     code = "import os; os.write(1, ('<%s>' % os.uname().nodename).encode())"
     command = commands.for_program([sys.executable, "-I", "-c", code], processes, None)
-    options: Any = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE}
-    with supervisor.start(command, commands.settings, **options) as process:
+    with tempfile.TemporaryFile() as output:
+        process = supervisor.start(
+            command, commands.settings, stdin=subprocess.DEVNULL, stdout=output
+        )
         supervisor.kill_if_running(process, 120)
-        names = re.findall(r"<([\w.-]+)>", process.stdout.read().decode(errors="replace"))
+        output.seek(0)
+        names = re.findall(r"<([\w.-]+)>", output.read().decode(errors="replace"))
     counts = collections.Counter(name for name in names if name != "stdout")
     return {HERE: processes} if set(counts) <= {socket.gethostname()} else dict(counts)
 
@@ -81,33 +69,28 @@ class Restarter:
         self._discover, self._slots = slots, {}  # type: Any, dict[str, int]
         self._daemons = Daemons(commands)
         self._cooldowns = sizing.Cooldowns(*limits.cooldown_secs)
-        self._counts: dict[str, int] = {}  # Of the present launch, or the last.
-        self._number, self._is_running = -1, False
+        self._launch = Launch(-1, {}, self._daemons, self._listen)  # The present, or the last.
+        self._target: dict[str, int] = {}  # What it is to move to.
+        self._wanted_since = 0.0
         self._unreachable: dict[str, int] | None = None  # The last list that was of no use.
         self._has_committed = False
-        self._begin_launch()
-
-    def _begin_launch(self) -> None:
-        self._endings: list[Ending] = []
-        self._gone, self._finished, self._target = 0, 0, self._counts
-        self._has_trained = self._was_resized = False
-        self._wanted_since = time.monotonic()
 
     def run(self) -> int:
         with self._daemons:
             restarts = failures = crashes = 0
             while True:
-                if not self._wait_for_hosts():
-                    return int(not self.supervisor.signalled)
-                cause = self._launch()
+                counts = self._wait_for_hosts()
+                if counts is None:
+                    return 128 + self.supervisor.signalled if self.supervisor.signalled else 1
+                cause = self._run(counts)
                 if cause.status == 0 or self.supervisor.has_caused(cause.status):
                     return cause.status
                 if self._limits.is_elastic and cause.how == FAILED:
                     return cause.status
-                if cause.how == STOPPED and self._was_resized:
+                if cause.how == STOPPED and cause.status == host_daemon.RESIZED:
                     continue
                 restarts += 1
-                failures, crashes = (0, 0) if self._has_trained else (failures, crashes)
+                failures, crashes = (0, 0) if self._launch.has_trained else (failures, crashes)
                 failures += 1
                 crashes += cause.how == KILLED and cause.status not in _ANNOUNCED
                 if not self._may_restart(cause, restarts, failures, crashes):
@@ -124,15 +107,11 @@ class Restarter:
             return False
         return True
 
-    # Hosts.
-
     def _choose(self, among: Any, least: int) -> dict[str, int]:
         now = time.monotonic()
         barred, avoided = self._cooldowns.barred(now), self._cooldowns.avoided(now)
-        if self._is_running:
-            avoided -= set(self._counts)
         usable = {h: n for h, n in self._slots.items() if h in among and h not in barred}
-        return sizing.choose(usable, list(self._counts), avoided, least, self._limits.most)
+        return sizing.choose(usable, list(self._launch.counts), avoided, least, self._limits.most)
 
     def _listen(self) -> None:
         """Takes the news, and keeps a daemon on each host that is of use."""
@@ -145,7 +124,7 @@ class Restarter:
         wanted = self._choose(self._slots, self._limits.first)
         for host in wanted.keys() - daemons.on.keys():
             daemons.start(host)
-        holders = sizing.with_holders(self._counts, self._commits(), math.inf)
+        holders = sizing.with_holders(self._launch.counts, self._commits(), math.inf)
         for host in daemons.on.keys() - {*wanted, *holders}:
             daemons.close(host)
 
@@ -153,22 +132,14 @@ class Restarter:
         return {host: each.commits for host, each in self._daemons.up().items()}
 
     def _take(self, news: News) -> None:
-        host, kind, details = news
+        launch, (host, kind, details) = self._launch, news
+        self._has_committed |= kind == "commits"
         if kind == LOST:
             reason, was_up = details
             say(f"{'lost' if was_up else 'cannot reach'} {host or 'this host'}: {reason}")
-            if self._is_running and host in self._counts and self._limits.is_elastic:
-                self._endings.append(Ending(LOST, host, 1))
-            else:
-                self._blame(host, False)
-        elif kind in ("report", "gone") and details[0] == self._number:
-            self._gone += kind == "gone"
-            self._finished += not details[2]
-            if details[2]:
-                self._endings.append(Ending(details[1], host, details[2]))
-        elif kind == "commits":
-            self._has_trained |= details[1]
-            self._has_committed = True
+            if not (launch.is_running and host in launch.counts and self._limits.is_elastic):
+                return self._blame(host, False)
+        launch.take(news)
 
     def _blame(self, host: str, has_trained: bool) -> None:
         secs = self._cooldowns.note_failure(host, time.monotonic(), has_trained)
@@ -179,27 +150,25 @@ class Restarter:
     def _is_starting(self) -> bool:
         return not all(each.is_up for each in self._daemons.on.values())
 
-    def _wait_for_hosts(self) -> bool:
-        """Chooses those of the next launch. Returns False if it has given up."""
+    def _wait_for_hosts(self) -> dict[str, int] | None:
+        """Those of the next launch; or None, if it has given up or got a signal."""
         limits, daemons, began = self._limits, self._daemons, time.monotonic()
-        is_first = self._number < 0
+        is_first = self._launch.number < 0
         if not limits.is_elastic:  # The job can do without a daemon.
-            self._counts = self._discover()
-            for host in self._counts.keys() - daemons.on.keys() if sys.platform == "linux" else ():
+            counts = self._discover()
+            for host in counts.keys() - daemons.on.keys() if sys.platform == "linux" else ():
                 daemons.start(host)
             while self._is_starting() and not self.supervisor.signalled:
                 self._listen()
-            return not self.supervisor.signalled
+            return None if self.supervisor.signalled else counts
         least, said = limits.first if is_first else limits.least, None
         while not self.supervisor.signalled:
             self._listen()
             counts, waited = self._choose(daemons.up(), least), time.monotonic() - began
             total = sum(counts.values())
-            if total >= least and not (
-                is_first and self._is_starting() and waited < _GATHERING_SECS
-            ):
-                self._counts = sizing.with_holders(counts, self._commits(), limits.most)
-                return True
+            is_gathering = is_first and self._is_starting() and waited < _GATHERING_SECS
+            if total >= least and not is_gathering:
+                return sizing.with_holders(counts, self._commits(), limits.most)
             text = f"there are slots for {total} of the {least} processes that the job needs"
             if waited > limits.timeout_secs:
                 say(f"giving up after {limits.timeout_secs:g} s (--elastic-timeout): {text}")
@@ -207,106 +176,62 @@ class Restarter:
             if total < least and total != said and waited > (3 if self._is_starting() else 1):
                 say(f"waiting for hosts, for up to {limits.timeout_secs - waited:.0f} s: {text}")
                 said = total
-        return False
+        return None
 
     def _consider_resizing(self) -> None:
         """New hosts come in once they have imported TensorFlow, so that nobody waits for that."""
-        up, limits = self._daemons.up(), self._limits
-        ready = {h for h, each in up.items() if h in self._counts or not each.is_preloading}
-        target = self._choose(ready, limits.least)
+        up, limits, counts = self._daemons.up(), self._limits, self._launch.counts
+        ready = {host for host, each in up.items() if host in counts or not each.is_preloading}
+        target = sizing.with_holders(
+            self._choose(ready, limits.least), self._commits(), limits.most
+        )
         if not self._slots.keys() & up.keys():  # More likely a word that is no host's name.
             if self._slots != self._unreachable and not self._is_starting():
                 say("no host that the discovery script lists can be reached; the job goes on")
                 self._unreachable = self._slots
-            target = self._counts
-        is_coming = any(host not in ready for host in self._daemons.on)
-        if target == self._counts or not is_coming:
+            target = counts
+        is_coming = not ready.issuperset(self._daemons.on)
+        if target == counts or not is_coming:
             self._wanted_since = time.monotonic()
         if is_coming and time.monotonic() - self._wanted_since < _GATHERING_SECS:
             target = self._target
-        if (target != self._counts) != (self._target != self._counts):
-            self._daemons.tell("resize", None if target == self._counts else self._number)
-            self._was_resized = True
-            if target != self._counts:
+        if (target != counts) != (self._target != counts):
+            self._daemons.tell("resize", None if target == counts else self._launch.number)
+            if target != counts:
                 when = "commit" if self._has_committed else "commit or restart"
                 say(f"at its next {when}, the job moves to {_describe(target)}")
         self._target = target
 
-    # One launch.
-
-    def _launch(self) -> Ending:
-        self._number += 1
-        self._begin_launch()
-        began = time.monotonic()
-        counts, daemons = self._counts, self._daemons
-        if self._limits.is_elastic:
+    def _run(self, counts: dict[str, int]) -> Ending:
+        daemons, is_elastic, began = self._daemons, self._limits.is_elastic, time.monotonic()
+        self._launch = launch = Launch(self._launch.number + 1, counts, daemons, self._listen)
+        self._target, self._wanted_since = counts, began
+        if is_elastic:
             say(f"launching {_describe(counts)}")
         if self._has_committed and not any(self._commits().values()):
             say("no host that had the last commit is left: the job starts as if it were new")
-        processes = sum(counts.values())
         numbers = [each.number for host, each in daemons.up().items() if host in counts]
-        launch = host_daemon.Launch(self._number, processes, daemons.job, numbers)
-        settings = {**self._commands.settings, host_daemon.VARIABLE: launch.encode()}
-        command = self._commands.for_job(processes, counts if self._names_hosts else None)
-        self._is_running, daemons.is_patient = True, not self._limits.is_elastic
+        place = host_daemon.Launch(launch.number, launch.processes, daemons.job, numbers)
+        settings = {**self._commands.settings, host_daemon.VARIABLE: place.encode()}
+        command = self._commands.for_job(launch.processes, counts if self._names_hosts else None)
+        launch.is_running, daemons.is_patient = True, not is_elastic
         process = self.supervisor.launch(command, settings, self._watch)
-        cause = self._end(process)
-        self._is_running = False
-        self._has_trained |= time.monotonic() - began > _PROGRESS_SECS
-        for ending in dict.fromkeys(self._endings) if self._limits.is_elastic else ():
+        daemons.is_patient = False
+        cause = launch.end(process, self.supervisor, is_elastic)
+        launch.is_running = False
+        launch.has_trained |= time.monotonic() - began > _PROGRESS_SECS
+        for ending in dict.fromkeys(launch.endings) if is_elastic else ():
             if ending.how == LOST or (ending == cause and ending.how == KILLED):
-                self._blame(ending.host, self._has_trained)
-            elif ending.how == SIGNALLED:
+                self._blame(ending.host, launch.has_trained)
+            elif ending.how == SIGNALLED and cause.how in IN_GOOD_ORDER:  # Else it was mpirun's.
                 self._cooldowns.note_notice(ending.host, time.monotonic())
-                cause = ending if cause.how == STOPPED else cause
         return cause
 
     def _watch(self) -> bool:
         self._listen()
-        if self._limits.is_elastic and not self._endings:
+        if self._limits.is_elastic and not self._launch.endings:
             self._consider_resizing()
-        # After a stop in good order, the chief may still be saving.
-        return any(ending.how not in (STOPPED, SIGNALLED) for ending in self._endings)
-
-    def _listen_until(self, is_done: Callable[[], bool], secs: float = math.inf) -> None:
-        deadline = time.monotonic() + secs
-        while not is_done() and time.monotonic() < deadline:
-            self._listen()
-
-    def _end(self, process: subprocess.Popen[bytes]) -> Ending:
-        daemons, number = self._daemons, self._number
-        daemons.is_patient = False
-
-        def have_all(is_done: Callable[[Any], bool]) -> bool:
-            return all(is_done(each) for host, each in daemons.up().items() if host in self._counts)
-
-        if process.poll() != 0 and all(e.how in (EXITED, LOST_PEER) for e in self._endings[:1]):
-            self._listen_until(lambda: False, _SETTLING_SECS)
-        early, ping = list(self._endings), daemons.ping()
-        self._listen_until(lambda: have_all(lambda each: each.answered >= ping))
-        everyone = sum(self._counts.values())
-        # mpirun's 0 alone says little: Open MPI can exit with it when it has lost a host.
-        if process.poll() == 0 and (
-            self._finished == everyone or not (self._limits.is_elastic or self._endings)
-        ):
-            return Ending(EXITED, HERE, 0)
-        early = self._endings if process.poll() == 0 else early
-        endings = early + [ending for ending in self._endings if ending.how == LOST]
-        cause = cause_among(endings) if endings else Ending(LOST_PEER, HERE, 1)
-        if not endings or cause.how == FAILED or self.supervisor.has_caused(cause.status):
-            status = self.supervisor.wait(process)  # It has the last words to pass on.
-            cause = cause._replace(status=status or cause.status)
-        elif cause.how in (STOPPED, SIGNALLED):
-            self._listen_until(lambda: self._gone >= everyone, supervisor.AFTER_FAILURE_SECS)
-        daemons.tell("end", number)
-        self._listen_until(lambda: have_all(lambda each: each.ended >= number))
-        if self._counts.keys() - daemons.up().keys():  # Only mpirun can end the tasks there.
-            process.terminate()
-        if not self._limits.is_elastic and self._counts.keys() - daemons.up().keys():
-            self.supervisor.wait(process)
-        # It takes a second or two to clean up, which the next launch need not wait for.
-        threading.Thread(target=supervisor.kill_if_running, args=(process, 5)).start()
-        return cause
+        return self._launch.is_over
 
 
 def _describe(counts: dict[str, int]) -> str:

@@ -56,8 +56,11 @@ def choose(
 def with_holders(
     counts: Mapping[str, int], commits: Mapping[str, Mapping[int, list[int]]], most: float
 ) -> dict[str, int]:
-    """A host that alone has a newest commit takes part once more, to hand it on."""
-    counts, needed = dict(counts), set()
+    """A host that alone has a newest commit takes part once more, to hand it on.
+
+    That may be more than the `most`, if there is no other way.
+    """
+    counts, needed = dict(counts), set(list(counts)[:1])  # Somebody has to take it.
     for key in {key for held in commits.values() for key in held}:
         newest = max(held[key] for held in commits.values() if key in held)
         holders = [host for host, held in commits.items() if held.get(key) == newest]

@@ -59,7 +59,7 @@ class Supervisor:
         self,
         command: Sequence[str],
         settings: Mapping[str, str],
-        watch: Callable[[], bool] = lambda: bool(time.sleep(0.1)),  # type: ignore[func-returns-value]
+        watch: Callable[[], Any] = lambda: time.sleep(0.1),
     ) -> subprocess.Popen[bytes]:
         """Returns when mpirun has ended, or a task has failed, or `watch` has seen enough."""
         with tempfile.TemporaryDirectory(prefix="graphsync-") as folder:

@@ -63,5 +63,5 @@ train(10, Steps("second", 7, signal.SIGKILL), **saving)
 if importlib.util.find_spec("tensorflow_estimator"):
     # Each launch has a new folder, as a new chief would with no shared file system.
     estimator = tf.estimator.Estimator(model_fn, tempfile.mkdtemp(dir=folder))
-    hooks = [gs.InitBarrierHook(), Steps("estimator", 3, signal.SIGTERM)]
+    hooks = [gs.InitBarrierHook(), Steps("estimator", 2, signal.SIGTERM)]
     estimator.train(lambda: tf.zeros([1]), hooks, steps=6)
