@@ -13,10 +13,26 @@ from pathlib import Path
 
 import namespaces
 import numpy as np
+import psutil
 import support
+
+from graphsync.restarts import daemon
 
 PROGRAM = support.PROGRAMS / "elastic_training.py"
 Start = collections.namedtuple("Start", "rank size pid step")
+
+
+def commits_of(pids):
+    links = [link for pid in pids for link in Path(f"/proc/{pid}/fd").glob("*")]
+    return [link for link in links if "graphsync-commit" in os.path.realpath(link)]
+
+
+def daemons_among(pids):
+    found = []
+    for pid in pids:
+        with contextlib.suppress(psutil.Error):
+            found += [pid] * (psutil.Process(pid).cmdline()[1:3] == ["-m", daemon.__name__])
+    return found
 
 
 class Job(contextlib.ExitStack):
@@ -107,25 +123,32 @@ def kill_at_random(kills, seed, how="state", longest_pause=4.0):
         listed, env = {1, 2}, {"BALLAST": "1000000"}
         with Job(how, *flags, hosts=hosts, listed=map(lines.get, listed), env=env) as job:
             job.next_launch(3)
+            pause = 0
             while counts["kills"] < kills:
-                time.sleep(chance.uniform(0, longest_pause))
+                time.sleep(pause)
+                pause = 0.05  # Until something has been done.
                 assert job.process.popen.poll() is None, job.told
                 number = chance.choice(sorted(lines))
                 what = chance.choice(["worker", "worker", "notice", "any process", "host"])
                 workers = {each.pid for each in job.starts[-4:]}
+                # With every copy gone it would start afresh, which proves nothing.
+                others = [hosts.processes(other) for other in listed - {number}]
+                if not any(workers & {*p} and commits_of(daemons_among(p)) for p in others):
+                    what = what if what == "notice" else "worker"
                 pids = hosts.processes(number)
                 pids = [pid for pid in pids if what == "any process" or pid in workers]
                 if number not in listed:
                     what, listed = "arrivals", listed | {number}
-                elif what == "host" and len(listed) > 1:
+                elif what == "host":
                     listed.remove(number)
                     job.kill_host(number)
-                elif pids and what != "host":
+                elif pids:
                     with contextlib.suppress(ProcessLookupError):
                         how_hard = signal.SIGTERM if what == "notice" else signal.SIGKILL
                         os.kill(chance.choice(pids), how_hard)
                 else:
                     continue
+                pause = chance.uniform(0, longest_pause)
                 job.list(map(lines.get, sorted(listed)))
                 counts.update([what] + ["kills"] * (what != "arrivals"))
             counts["steps"] = job.finish()
@@ -133,5 +156,8 @@ def kill_at_random(kills, seed, how="state", longest_pause=4.0):
             counts["launches"] = output.count("graphsync run: launching")
             counts["launches that trained"] = sum(each.rank == 0 for each in job.starts)
             counts["times that all copies were lost"] = output.count("no host that had the last")
+            for part in output.split("no host that had the last"):
+                starts = list(map(int, re.findall(r"start: 0 \d+ \d+ (\d+)\n", part)))
+                counts["resumes from an older commit"] += sum(np.diff(starts) < 0)
             counts["steps repeated"] = len(job.steps) - len(set(job.steps))
     return counts

@@ -11,7 +11,7 @@ import elastic_jobs
 import namespaces
 import support
 from absl.testing import parameterized
-from elastic_jobs import Job
+from elastic_jobs import Job, commits_of, daemons_among
 
 from graphsync import testing
 
@@ -30,19 +30,6 @@ with tf.train.MonitoredTrainingSession(checkpoint_dir=sys.argv[1], save_checkpoi
             os.kill(os.getpid(), 9)
         sess.run(train, {x: [[1, 2]] * 4})
 """
-
-
-def commits_of(pids):
-    links = [link for pid in pids for link in Path(f"/proc/{pid}/fd").glob("*")]
-    return [link for link in links if "graphsync-commit" in os.path.realpath(link)]
-
-
-def daemons_among(pids):
-    start = b"\0-m\0graphsync.restarts.daemon"
-    lines = {
-        pid: Path(f"/proc/{pid}/cmdline").read_bytes() for pid in filter(support.is_running, pids)
-    }
-    return [pid for pid, line in lines.items() if line[line.find(b"\0") :].startswith(start)]
 
 
 class OneHostTest(support.TestCase):
@@ -209,6 +196,7 @@ class HostsTest(support.TestCase):
     def test_kills_at_random(self):
         counts = elastic_jobs.kill_at_random(8, seed=1)
         self.assertGreater(counts["launches"], 3, counts)
+        self.assertLessEqual(counts["steps repeated"], counts["launches"], counts)
 
 
 if __name__ == "__main__":

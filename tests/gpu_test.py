@@ -104,7 +104,9 @@ class TensorFlowTest(RigCase):
         self.assertEqual(job.succeeded().count("from step 2 by nccl"), 2, job.output)
         log = self.log.read_text()
         self.assertCountEqual(re.findall(r"context card=(\d)", log), "0101")
-        self.assertEqual(("ncclReduceScatter" in log, "ncclAllReduce count=1000" in log), (True, False))
+        self.assertEqual(
+            ("ncclReduceScatter" in log, "ncclAllReduce count=1000" in log), (True, False)
+        )
 
     @parameterized.parameters("one_gpu", "host", "")
     @support.slow

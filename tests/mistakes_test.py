@@ -189,6 +189,14 @@ class ForgottenStepsTest(support.TestCase):
         self.assertEqual(saved_at, [0, 3, 6] * gs.is_chief())
         self.assertFalse(tf.train.checkpoint_exists(path))
 
+    def test_nor_does_that_of_a_single_process(self):
+        with tf.Graph().as_default(), tf.Session() as sess:
+            train_op = gs.DistributedOptimizer(SGD(1.0), accumulate=2).minimize(tf.Variable(1.0))
+            gs.initialize(sess)
+            sess.run(train_op)
+            with self.assertRaisesRegex(gs.SetupError, "would lose 1 pass"):
+                tf.train.Saver().save(sess, self.create_tempdir().full_path + "/model")
+
 
 def estimator(folder):
     def model_fn(features, mode):

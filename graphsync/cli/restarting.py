@@ -210,6 +210,7 @@ class Restarter:
             say(f"launching {_describe(counts)}")
         if self._has_committed and not any(self._commits().values()):
             say("no host that had the last commit is left: the job starts as if it were new")
+            self._has_committed = False
         numbers = [each.number for host, each in daemons.up().items() if host in counts]
         place = host_daemon.Launch(launch.number, launch.processes, daemons.job, numbers)
         settings = {**self._commands.settings, host_daemon.VARIABLE: place.encode()}

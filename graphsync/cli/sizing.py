@@ -26,7 +26,7 @@ class Cooldowns:
         return secs
 
     def note_notice(self, host: str, now: float) -> None:
-        self._avoided[host] = now + _NOTICE_SECS
+        self._avoided[host] = now + min(_NOTICE_SECS, self._most_secs)
 
     def barred(self, now: float) -> set[str]:
         return {host for host, until in self._barred.items() if now < until}

@@ -54,7 +54,7 @@ class State(Resumable):
         self._commit(lambda agreed: False)
 
     def commit_if_due(self) -> None:
-        self._commit(lambda agreed: agreed.secs_left <= 0)
+        self._commit(lambda agreed: agreed.is_due)
 
     def save(self) -> None:
         raise NotImplementedError("a subclass of State must define save")

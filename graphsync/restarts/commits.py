@@ -20,6 +20,7 @@ import numpy as np
 from graphsync.cluster import host_daemon
 from graphsync.compat import tf
 from graphsync.ops.allgather import gather_from_active
+from graphsync.ops.allreduce import Allreduce
 from graphsync.ops.broadcast import Broadcast, blank
 from graphsync.ops.lowering import lower
 from graphsync.restarts import forkserver
@@ -28,6 +29,7 @@ from graphsync.runtime.job import Job
 KIND = "commit"
 _PIECE_BYTES = 16 << 20
 _SHARE_OF_TIME, _LEAST_SECS = 0.01, 1.0
+_ASKING_SECS = 0.1  # How often the chief may ask its daemon whether the job is to move.
 _USUAL_BYTES_A_SECOND = 4e8
 _MEMFD_CREATE = {"x86_64": 319, "aarch64": 279, "ppc64le": 360}  # Python 3.7 has no call for it.
 _keys, _counts = itertools.count(), itertools.count()
@@ -44,8 +46,8 @@ class Agreement(NamedTuple):
 
     are_all_here: bool  # If not, some have joined.
     is_ending: bool  # For a signal, or for another size.
-    secs_left: float  # Until a commit is due.
-    note: Any  # The first active worker's.
+    is_due: bool
+    note: float  # The chief's.
 
 
 class Commits:
@@ -56,7 +58,8 @@ class Commits:
         hosts = [job.infos[rank].host for rank in self._group.ranks]
         self._is_first_on_host = hosts.index(hosts[self._group.rank()]) == self._group.rank()
         self._has_other_hosts = len(set(hosts)) > 1
-        self._due_at, self._is_resized, self._is_stopped = 0.0, False, False
+        self._due_at = self._asks_at = 0.0
+        self._is_resized = self._is_stopped = False
         if self._group.is_chief:
             _describe_imports()
 
@@ -80,16 +83,21 @@ class Commits:
             else:
                 yield _records(held[0]) if self._group.is_chief else iter(())
 
-    def agree(self, note: Any = None) -> Agreement:
-        job, is_chief = self._job, self._group.is_chief
-        is_resized = is_chief and bool(host_daemon.ask("is_resized")[0])
-        mine = job.stop and job.stop.encode(), is_resized, self._due_at - time.monotonic(), note
-        stops, resizes, secs, notes = zip(*self._gather(mine))
-        for stop in stops:
+    def agree(self, note: float = 0.0) -> Agreement:
+        """One small all-reduce, to which a worker that has joined gives zeros."""
+        job, now = self._job, time.monotonic()
+        mine = np.array([1, job.stop is not None, 0, 0, 0], np.float64)
+        if self._group.is_chief:
+            if now > self._asks_at:
+                self._asks_at = now + _ASKING_SECS
+                self._is_resized = bool(host_daemon.ask("is_resized")[0])
+            mine[2:] = self._is_resized, now >= self._due_at, note
+        (sums,) = lower.now(Allreduce(self._group, "sum", None, KIND), [mine], key=KIND)
+        here, self._is_stopped, self._is_resized, is_due, note = sums.tolist()
+        for stop in self._gather(job.stop and job.stop.encode()) if self._is_stopped else ():
             job.hear_of_stop(stop)
-        self._is_resized, self._is_stopped = any(resizes), any(stops)
-        is_ending = self._is_resized or self._is_stopped
-        return Agreement(len(stops) == self._group.size(), is_ending, secs[0], notes[0])
+        is_ending = bool(self._is_resized or self._is_stopped)
+        return Agreement(here == self._group.size(), is_ending, bool(is_due), note)
 
     def commit(self, read: Callable[[], Iterable[Any]], is_new: bool = True) -> None:
         """All workers call it together, and the chief reads.
@@ -107,7 +115,7 @@ class Commits:
                 host_daemon.ask("put", self._key, next(_counts), is_new, files=[file.fileno()])
             # The first has TensorFlow's set-up in it, and says little of the later ones.
             secs = time.monotonic() - began if is_new else file.tell() / _USUAL_BYTES_A_SECOND
-        secs = self._gather(secs)[0]
+        self._gather(None)  # Every host has it now.
         self._due_at = time.monotonic() + max(_LEAST_SECS, secs / _SHARE_OF_TIME)
 
     def exit_if_resized(self) -> None:

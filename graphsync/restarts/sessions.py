@@ -27,7 +27,7 @@ from graphsync.util import errors
 from graphsync.util.log import logger
 
 _MOST_RUNS = 256  # Some scripts build a new op for every run.
-_ASKING_SECS = 1.0  # How often the workers ask whether the job is to change its size.
+_ASKING_SECS = 0.5  # How often the workers ask whether the job is to change its size.
 
 
 def install() -> None:
@@ -114,17 +114,20 @@ class _CommitHook(StopTogetherHook):
     def _choose_steps(self, graph: Any) -> bool:
         """Those that move the global step; or with none, those that reduce gradients."""
         group = self._job.group
-        writes = [op for op in graph.get_operations() if ancestry.is_write(op)]
+        saved = {variable.op for variable in graph.get_collection(tf.GraphKeys.GLOBAL_VARIABLES)}
+        writes = filter(ancestry.is_write, graph.get_operations())
         targets = {op: ancestry.written_by(op) for op in writes if ancestry.is_relative(op)}
         step = getattr(self._global_step, "op", None)
         moves = {op for op, variable in targets.items() if variable is step}
         marked = provenance.reductions_by_op(graph)
         reduces = {op for op, each in marked.items() if each.ops and each.group is group}
-        trains = bool(targets)
+        updates = {op for op, variable in targets.items() if variable in saved}
+        updates.update(getattr(op, "op", op) for op in graph.get_collection(tf.GraphKeys.TRAIN_OP))
         if group.size() == 1:
-            reduces = set(targets)
+            reduces = updates
         moving, reducing, training = map(
-            all, zip(*gather_objects(group, (bool(moves), bool(reduces), trains), commits.KIND))
+            all,
+            zip(*gather_objects(group, (bool(moves), bool(reduces), bool(updates)), commits.KIND)),
         )
         self._steps.count_runs_of(moves if moving else reduces)
         return reducing and training  # Workers that never meet have no one state.
@@ -137,7 +140,7 @@ class _CommitHook(StopTogetherHook):
         """The session may have restored a checkpoint that is newer."""
         (step, last_steps), saved = next(records), self._read_step()
         if step is not None and saved is not None and saved > step:
-            return False, last_steps if saved <= max(last_steps, default=0) else None
+            return False, last_steps
         self._values.write(records)
         at = "" if step is None else f" of step {step}"
         logger.warning("graphsync: resuming from the commit%s", at)
@@ -174,13 +177,13 @@ class _CommitHook(StopTogetherHook):
         with contextlib.suppress(errors.PeerFinishedError):
             steps, began = count - self._asked[0], self._asked[1]
             agreed = self._commits.agree(steps / max(1e-6, time.monotonic() - began))
-            if agreed.are_all_here and (agreed.is_ending or agreed.secs_left <= 0):
+            if agreed.are_all_here and (agreed.is_ending or agreed.is_due):
                 self._commit()
                 # The script has yet to see this step's results.
                 self._steps.before_next = (
                     self._commits.exit_if_resized if agreed.is_ending else None
                 )
-            self._asks_at = count + max(1, min(4 * steps, int(agreed.note * _ASKING_SECS / 2)))
+            self._asks_at = count + max(1, min(4 * steps, int(agreed.note * _ASKING_SECS)))
             self._asked = count, time.monotonic()
         if self._job.stop is not None:
             run_context.request_stop()

@@ -151,7 +151,7 @@ class State(Resumable):
                 "this commit would lose the passes that accumulate= has added up and not yet "
                 "applied. Commit right after an update, or pass only_if_due=True."
             )
-        self._commit(lambda agreed: not only_if_due or agreed.secs_left <= 0)
+        self._commit(lambda agreed: not only_if_due or agreed.is_due)
 
     def _items(self) -> list[tuple[str, Any]]:
         return [(name, value) for name, value in sorted(vars(self).items()) if name[0] != "_"]
