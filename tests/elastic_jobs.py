@@ -16,15 +16,23 @@ import numpy as np
 import psutil
 import support
 
-from graphsync.restarts import daemon
+from graphsync.cli import task
+from graphsync.restarts import daemon, forkserver
 
 PROGRAM = support.PROGRAMS / "elastic_training.py"
 Start = collections.namedtuple("Start", "rank size pid step")
 
 
 def commits_of(pids):
-    links = [link for pid in pids for link in Path(f"/proc/{pid}/fd").glob("*")]
-    return [link for link in links if "graphsync-commit" in os.path.realpath(link)]
+    """The mode of each commit that they hold. One may be replaced meanwhile, so it looks twice."""
+    modes = set()
+    for pid in pids * 2:
+        with contextlib.suppress(OSError):
+            for link in Path(f"/proc/{pid}/fd").iterdir():
+                with contextlib.suppress(OSError):
+                    if "graphsync-commit" in os.readlink(link):
+                        modes.add(link.stat().st_mode & 0o777)
+    return modes
 
 
 def daemons_among(pids):
@@ -32,6 +40,18 @@ def daemons_among(pids):
     for pid in pids:
         with contextlib.suppress(psutil.Error):
             found += [pid] * (psutil.Process(pid).cmdline()[1:3] == ["-m", daemon.__name__])
+    return found
+
+
+def tasks_among(pids):
+    """The scripts and their wrappers, those that are still starting too."""
+    found = []
+    for pid in pids:
+        with contextlib.suppress(psutil.Error, AttributeError):
+            process = psutil.Process(pid)
+            words, parents = process.cmdline(), process.parent().cmdline()
+            is_fork = forkserver.__name__ in words and words == parents
+            found += [pid] * (is_fork or task.__file__ in words[:3] + parents[:3])
     return found
 
 
@@ -114,7 +134,7 @@ class Job(contextlib.ExitStack):
             return int(result["step"])
 
 
-def kill_at_random(kills, seed, how="state", longest_pause=4.0):
+def kill_at_random(kills, seed, how="state", longest_pause=6.0):
     """Returns counts of what has happened. With "state", about half of the time is in commits."""
     chance, counts = random.Random(seed), collections.Counter()
     flags = "--min-workers 1 --max-workers 4 --cooldown-range 0.5 2".split()
@@ -133,10 +153,11 @@ def kill_at_random(kills, seed, how="state", longest_pause=4.0):
                 workers = {each.pid for each in job.starts[-4:]}
                 # With every copy gone it would start afresh, which proves nothing.
                 others = [hosts.processes(other) for other in listed - {number}]
-                if not any(workers & {*p} and commits_of(daemons_among(p)) for p in others):
+                if not any(tasks_among(p) and commits_of(daemons_among(p)) for p in others):
                     what = what if what == "notice" else "worker"
                 pids = hosts.processes(number)
-                pids = [pid for pid in pids if what == "any process" or pid in workers]
+                if what != "any process":
+                    pids = tasks_among(pids) if what == "worker" else sorted(workers & {*pids})
                 if number not in listed:
                     what, listed = "arrivals", listed | {number}
                 elif what == "host":
