@@ -23,7 +23,18 @@ class _Joiner:
         self._flags, self._launchers = flags, environment.hide_launcher()
         self._import, self._has_begun = builtins.__import__, False
         self._process = os.getpid()
+        self._owes_variables = False
         self.chief: Any = None
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> None:
+        """Python asks this before each import. The executors import TensorFlow when the chief does."""
+        if name == "tensorflow":
+            self._send_variables()
+
+    def _send_variables(self) -> None:
+        if self._owes_variables and os.getpid() == self._process:
+            self._owes_variables = False
+            environment.send_changes()
 
     def wait_for_tensorflow(self) -> None:
         def importing(name: str, *args: Any, **kwargs: Any) -> Any:
@@ -32,6 +43,8 @@ class _Joiner:
             return self._import(name, *args, **kwargs)
 
         builtins.__import__ = self._importing = importing
+        self._owes_variables = True
+        sys.meta_path.insert(0, self)
         wrapt.register_post_import_hook(lambda _: self.join(), "tensorflow")
 
     def join(self) -> None:
@@ -39,6 +52,7 @@ class _Joiner:
         if self._has_begun or os.getpid() != self._process:
             return
         self._has_begun = True
+        self._send_variables()
         if builtins.__import__ is getattr(self, "_importing", None):
             builtins.__import__ = self._import
         try:
@@ -57,6 +71,7 @@ def main() -> None:
     rank = environment.start_mpi()
     if rank:
         os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")  # The chief's copy is enough.
+        environment.receive_changes()
     joiner = _Joiner(flags)
     if rank == 0:
         joiner.wait_for_tensorflow()

@@ -21,7 +21,7 @@ _NAME = "--auto"
 
 class Open(NamedTuple):
     session: int
-    config: bytes
+    settings: Any  # The `Settings` of the script's process.
 
 
 class Close(NamedTuple):

@@ -1,135 +1,157 @@
-"""`--auto --check`: runs the first steps both split and whole, and names the first op to differ."""
+"""Compares a plan with the whole step, before the plan has written anything.
+
+The whole step runs for real, and the script goes on from it. A trial then repeats it split. They
+are compared where the split work ends, so before an optimizer can magnify any rounding.
+
+A tie or a ReLU's kink can still turn rounding into a difference. So a difference counts only if
+some op shows it when it is given exactly the inputs that it had in the trial.
+"""
 
 from __future__ import annotations
 
-from typing import Any, NoReturn, Sequence
+from typing import Any, Iterator, Mapping, NamedTuple, Sequence
 
-import numpy as np
+from graphsync.auto import differences
+from graphsync.auto.trial import Outcome, Trial
+from graphsync.compat import Operation
+from graphsync.partition import cost
+from graphsync.partition.definitions import is_number, is_ref
+from graphsync.partition.layouts import PRIVATE, Partial, Split
+from graphsync.partition.plan import Plan
+from graphsync.partition.program import Relayout
+from graphsync.partition.sizes import Symbol
+from graphsync.partition.step import nodes, scopes
+from graphsync.partition.step.nodes import TOP_LEVEL, Out
+from graphsync.partition.step.step import Step
 
-from graphsync.auto.replicas import Replicas
-from graphsync.auto.steps import Kind, Record
-from graphsync.check import files
-from graphsync.cluster import world
-from graphsync.partition import nodes, roles
-from graphsync.partition.plan import Inputs, Plan
-from graphsync.partition.step import Step
-from graphsync.process.exits import exit_now
-from graphsync.runtime.job import Job
-from graphsync.util import frames
-
-STEPS = 6
+_LEAST_BYTES_AT_ONCE = 256 << 20
 
 
-def difference(split: Any, whole: Any) -> str | None:
-    """None if it is no more than rounding."""
-    split, whole = np.asarray(split), np.asarray(whole)
-    if split.shape != whole.shape:
-        return f"its shape is {split.shape} when split, and {whole.shape} when whole"
-    if whole.dtype.kind in "OS" or not whole.size:
-        return None  # Text, such as a summary, holds numbers that may be rounded differently.
-    precision = 3e-2 if whole.dtype.itemsize == 2 else 1e-3
-    split, whole = split.astype(np.complex128), whole.astype(np.complex128)
-    scale = np.abs(whole[np.isfinite(whole)]).max(initial=0)
-    if np.allclose(split, whole, rtol=0, atol=precision * (scale + 0.01), equal_nan=True):
-        return None
-    return f"by up to {np.abs(split - whole).max():.3g}, in values of up to {scale:.3g}"
+class Finding(NamedTuple):
+    op: Operation
+    how: str
 
 
 class Comparison:
-    def __init__(self) -> None:
-        self._steps = self._runs = 0
-        self._findings: list[str] = []
-        self._notes: dict[str, None] = {}
+    def __init__(
+        self, plan: Plan, given: Mapping[Symbol, int], literal: Step, precision: float
+    ) -> None:
+        self._plan, self._given, self._literal, self._precision = plan, given, literal, precision
+        self._step = plan.program.step
+        self._twins = {output.name: output for node in literal.order for output in node.outputs}
+        self.boundary = self._find_boundary()  # The tensors in which the split work ends.
 
-    @property
-    def has_seen_enough(self) -> bool:
-        return self._steps >= STEPS or self._runs >= 100 * STEPS or bool(self._findings)
+    def twins(self, tensors: Sequence[Out]) -> list[Out]:
+        """The same tensors of the literal step."""
+        return [self._twins[tensor.name] for tensor in tensors]
 
-    def run(
-        self, replicas: Replicas, kind: Kind, step: Step, plan: Plan, inputs: Inputs, rows: int
-    ) -> list[Any]:
-        """The script goes on from the whole run."""
-        files.protect()
-        self._runs += 1
-        if plan.hidden_draws:
-            line = frames.line_of(plan.hidden_draws[0])
-            self._notes[f"{line}: a step is not compared, as it draws in a loop or a cond"] = None
-            return replicas.run(plan, inputs, rows)
-        self._steps += bool(plan.written) or self._runs > 10 * STEPS
-        replicas.load(plan)
-        names = sorted(plan.written)
-        replicas.gather_slots()
-        before = list(map(np.array, replicas.variables.read(names)))
-        split = replicas.run(plan, inputs, rows)
-        replicas.gather_slots()
-        split += replicas.variables.read(names)
-        split, inputs = list(map(np.array, split)), {**inputs, **replicas.drawn}
-        replicas.variables.assign(names, list(map(np.array, before)))
-        results = kind.run_whole(step, inputs)
-        after = list(map(np.array, replicas.variables.read(names)))
-        replicas.fresh.clear()
-        labels = [tensor.name for tensor in kind.fetches] + names
-        found = [(label, difference(*pair)) for label, *pair in zip(labels, split, results + after)]
-        for place, (label, how) in enumerate(found):
-            if how is not None:
-                replicas.variables.assign(names, before)
-                culprit = _first_to_differ(replicas, kind, step, inputs)
-                replicas.variables.assign(names, after)
-                replicas.fresh.clear()
-                text = f"{kind.record.line}: {label} differs {how}"
-                if culprit is None and place >= len(results):
-                    note = "No split op does, so it is rounding that the optimizer magnifies"
-                    self._notes[f"{kind.record.line}: {label} differs. {note}, or a race"] = None
-                else:
-                    self._findings.append(
-                        f"{text}\n  {culprit or 'No op does when it is run again.'}"
-                    )
-                break
-        return results
+    def _can_be_fetched(self, tensor: Out) -> bool:
+        if tensor.name not in self._twins or tensor.node.type == nodes.INPUT:
+            return False
+        if (
+            not self._plan.program.facts.is_taken(tensor)
+            or scopes.scope_of(tensor) is not TOP_LEVEL
+        ):
+            return False
+        is_private = self._plan.assignment[tensor.node].outputs[tensor.port] == PRIVATE
+        return is_number(tensor.dtype) and not is_ref(tensor.dtype) and not is_private
 
-    def finish(self, job: Job, records: Sequence[Record]) -> NoReturn:
-        failed = [f"{r.line}: {r.refusal}" for r in records if "has failed" in r.refusal]
-        findings = self._findings + failed
-        whole = [
-            f"{r.line}: not split, as {r.refusal}" for r in records if r.refusal and r.runs > 2
+    def _find_boundary(self) -> list[Out]:
+        """What is sent between the workers, or else the first tensors after it that can be fetched."""
+        stack = [
+            each.tensor
+            for each in self._plan.program.instructions
+            if isinstance(each, Relayout) and isinstance(each.source, (Split, Partial))
         ]
-        summary = (
-            f"{len(findings) or 'no'} finding{'s' * (len(findings) != 1)} in {self._runs} steps"
-        )
-        print(
-            *findings,
-            *self._notes,
-            *([] if self._runs else whole),
-            f"graphsync --check: {summary} that were split over {job.group.size()} workers",
-            sep="\n",
-            flush=True,
-        )
-        files.remove_scratch_folder()
-        job.on_exit(0)
-        world.finalize()
-        exit_now(int(bool(findings)))  # The script's threads may never end.
+        seen, found = set(stack), []
+        while stack:
+            tensor = stack.pop()
+            if self._can_be_fetched(tensor):
+                found.append(tensor)
+                continue
+            for reader, _ in self._step.readers.get(tensor, ()):
+                fresh = [output for output in reader.outputs if output not in seen]
+                seen.update(fresh)
+                stack += fresh
+        return found
 
+    def find(self, trial: Trial, whole: Outcome, before: Mapping[str, Any]) -> Finding | None:
+        """`whole` has the step's fetches, and then the `boundary`."""
+        count = len(self._step.fetches)
+        split = trial.split(self._plan, self._given, [*self._step.fetches, *self.boundary])
+        noise = differences.noise_among(whole.fetched[count:])
+        pairs = zip(split.fetched[count:], whole.fetched[count:])
+        is_suspect = any(differences.difference(*pair, self._precision, noise) for pair in pairs)
+        if is_suspect:
+            finding = self._first_op_to_differ(trial)
+            if finding is not None:
+                return finding
+        if self._difference_in_results(split, whole, before) is None:
+            return None
+        given = dict(zip(self.twins(self.boundary), split.fetched[count:]))
+        fetches = self._literal.fetches
+        again = trial.whole(self._literal, fetches, given)
+        again = again._replace(fetched=[given.get(*pair) for pair in zip(fetches, again.fetched)])
+        finding = self._difference_in_results(split, again, before)
+        if finding is not None and not is_suspect:
+            return self._first_op_to_differ(trial) or finding
+        return finding
 
-def _first_to_differ(replicas: Replicas, kind: Kind, step: Step, inputs: Inputs) -> str | None:
-    """Fetches every result of a split op both ways. None of them follows an update."""
-    late: set[Any] = set()
-    tensors = []
-    for node in step.order:
-        if node.role == roles.WRITE or late.intersection(nodes.sources(node)):
-            late.add(node)
-        elif not node.context:
-            pairs = zip(node.tensors, node.choice.outputs)
-            tensors += [t for t, layout in pairs if layout.is_split or layout.is_partial]
-    tensors = [tensor for tensor in tensors if tensor.name not in inputs]
-    probe = Kind(kind.sess, tensors, [], list(inputs), kind.flags)
-    read = probe.read_graph()
-    found = None if read is None else probe.plan_for(read, inputs, replicas.size, draws_all=True)
-    if read is None or found is None:
+    def _difference_in_results(
+        self, split: Outcome, whole: Outcome, before: Mapping[str, Any]
+    ) -> Finding | None:
+        for tensor, ours, theirs in zip(self._step.fetches, split.fetched, whole.fetched):
+            how = differences.difference(ours, theirs, self._precision)
+            if how is not None and not self._is_a_variable(tensor):
+                return Finding(tensor.node.op, how)
+        for node in self._literal.order:
+            for variable in self._literal.written_by(node):
+                ours, theirs = (each.variables[variable.name] for each in (split, whole))
+                how = differences.difference(
+                    ours, theirs, self._precision, base=before[variable.name]
+                )
+                if how is not None:
+                    return Finding(node.op, f"in what it writes to {variable.name}, {how}")
         return None
-    split = replicas.run(found[0], inputs, found[1])
-    for tensor, *pair in zip(tensors, split, probe.run_whole(read, inputs)):
-        how = difference(*pair)
-        if how is not None:
-            op = tensor.op
-            return f"The first op to differ is {op.name} ({op.type}, {frames.line_of(op)}): {how}"
-    return None
+
+    def _is_a_variable(self, tensor: Out) -> bool:
+        """A ref variable's memory is fetched whenever TensorFlow gets round to it."""
+        while tensor.node.type in nodes.IDENTITIES:
+            tensor = tensor.node.inputs[0]
+        return is_ref(tensor.dtype)
+
+    def _batches(self) -> Iterator[list[Out]]:
+        """The results of split ops, in order, and only so many at once as memory allows."""
+        facts, batch, nbytes = self._plan.program.facts, [], 0
+        most = max(_LEAST_BYTES_AT_ONCE, cost.peak_bytes(self._plan.program, 1) // 4)
+        for node, candidate in self._plan.assignment.items():
+            is_partial = any(isinstance(each, Partial) for each in candidate.outputs)
+            if candidate.is_split or is_partial or node.type in (*nodes.EXITS, *nodes.MERGES):
+                batch += filter(self._can_be_fetched, node.outputs)
+                nbytes += sum(cost.bytes_of(facts.of(each), each.dtype) for each in node.outputs)
+            if nbytes > most:
+                yield batch
+                batch, nbytes = [], 0
+        yield batch
+
+    def _first_op_to_differ(self, trial: Trial) -> Finding | None:
+        for batch in self._batches():
+            read = [given for tensor in batch for given in tensor.node.inputs]
+            tensors = list(dict.fromkeys([*batch, *filter(self._can_be_fetched, read)]))
+            split = dict(zip(tensors, trial.split(self._plan, self._given, tensors).fetched))
+            given = dict(zip(self.twins(tensors), split.values()))
+            whole = trial.whole(self._literal, self.twins(batch), given)
+            for tensor, theirs in zip(batch, whole.fetched):
+                node = tensor.node
+                terms = [split[each] for each in node.inputs if each in split]
+                noise, precision = differences.noise_from(terms), self._precision
+                if len(terms) < len(node.inputs) and (node.type in nodes.FLOW or not node.tensors):
+                    # It stands for many ops, whose rounding adds up.
+                    noise, precision = (
+                        differences.noise_among(list(split.values())),
+                        differences.COARSE,
+                    )
+                how = differences.difference(split[tensor], theirs, precision, noise)
+                if how is not None:
+                    return Finding(node.op, how)
+        return None

@@ -1,4 +1,4 @@
-"""Hides the launcher from the script and from its children, so that they believe they are alone."""
+"""The environment: the script does not see the launcher's, and the executors get the script's."""
 
 from __future__ import annotations
 
@@ -6,7 +6,8 @@ import contextlib
 import os
 import re
 import sys
-from typing import Any, Iterator
+import time
+from typing import Any, Iterator, Mapping
 
 from graphsync.cli.task import RANK_VARIABLES
 
@@ -14,6 +15,10 @@ _LAUNCHERS = re.compile(
     r"(OMPI|PMIX?|PRTE|HYDRA|MV2|PALS|ALPS|JSM)_.*|MPI_LOCAL.*|TF_CONFIG"
     r"|SLURM_(PROCID|LOCALID|NODEID|NTASKS|NPROCS|STEP_NUM_TASKS)"
 )
+CARDS = "CUDA_VISIBLE_DEVICES"
+# Those that TensorFlow and the libraries under it read.
+_FOR_KERNELS = re.compile(r"(TF|XLA|CUDA|CUBLAS|CUDNN|NVIDIA|NCCL|OMP|KMP|MKL|DNNL|ONEDNN)_.*")
+_AT_START = dict(os.environ)
 _worlds: list[Any] = []
 
 
@@ -28,6 +33,44 @@ def start_mpi() -> int | None:
 
         _worlds.append(MPI.COMM_WORLD)
     return None if "TF_CONFIG" in os.environ else int(rank)
+
+
+def changes() -> dict[str, str | None]:
+    """The variables for kernels that have been set since the start, or removed."""
+    names = [name for name in {*os.environ, *_AT_START} if _FOR_KERNELS.fullmatch(name)]
+    changed = [name for name in names if os.environ.get(name) != _AT_START.get(name)]
+    return {name: os.environ.get(name) for name in changed if not _LAUNCHERS.fullmatch(name)}
+
+
+def apply(variables: Mapping[str, str | None]) -> None:
+    for name, value in variables.items():
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value
+
+
+def take_back_choice_of_cards() -> str | None:
+    """Shows the cards that the process has begun with. Returns those that the script has chosen."""
+    chosen = os.environ.get(CARDS)
+    apply({CARDS: _AT_START.get(CARDS)})
+    return chosen
+
+
+def send_changes() -> None:
+    """From the chief, as it imports TensorFlow, which reads some variables only then."""
+    variables = {name: value for name, value in changes().items() if name != CARDS}
+    for world in _worlds:
+        for rank in range(1, world.size):
+            world.send(variables, rank)
+
+
+def receive_changes() -> None:
+    for world in _worlds:
+        while world.size > 1 and not world.iprobe(0):  # MPI would spin on a core of the script's.
+            time.sleep(0.02)
+        if world.size > 1:
+            apply(world.recv(source=0))
 
 
 class WithoutHorovod:

@@ -8,9 +8,10 @@ from typing import Any, NoReturn
 
 from graphsync import compat
 from graphsync.auto import commands, loading
+from graphsync.auto.settings import Settings
 from graphsync.compat import tf
 from graphsync.ops.lowering import waiting
-from graphsync.partition.roles import VARIABLES
+from graphsync.partition.step.handles import VARIABLES
 from graphsync.process.signals import SIGNALS
 from graphsync.runtime.job import Job
 from graphsync.util import errors
@@ -19,10 +20,8 @@ from graphsync.util import errors
 class _Replica:
     """Of one of the script's Sessions."""
 
-    def __init__(self, job: Job, config: bytes) -> None:
-        wanted = tf.ConfigProto.FromString(config)
-        wanted.allow_soft_placement, wanted.log_device_placement = True, False
-        wanted.gpu_options.visible_device_list = ""
+    def __init__(self, job: Job, settings: Settings) -> None:
+        wanted = settings.adopt(job.task_server.local_rank)
         graph, self._group = tf.Graph(), job.group
         self.sess = tf.Session(graph=graph, config=job.session_config(wanted, graph))
         self.variables = loading.Variables(self.sess)
@@ -68,7 +67,7 @@ def serve(job: Job) -> NoReturn:
 
 def _obey(job: Job, replicas: dict[int, _Replica], command: Any) -> None:
     if isinstance(command, commands.Open):
-        replicas[command.session] = _Replica(job, command.config)
+        replicas[command.session] = _Replica(job, command.settings)
     elif isinstance(command, commands.Close):
         if command.session in replicas:
             replicas.pop(command.session).sess.close()

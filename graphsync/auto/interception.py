@@ -7,8 +7,12 @@ import os
 from typing import Any, Callable
 
 from graphsync import compat
+from graphsync.auto import additions, loading, settings
 from graphsync.auto.chief import Chief
+from graphsync.auto.journal import as_array
 from graphsync.auto.sessions import SessionState
+from graphsync.auto.settings import Settings
+from graphsync.auto.workers import GroupWorkers
 from graphsync.check import patches
 from graphsync.compat import BaseSession, tf
 
@@ -16,42 +20,29 @@ _STATE = "_graphsync_auto"
 
 
 def install(chief: Chief) -> None:
-    if chief.comparison is not None:
+    if chief.check is not None:
         patches.protect_files()
     compat.intercept_runs(functools.partial(_run, chief))
     compat.patch(BaseSession, "__init__", functools.partial(_open, chief))
     compat.patch(BaseSession, "close", functools.partial(_close, chief))
-    if _shares_gpus(chief):
-        compat.patch(type(os.environ), "__setitem__", functools.partial(_set_variable, chief))
-
-
-def _shares_gpus(chief: Chief) -> bool:
-    return chief.job.task_server.has_gpus and chief.job.task_server.local_size > 1
-
-
-def _is_one_gpu(listing: str) -> bool:
-    return listing.strip() not in ("", "-1") and "," not in listing
-
-
-def _set_variable(chief: Chief, original: Any, self: Any, key: Any, value: Any) -> None:
-    """The GPU that a script for one process names may be an executor's."""
-    if not (self is os.environ and key == "CUDA_VISIBLE_DEVICES" and _is_one_gpu(value)):
-        original(self, key, value)
+    server = chief.job.task_server
+    if server.has_gpus and server.local_size > 1:
+        compat.patch(type(os.environ), "__setitem__", settings.ignore_choice_of_one_card)
 
 
 def _open(
     chief: Chief, original: Any, sess: Any, target: Any = "", graph: Any = None, config: Any = None
 ) -> None:
-    if target or not isinstance(config, (tf.ConfigProto, type(None))):
-        return original(sess, target, graph, config)
-    own, spare_pool = tf.ConfigProto(), -1  # That is the thread which calls.
-    own.MergeFrom(
-        config or tf.ConfigProto(allow_soft_placement=tf.config.get_soft_device_placement())
+    is_valid = isinstance(config, (tf.ConfigProto, type(None))) and isinstance(
+        graph, (tf.Graph, type(None))
     )
-    if chief.job.task_server.has_gpus:
-        config = tf.ConfigProto.FromString(own.SerializeToString())
-        if _shares_gpus(chief) and _is_one_gpu(config.gpu_options.visible_device_list):
-            config.gpu_options.visible_device_list = ""
+    if target or not is_valid or chief.is_serving:
+        return original(sess, target, graph, config)
+    server, spare_pool = chief.job.task_server, -1  # That is the thread which calls.
+    cards: list[int] = []
+    if server.has_gpus:
+        own_graph = graph or tf.get_default_graph()
+        config, cards = settings.with_own_card(config, own_graph, server.local_size > 1)
         # A run on two devices needs a pool, and the usual one may be full of ops that wait for it.
         pools, threads = config.session_inter_op_thread_pool, config.inter_op_parallelism_threads
         if not pools:
@@ -59,7 +50,14 @@ def _open(
         pools.add(num_threads=2, global_name="graphsync-draws")
         spare_pool = len(pools) - 1
     original(sess, target, graph, config)
-    setattr(sess, _STATE, SessionState(sess, own, spare_pool))
+
+    def new_workers(own: Any, wanted: tf.ConfigProto) -> GroupWorkers:
+        return GroupWorkers(chief.job.group, own, Settings.of(wanted, cards))
+
+    used = tf.ConfigProto()
+    used.CopyFrom(compat.config_of(sess))
+    has_gpus = server.has_gpus and used.device_count.get("GPU", 1) > 0
+    setattr(sess, _STATE, SessionState(sess, used, spare_pool, new_workers, has_gpus))
 
 
 def _close(chief: Chief, original: Any, sess: Any) -> None:
@@ -74,13 +72,19 @@ def _run(chief: Chief, original: Callable[..., Any]) -> Callable[..., Any]:
         state = getattr(sess, _STATE, None)
         if state is None:
             return original(sess, handle, targets, fetches, feeds, *rest)
-        ends = state.by_ids.get((*map(id, fetches), *map(id, targets))) or state.ends(
-            fetches, targets
-        )
+        ends = state.by_ids.get((*map(id, fetches), *map(id, targets)))
+        if ends is None:
+            is_plain = handle is None and rest[0] is None
+            older = _older_ends(state, fetches, targets, feeds) if is_plain else None
+            if older is not None:
+                values = run(sess, None, older.targets, older.fetches, feeds, *rest)
+                given = dict(zip([tensor.name for tensor in older.fetches], values))
+                return _run_additions(sess, fetches, {**compat.feeds_by_name(feeds), **given})
+            ends = state.ends(fetches, targets)
         if ends.unwatched > 0 or handle is not None or compat.asks_for_more(rest[0]):
             ends.unwatched -= 1
             if state.replicas is not None:
-                chief.gather_slots(state, ends)
+                chief.catch_up(state, ends)
             try:
                 return original(sess, handle, targets, fetches, feeds, *rest)
             finally:
@@ -89,3 +93,24 @@ def _run(chief: Chief, original: Callable[..., Any]) -> Callable[..., Any]:
         return chief.run(state, ends, compat.feeds_by_name(feeds), whole)
 
     return run
+
+
+def _older_ends(
+    state: SessionState, fetches: Any, targets: Any, feeds: Any
+) -> additions.Older | None:
+    """Those to run in place of these, if the script has added to them more than once."""
+    version, state.version = state.version, state.sess.graph.version
+    older = additions.older_ends(fetches, targets, compat.feeds_by_name(feeds), version)
+    if older is None:
+        return None
+    ends = state.ends(older.fetches, older.targets)
+    ends.additions += 1
+    return older if ends.additions > 1 else None
+
+
+def _run_additions(sess: Any, fetches: Any, given: dict[str, Any]) -> list[Any]:
+    names = [tensor.name for tensor in fetches if tensor.name not in given]
+    if names:
+        run = loading.make_callable(sess, given, names)
+        given.update(zip(names, compat.with_errors_of(sess, run, *map(as_array, given.values()))))
+    return [given[tensor.name] for tensor in fetches]

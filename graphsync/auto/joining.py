@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from graphsync.auto import environment, executor, interception
+from graphsync.auto.checking import Check
 from graphsync.auto.chief import Chief
-from graphsync.auto.comparison import Comparison
 from graphsync.cluster import launcher
 from graphsync.cluster.options import Options
 from graphsync.process.exits import stop_job
@@ -12,6 +12,7 @@ from graphsync.runtime import api, startup
 
 
 def join(launchers: dict[str, str], always_splits: bool, checks: bool) -> Chief:
+    cards = environment.take_back_choice_of_cards()
     with environment.launcher_shown(launchers):
         job = startup.join(Options())
     if job.layout.ps or job.layout.rank is None:
@@ -22,6 +23,7 @@ def join(launchers: dict[str, str], always_splits: bool, checks: bool) -> Chief:
     job.ends_with_its_chief = True
     launcher.release_environment()
     api.init(backend="local")
-    chief = Chief(job, always_splits or checks, Comparison() if checks else None)
+    chief = Chief(job, always_splits or checks, Check() if checks else None)
     interception.install(chief)
+    environment.apply({environment.CARDS: cards})  # As if the script had chosen them only now.
     return chief

@@ -11,8 +11,8 @@ from graphsync.ops.allreduce import Allreduce
 from graphsync.ops.lowering import lower, step
 from graphsync.ops.lowering.graph_state import state_of
 from graphsync.ops.reducescatter import Reducescatter
-from graphsync.partition.plan import Plan
-from graphsync.partition.writer import STEP_ID, Collective, attr_value, node_of
+from graphsync.partition.definitions import attr_value
+from graphsync.partition.lowering.writer import STEP_ID, Collective, node_of
 from graphsync.runtime.group import Group
 
 _KIND = "split_step"
@@ -29,26 +29,15 @@ class Portable(NamedTuple):
     targets: Sequence[str]
 
 
-def portable(plan: Plan, known: set[str]) -> Portable:
-    shared = [node for node in plan.shared_nodes() if node.name not in known]
-    return Portable(
-        plan.prefix,
-        plan.graph_def(is_chief=False).SerializeToString(),
-        [node.SerializeToString() for node in shared],
-        plan.collectives,
-        plan.placeholders(is_chief=False),
-        plan.targets,
-    )
-
-
 def add_collectives(
     graph_def: Any, group: Group, prefix: str, collectives: Sequence[Collective]
 ) -> Graph:
     """They are built in a graph of their own, which has to live as long as the nodes are run."""
     names: dict[str, str] = {}
 
-    def stand_in(tensor: str, dtype: Any) -> Any:
-        placeholder = tf.placeholder(dtype)
+    def stand_in(tensor: str, dtype: Any, device: str = "") -> Any:
+        with tf.device(device):
+            placeholder = tf.placeholder(dtype)
         names[placeholder.op.name] = tensor
         return placeholder
 
@@ -62,7 +51,7 @@ def add_collectives(
                 collective = Reducescatter(group, "sum", name, _KIND)
             elif wanted.op != "gather":
                 collective = Allreduce(group, wanted.op, name, _KIND)
-            given = list(map(stand_in, wanted.inputs, dtypes))
+            given = [stand_in(*pair, wanted.device) for pair in zip(wanted.inputs, dtypes)]
             if wanted.step_id is None:
                 outputs = lower.lower(collective, given)
             else:  # Only this way builds no node that would be outside the loop.
@@ -100,11 +89,11 @@ def make_callable(
     fetches: Iterable[str] = (),
     targets: Iterable[str] = (),
     pool: int = 0,
+    shows_graphs: bool = False,
 ) -> Any:
     feeds, fetches = ([n if ":" in n else f"{n}:0" for n in names] for names in (feeds, fetches))
-    return compat.callable_of(
-        sess, feeds, fetches, list(map(node_of, targets)), tf.RunOptions(inter_op_thread_pool=pool)
-    )
+    options = tf.RunOptions(inter_op_thread_pool=pool, output_partition_graphs=shows_graphs)
+    return compat.callable_of(sess, feeds, fetches, list(map(node_of, targets)), options)
 
 
 class Variables:
@@ -135,6 +124,17 @@ class Variables:
     @staticmethod
     def _names(variable: str) -> tuple[str, str]:
         return f"graphsync_copy/{variable}/value", f"graphsync_copy/{variable}/assign"
+
+    def devices(self, names: Sequence[str]) -> dict[str, str]:
+        """Where TensorFlow has placed them, as "/device:GPU:0". None of them is read."""
+        metadata = tf.RunMetadata()
+        make_callable(self._sess, targets=names, shows_graphs=True)(run_metadata=metadata)
+        specs = {
+            node.name: tf.DeviceSpec.from_string(node.device)
+            for graph in metadata.partition_graphs
+            for node in graph.node
+        }
+        return {name: f"/device:{specs[name].device_type}:0" for name in names if name in specs}
 
     def read(self, names: Sequence[str]) -> list[Any]:
         key = ("read", *names)

@@ -4,24 +4,52 @@ from __future__ import annotations
 
 import collections
 import statistics
+import time
+from typing import Callable, NamedTuple
 
 SHORTEST_SECS = 0.002  # Telling the executors takes a good part of that.
 _FIRST_TRY_AFTER_SECS = 1.0
-_SETUPS_BEFORE_A_TRY = 5  # Planning, and TensorFlow's work on the plan, cost about as much again.
+_SHORTEST_JOB_SECS, _SHARE_TO_RISK = 60.0, 0.045
 _SHARE_FOR_RETRIES = 0.01
 _SAMPLES, _LEAST_GAIN, _HOPELESS = 5, 1.03, 1.5
 _LEAST_ELEMENTS = 1 << 18  # A smaller update takes less time than one more collective.
+_SECS_PER_OP, _SECS_PER_BYTE = 4e-4, 1e-8  # To plan, load and compare.
+_MOST_OPS_AT_ONCE = 10_000
+
+
+class Extent(NamedTuple):
+    """How large a step is."""
+
+    ops: int
+    variable_bytes: int
+
+
+class Budget:
+    """The time that all kinds of step together may lose by trying what turns out not to pay.
+
+    The job may end at any moment, so it is a share of the time so far. What is gained adds to it.
+    """
+
+    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
+        self.lost_secs = 0.0
+        self._clock, self._began = clock, clock()
+
+    def allows(self, secs: float) -> bool:
+        elapsed = max(_SHORTEST_JOB_SECS, self._clock() - self._began)
+        return self.lost_secs + secs <= _SHARE_TO_RISK * elapsed
 
 
 class Policy:
-    def __init__(self) -> None:
+    def __init__(self, budget: Budget, workers: int) -> None:
         self.is_splitting = self.is_sharding = False
+        self._budget, self._workers, self._extent = budget, workers, Extent(0, 0)
         self._unsharded_gain = 0.0  # From before sharding was tried.
         self._whole: collections.deque[float] = collections.deque(maxlen=15)
         self._split: collections.deque[float] = collections.deque(maxlen=15)
         self._first: float | None = None  # That run has TensorFlow's set-up in it.
         self._spent = self._tried = 0.0
-        self._try_at: float | None = None
+        self._try_at = _FIRST_TRY_AFTER_SECS
+        self._has_set_up = False
 
     @property
     def whole_secs(self) -> float | None:
@@ -33,22 +61,53 @@ class Policy:
             return None
         return statistics.median(self._whole) / statistics.median(self._split)
 
-    def note_whole(self, secs: float) -> None:
+    @property
+    def setup_secs(self) -> float:
+        """What a new plan will cost. TensorFlow prepares two more graphs, and runs a trial."""
+        usual, extent = self.whole_secs or 0.0, self._extent
+        preparing = max(0.0, (self._first or 0.0) - usual)
+        own = _SECS_PER_OP * extent.ops + _SECS_PER_BYTE * extent.variable_bytes
+        return own + 2.5 * preparing + 3 * usual
+
+    def may_set_up(self) -> bool:
+        """Whether there is time for a new plan or a comparison."""
+        return self._budget.allows(self.setup_secs)
+
+    def _is_worth_a_plan(self) -> bool:
+        """A step is expected to run for as long again as it has."""
+        return self._spent * (1 - 1 / self._workers) >= self.setup_secs
+
+    def is_worth_forcing(self, extent: Extent, is_training: bool) -> bool:
+        """For --always-split: a large step that trains nothing may run only a few times."""
+        self._extent = extent
+        if is_training or self._has_set_up or extent.ops <= _MOST_OPS_AT_ONCE:
+            return True
+        return self._is_worth_a_plan()
+
+    def note_whole(self, secs: float, extent: Callable[[], Extent]) -> None:
+        """`extent` takes a walk through the graph, so it is called only for a step that matters."""
         if self._first is None:
             self._first = secs
             return
         self._whole.append(secs)
         self._spent += secs
         usual = statistics.median(self._whole)
-        setup = max(_FIRST_TRY_AFTER_SECS, _SETUPS_BEFORE_A_TRY * (self._first - usual))
-        is_due = self._spent >= (self._try_at or setup)
-        if is_due and len(self._whole) >= 3 and usual >= SHORTEST_SECS:
+        if self._spent < self._try_at or len(self._whole) < 3 or usual < SHORTEST_SECS:
+            return
+        self._extent = extent()
+        if self._has_set_up or (self._is_worth_a_plan() and self.may_set_up()):
             self.is_splitting, self._tried = True, 0.0
             self._split.clear()
 
+    def note_unsplit(self, secs: float) -> None:
+        """A run that was meant to be split has been whole."""
+        self._budget.lost_secs += max(0.0, secs - (self.whole_secs or secs))
+
     def note_split(self, secs: float, has_set_up: bool, shardable_elements: int = 0) -> None:
         self._tried += secs
+        self._budget.lost_secs += secs - (self.whole_secs or secs)
         if has_set_up:
+            self._has_set_up = True
             return
         self._split.append(secs)
         gain, usual = self.gain, self.whole_secs
@@ -57,10 +116,11 @@ class Policy:
         is_hopeless = len(self._split) >= 2 and min(self._split) > _HOPELESS * usual
         if not is_hopeless and len(self._split) < _SAMPLES:
             return
+        is_untried = shardable_elements >= _LEAST_ELEMENTS and not self._unsharded_gain
         if self.is_sharding and gain < _LEAST_GAIN * self._unsharded_gain:
             self.is_sharding = False
             self._split.clear()
-        elif shardable_elements >= _LEAST_ELEMENTS and not (is_hopeless or self._unsharded_gain):
+        elif is_untried and not is_hopeless and self.may_set_up():
             self.is_sharding, self._unsharded_gain = True, gain
             self._split.clear()
         elif is_hopeless or gain < _LEAST_GAIN:

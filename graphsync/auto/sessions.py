@@ -3,15 +3,40 @@
 from __future__ import annotations
 
 import weakref
-from typing import Any, Sequence
+from typing import Any, Callable, Sequence
 
 from graphsync.analysis import ancestry
+from graphsync.auto.journal import Callbacks
+from graphsync.auto.kinds import Kind
+from graphsync.auto.policy import Extent
 from graphsync.auto.replicas import Replicas
-from graphsync.auto.steps import Kind
-from graphsync.compat import Operation, Tensor
-from graphsync.partition import roles
+from graphsync.auto.streams import Streams
+from graphsync.auto.workers import Workers
+from graphsync.compat import Operation, Tensor, tf
+from graphsync.ops import variables
+from graphsync.partition.step import roles
+from graphsync.partition.step.handles import VARIABLES
+from graphsync.partition.step.step import Step
 
 _MOST_ENDS = 512  # Some scripts build a new op for every run.
+
+
+class Reach:
+    """What a run of some ops in the script's own graph may touch."""
+
+    def __init__(self, ends: Sequence[Tensor | Operation]) -> None:
+        ops = ancestry.ancestors(ends)
+        held = [op for op in ops if op.type in VARIABLES]
+        self.used = {op.name for op in held}
+        self.written = roles.written_by(ops) if held else set()
+        self.draws = {op.name for op in ops if op.type.startswith("Random")}
+        self.calls = tuple(op.name + "/" for op in ops if op.type.endswith(("Call", "If", "Case")))
+        nbytes = sum(variables.bytes_of(op.get_attr("dtype"), op.get_attr("shape")) for op in held)
+        self.extent = Extent(len(ops), nbytes)
+
+    def may_draw(self, name: str) -> bool:
+        """Whether it may run the random op that the planner has named so."""
+        return name in self.draws or name.startswith(self.calls)
 
 
 class Ends:
@@ -21,30 +46,45 @@ class Ends:
         self.fetches, self.targets = list(fetches), list(targets)
         self.kinds: dict[Any, Kind] = {}
         self.unwatched = 0  # So many more of them are neither timed nor split.
-        self._variables: tuple[set[str], set[str]] | None = None
+        self.additions = 0  # How often the script has run them through ops that it has just built.
+        self._inputs: dict[Any, Ends] = {}
+        self._reach: Reach | None = None
 
     @property
-    def used(self) -> set[str]:
-        return self._look_at_graph()[0]
+    def reach(self) -> Reach:
+        if self._reach is None:
+            self._reach = Reach([*self.fetches, *self.targets])
+        return self._reach
 
-    @property
-    def written(self) -> set[str]:
-        return self._look_at_graph()[1]
+    def extent(self) -> Extent:
+        return self.reach.extent
 
-    def _look_at_graph(self) -> tuple[set[str], set[str]]:
-        if self._variables is None:
-            ops = ancestry.ancestors([*self.fetches, *self.targets])
-            used = {op.name for op in ops if op.type in roles.VARIABLES}
-            self._variables = used, roles.written_by(ops)
-        return self._variables
+    def of_input(self, step: Step) -> Ends:
+        """Those of the run that takes the input for a step of theirs."""
+        key = step.taken, step.input_targets
+        if key not in self._inputs:
+            graph = step.request.graph
+            self._inputs[key] = Ends(*(list(map(graph.as_graph_element, names)) for names in key))
+        return self._inputs[key]
 
 
 class SessionState:
-    def __init__(self, sess: Any, config: Any, spare_pool: int) -> None:
+    def __init__(
+        self,
+        sess: Any,
+        config: tf.ConfigProto,
+        spare_pool: int,
+        new_workers: Callable[[Any, tf.ConfigProto], Workers],
+        has_gpus: bool = False,
+    ) -> None:
+        """`new_workers` gives a Session of the chief's its partners, which have that config."""
         self.sess = weakref.proxy(sess)  # Or the script could not close it by letting go.
-        self.config, self.spare_pool = config, spare_pool
+        self.config, self.new_workers, self.has_gpus = config, new_workers, has_gpus
+        self.streams = Streams(self.sess, spare_pool)
+        self.callbacks = Callbacks(self.streams)
         self.replicas: Replicas | None = None
         self.by_ids: dict[tuple[int, ...], Ends] = {}
+        self.version = 0  # Of the graph, when new ends were last run.
         # What has run on the chief alone since the last split step. None may have changed anything.
         self.alone: set[Ends | None] = set()
 
@@ -62,10 +102,30 @@ class SessionState:
             self.by_ids[key] = Ends(fetches, targets)
         return self.by_ids[key]
 
-    def note_what_is_stale(self, replicas: Replicas) -> None:
+    def current_replicas(self) -> Replicas:
+        """They then know which variables the chief has changed alone."""
+        if self.replicas is None:
+            self.replicas = Replicas(
+                self.sess, self.new_workers(self.sess, self.config), self.callbacks
+            )
         while self.alone:
             ends = self.alone.pop()
             if ends is None:
-                replicas.fresh.clear()
-            elif replicas.fresh:
-                replicas.fresh -= ends.written
+                self.replicas.fresh.clear()
+            elif self.replicas.fresh:
+                self.replicas.fresh -= ends.reach.written
+        return self.replicas
+
+    def lags_for(self, ends: Ends) -> bool:
+        """Whether the script's graph needs `catch_up` before it runs these."""
+        if self.replicas is None or not (self.replicas.sharded or self.streams.followed):
+            return False
+        reach = ends.reach
+        has_shares = not reach.used.isdisjoint([*self.replicas.sharded])
+        return has_shares or any(map(reach.may_draw, self.streams.followed))
+
+    def catch_up(self, ends: Ends) -> None:
+        """Gives the script's graph the slots and the random streams that the workers have had."""
+        if self.replicas is not None and self.lags_for(ends):
+            self.replicas.gather_slots(ends.reach.used)
+            self.streams.catch_up(list(filter(ends.reach.may_draw, self.streams.followed)))

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import importlib
 import itertools
 import uuid
 from typing import Any, Callable, Iterator, Sequence
 
 import tensorflow.compat.v1 as tf
+from tensorflow.python.framework import op_def_registry
 from tensorflow.python.ops import script_ops
 
 from graphsync.compat.control_flow import is_branch, is_eager_outside, nested_graphs
@@ -157,3 +159,16 @@ def ops_after(graph: Graph, version: int) -> list[Operation]:
         return list(
             filter(None, map(graph._nodes_by_id.get, range(version + 1, graph.version + 1)))
         )
+
+
+@functools.lru_cache(maxsize=None)
+def op_def(op_type: str) -> Any:
+    """The OpDef of a registered type of op."""
+    if VERSION < (2, 1):
+        return op_def_registry.get_registered_ops()[op_type]
+    return op_def_registry.get(op_type)
+
+
+def python_function(token: str) -> Callable[..., Any]:
+    """The function that a PyFunc op with this token calls."""
+    return script_ops._py_funcs._funcs[token]

@@ -73,6 +73,11 @@ def extend_session(sess: Any, graph_def: Any) -> None:
         api.TF_DeleteStatus(status)
 
 
+def config_of(sess: Any) -> tf.ConfigProto:
+    """What the Session was opened with, once TensorFlow had added its process-wide settings."""
+    return sess._config
+
+
 def has_open_session(graph: Graph) -> bool:
     return any(
         issubclass(type(owner), BaseSession)

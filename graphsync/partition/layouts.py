@@ -2,57 +2,95 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple, Sequence
+from typing import NamedTuple, Sequence, Union
+
+from graphsync.partition import sizes
+from graphsync.partition.sizes import Size
 
 
-class Layout(NamedTuple):
-    kind: str
-    axis: int = 0
-    # A split axis is [outer, rows, inner] merged into one, and each worker has a run of the rows.
-    # One of the two may be None, and then follows from the size of the axis.
-    outer: int | None = 1
-    inner: int | None = None
-    op: str = "sum"  # What combines the workers' parts of a partial tensor.
+class Whole:
+    """The tensor is not cut up. There are two such layouts, `REPLICATED` and `ON_CHIEF`."""
 
-    @property
-    def is_split(self) -> bool:
-        return self.kind == "split"
+    def __init__(self, name: str) -> None:
+        self._name = name
 
-    @property
-    def is_partial(self) -> bool:
-        return self.kind == "partial"
-
-    def along(self, axis: int) -> Layout:
-        return Layout("split", axis, self.outer, self.inner)
-
-    def local_sizes(self, rank: int) -> Layout:
-        """For a vector with the shape of a tensor in this layout: the shape of a worker's part."""
-        return Layout("local sizes", self.axis, rank)
-
-    def matches(self, other: Layout) -> bool:
-        """For two tensors that are equally long on the split axis."""
-        if not (self.is_split and other.is_split):
-            return self == other
-        pairs = [(self.outer, other.outer), (self.inner, other.inner)]
-        return self.axis == other.axis and any(a == b and a is not None for a, b in pairs)
+    def __repr__(self) -> str:
+        return self._name
 
 
-REPLICATED = Layout("replicated")
-CHIEF = Layout("chief")  # No other worker has it.
-PARTIAL = Layout("partial")
-SPLIT = Layout("split")
-SHARE = Layout("share")  # Of the elements, as a vector. Only a sharded update takes it.
+class Split(NamedTuple):
+    """An axis is `outer * factor * inner` long, and each worker has a run of the middle factor.
+
+    `outer` and `inner` are known before the step begins. One of them may be None, and then follows
+    from the length of the axis.
+    """
+
+    axis: int
+    outer: Size | None
+    factor: Size
+    inner: Size | None
 
 
-class Choice(NamedTuple):
-    """How one op runs: the layouts that it needs, and those that it gives."""
+class Partial(NamedTuple):
+    """The value is what `reduction` makes of the workers' tensors."""
 
-    inputs: Sequence[Layout]
-    outputs: Sequence[Layout]
-    attrs: Any = None  # Those that differ from the whole op's.
-    is_mean: bool = False  # Each worker's result is weighted by its share of the rows.
+    reduction: str  # "sum", "product", "max", "min", or one of the two below.
+
+
+Layout = Union[Whole, Split, Partial]
+REPLICATED, ON_CHIEF = Whole("replicated"), Whole("on the chief")
+SUM = Partial("sum")
+JOIN = Partial("join")  # End to end along the first axis, on which they may differ in length.
+PRIVATE = Partial("private")  # Nothing can combine them: a kernel keeps them for its gradient.
+ALL_ELEMENTS = -1  # In place of an axis: the tensor is flattened first.
+
+
+def split_of(axis: int, outer: Size | None, factor: Size, inner: Size | None) -> Split | None:
+    """The layout with those of `outer` and `inner` that are known in time, if either is."""
+    if outer is not None and not sizes.is_given(outer):
+        outer = None
+    if inner is not None and not sizes.is_given(inner):
+        inner = None
+    return None if outer is None and inner is None else Split(axis, outer, factor, inner)
+
+
+def sides(layout: Split, length: Size) -> tuple[Size | None, Size | None]:
+    """Its outer and inner factors, on an axis of that length. A missing one is worked out."""
+    outer, inner = layout.outer, layout.inner
+    if outer is None and inner is not None:
+        outer = sizes.divide(length, sizes.times(layout.factor, inner))
+    elif inner is None and outer is not None:
+        inner = sizes.divide(length, sizes.times(layout.factor, outer))
+    return outer, inner
+
+
+def common(a: Split, b: Split) -> Split | None:
+    """The layout that describes tensors of both kinds, whatever their lengths, if there is one."""
+    if (a.axis, a.factor) != (b.axis, b.factor):
+        return None
+    outer = a.outer if a.outer == b.outer else None
+    inner = a.inner if a.inner == b.inner else None
+    return split_of(a.axis, outer, a.factor, inner)
+
+
+def is_case_of(layout: Layout, general: Layout) -> bool:
+    """Whether every tensor in `layout` is also in `general`."""
+    if isinstance(layout, Split) and isinstance(general, Split):
+        return common(layout, general) == general
+    return layout == general
+
+
+def cut_like(dims: Sequence[Size] | None, like: Split) -> Split | None:
+    """A layout for a whole tensor that has something in `common` with `like`, if one is proven."""
+    if dims is None or like.axis >= len(dims):
+        return None
+    for known in (like._replace(inner=None), like._replace(outer=None)):
+        outer, inner = sides(known, dims[like.axis])
+        if outer is not None and inner is not None:
+            return split_of(like.axis, outer, like.factor, inner)
+    return None
 
 
 def bounds(rows: int, rank: int, size: int) -> tuple[int, int]:
-    """The chief gets the shortest run, as it has more to do."""
+    """A worker's first row and the end of its run. The chief has more to do, so gets the least."""
     return rows * rank // size, rows * (rank + 1) // size

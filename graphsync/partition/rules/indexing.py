@@ -1,112 +1,112 @@
-"""Ops that pick elements, and their gradients."""
+"""Ops that pick or set elements by their indices."""
 
 from __future__ import annotations
 
-from typing import Any, Sequence
+from typing import Any
 
-from graphsync.partition.layouts import Choice
-from graphsync.partition.nodes import Node, Out
-from graphsync.partition.rules.table import MERGING_RULES, Axes, Sizes, axes, labels, rule
-from graphsync.partition.sizes import Size, divide, is_known
-
-
-@rule("Slice")
-def slice_(op: Node) -> Axes:
-    dims, begin, size = op.inputs[0].dims, op.inputs[1].value, op.inputs[2].value
-    result = range(len(size))
-    kept = [a if begin[a] == 0 and size[a] in (-1, dims[a]) else None for a in result]
-    return Axes([kept, None, Sizes(result)], [result], [a for a in result if a not in kept])
+from graphsync.compat import tf
+from graphsync.partition.rules.op import Op, Unknown, axis_in
+from graphsync.partition.rules.table import Factors, rule, sized
+from graphsync.partition.rules.worker import Ref, Worker
 
 
-@rule("Slice", MERGING_RULES)
-def slice_rows(op: Node, rows: Size) -> Choice | None:
-    """One of several batches that have been joined."""
-    data, begin, size = op.inputs
-    layout = data.layout
-    if not (layout.is_split and layout.outer) or begin.value is None or size.value is None:
-        return None
-    batch = divide(data.dims[layout.axis], layout.outer)
-    start, count = (each.value[layout.axis] for each in (begin, size))
-    start, count = start and divide(start, batch), divide(count, batch)
-    if not (is_known(start) and is_known(count) and count > 0):
-        return None
-    local = layout.local_sizes(data.rank)
-    return Choice([layout, local, local], [layout._replace(outer=count)])
+@rule("ReadVariableOp")
+def read(op: Op) -> Factors:
+    return Factors([None], [list(map(sized, op.dims(0)))])
 
 
-def _strided(op: Node, dims: Sequence[Size], bounds: Sequence[Out]) -> tuple[list[Any], list[Any]]:
-    """The labels of the data, and of the slice."""
-    masks = {name: op.attr(f"{name}_mask") for name in _MASKS}
-    begins, ends, strides = (each.value for each in bounds)
-    entries = [{name for name in _MASKS if masks[name] >> p & 1} for p in range(len(begins))]
-    if not masks["ellipsis"]:
-        entries.append({"ellipsis"})
-    named = sum(not entry & {"ellipsis", "new_axis"} for entry in entries)
-    data: list[Any] = []
-    result: list[Any] = []
-    for place, entry in enumerate(entries):
-        axis = len(data)
-        if "ellipsis" in entry:
-            data += range(axis, axis + len(dims) - named)
-            result += data[axis:]
-        elif "new_axis" in entry:
-            result.append("one")
-        elif "shrink_axis" in entry:
-            data.append(None)
-        else:
-            is_all = strides[place] == 1 and ("begin" in entry or begins[place] == 0)
-            is_all &= "end" in entry or ends[place] == dims[axis]  # A worker's part ends sooner.
-            data.append(axis if is_all else None)
-            result.append(data[-1])
-    return data, result
-
-
-_MASKS = ("begin", "end", "ellipsis", "new_axis", "shrink_axis")
-
-
-@rule("StridedSlice")
-def strided_slice(op: Node) -> Axes:
-    data, result = _strided(op, op.inputs[0].dims, op.inputs[1:])
-    return Axes([data], [result], ["one"], {"one": 1})
-
-
-@rule("StridedSliceGrad")
-def strided_slice_gradient(op: Node) -> Axes:
-    kept, given = _strided(op, op.inputs[0].value, op.inputs[1:4])
-    result = range(len(kept))
-    whole = ["one", *(axis for axis in result if axis not in kept)]
-    return Axes([Sizes(result), None, None, None, given], [result], whole)
-
-
-@rule("Gather GatherV2 ResourceGather")
-def gather(op: Node) -> Axes:
-    table, ids = op.inputs[:2]
-    picked = [("ids", axis) for axis in labels(ids)]
+@rule("Gather GatherV2")
+def gather(op: Op) -> Factors:
+    table, picked = op.labels(0), [("ids", axis) for axis in op.labels(1)]
     shared = op.attr("batch_dims", 0)
-    shared += ids.rank if shared < 0 else 0
-    (axis,) = axes(op.inputs[2], table.rank) if op.type == "GatherV2" else [shared]
-    data = [*picked[:shared], *range(shared, axis), None, *range(axis + 1, table.rank)]
-    result = [*data[:axis], *picked[shared:], *data[axis + 1 :]]
-    return Axes([data, picked], [result], data if op.type == "ResourceGather" else ())
+    shared += len(picked) if shared < 0 else 0
+    axis = op.axis(2, len(table)) if op.type == "GatherV2" else axis_in(0, len(table))
+    before, after = [*picked[:shared], *table[shared:axis]], table[axis + 1 :]
+    result = [*before, *picked[shared:], *after]
+
+    def from_own_rows(worker: Worker, rows: Ref, ids: Ref, *_: Ref) -> list[Ref]:
+        """A worker gives zeros for the rows of others. The first gather refuses a wrong id."""
+        ids = worker.op("GatherV2", worker.op("Range", 0, worker.run()[2], 1), ids, 0)
+        places, is_own = worker.own_places(ids)
+        found = worker.op("GatherV2", rows, worker.op("SelectV2", is_own, places, 0), 0)
+        zero = worker.constant(0, rows.dtype)
+        return [worker.op("SelectV2", worker.spread(is_own, len(after)), found, zero)]
+
+    # SelectV2 broadcasts only so many axes.
+    label = "rows" if axis == 0 and len(result) <= 5 else None
+    data = [*before, label, *after]
+    return Factors([data, picked], [result], local={"rows": from_own_rows}, contiguous=["rows"])
 
 
-@rule("GatherNd")
-def gather_nd(op: Node) -> Axes:
-    table, ids = op.inputs
-    picked = [("ids", axis) for axis in labels(ids)[:-1]]
-    rest = labels(table)[ids.dims[-1] :]
-    return Axes([[None] * ids.dims[-1] + rest, [*picked, None]], [picked + rest])
+@rule("ResourceGather")
+def gather_from_variable(op: Op) -> Factors:
+    if op.attr("batch_dims", 0):
+        raise Unknown
+    picked = op.labels(1)
+    return Factors([None, picked], [[*picked, *map(sized, op.dims(0)[1:])]])
+
+
+def _index_depth(op: Op, place: int) -> int:
+    depth = op.dims(place)[op.rank(place, at_least=1) - 1]
+    if not isinstance(depth, int):
+        raise Unknown
+    return depth
+
+
+@rule("GatherNd ResourceGatherNd")
+def gather_nd(op: Op) -> Factors:
+    depth, picked = _index_depth(op, 1), [("ids", axis) for axis in op.labels(1)[:-1]]
+    if op.type == "ResourceGatherNd":
+        return Factors([None, [*picked, None]], [[*picked, *map(sized, op.dims(0)[depth:])]])
+    rest = op.labels(0)[depth:]
+    return Factors([[None] * depth + rest, [*picked, None]], [picked + rest])
+
+
+@rule("ScatterNd")
+def scatter_nd(op: Op) -> Factors:
+    """It adds up what goes to one place."""
+    picked = op.labels(0, at_least=2)[:-1]
+    updates = [*picked, *[None] * (op.rank(1) - len(picked))]
+    return Factors([[*picked, None], updates], [list(map(sized, op.value(2)))])
+
+
+@rule("TensorScatterAdd TensorScatterSub TensorScatterUpdate TensorScatterMax TensorScatterMin")
+@rule("ScatterNdNonAliasingAdd")
+def tensor_scatter(op: Op) -> Factors:
+    data, depth = op.labels(0), _index_depth(op, 1)
+    updates = [*[None] * (op.rank(1, at_least=2) - 1), *data[depth:]]
+    return Factors([data, None, updates], [data], data[:depth])
 
 
 @rule("OneHot")
-def one_hot(op: Node) -> Axes:
-    ids = labels(op.inputs[0])
-    axis, depth = op.attr("axis") % (len(ids) + 1), op.inputs[1].value
-    known = {"depth": None if depth is None else depth.item()}
-    return Axes([ids], [[*ids[:axis], "depth", *ids[axis:]]], ["depth"], known)
+def one_hot(op: Op) -> Factors:
+    ids = op.labels(0)
+    axis = axis_in(op.attr("axis"), len(ids) + 1)
+    return Factors([ids], [[*ids[:axis], sized(op.scalar(1)), *ids[axis:]]])
 
 
 @rule("ReverseSequence")
-def reverse_sequence(op: Node) -> Axes:
-    data = labels(op.inputs[0])
-    return Axes([data, [data[op.attr("batch_dim")]]], [data], [data[op.attr("seq_dim")]])
+def reverse_sequence(op: Op) -> Factors:
+    data = op.labels(0)
+    batch, time = (axis_in(op.attr(name), len(data)) for name in ("batch_dim", "seq_dim"))
+    return Factors([data, [batch]], [data], [time])
+
+
+@rule("Where")
+def where(op: Op) -> Factors:
+    rank = op.rank(0, at_least=1)
+
+    def local(worker: Worker, condition: Ref) -> list[Ref]:
+        return [worker.op("Add", *worker.original(condition), worker.offset(0, rank))]
+
+    data: list[Any] = ["n", *[None] * (rank - 1)]
+    result = [None, sized(rank)]
+    return Factors([data], [result], reduction="join", local={"n": local}, contiguous=["n"])
+
+
+@rule("Range")
+def range_(op: Op) -> Factors:
+    """Every worker makes all of it. This only tells its length."""
+    if op.definition.dtypes[0] not in (tf.int32, tf.int64) or op.ints(0) + op.ints(2) != [0, 1]:
+        raise Unknown
+    return Factors([], [[sized(op.scalar(1))]])

@@ -2,174 +2,119 @@
 
 from __future__ import annotations
 
-from typing import Any, Sequence
+from typing import Any, Iterator, Sequence
 
 from graphsync.partition import sizes
-from graphsync.partition.layouts import REPLICATED, Choice, Layout
-from graphsync.partition.nodes import Node
-from graphsync.partition.rules.table import MERGING_RULES, Axes, Sizes, axes, labels, rule
-from graphsync.partition.sizes import Size, divide, is_known, product, times
+from graphsync.partition.rules.op import Op, Unknown, axis_in
+from graphsync.partition.rules.table import Factors, Merged, Part, Sizes, rule, sized
+from graphsync.partition.rules.worker import Ref, Worker
+from graphsync.partition.sizes import Size
 
 
-def _new_shape(op: Node) -> list[Size]:
-    data, shape = op.inputs[0].dims, list(op.inputs[1].value)
-    missing = None if data is None else divide(product(data), times(-1, product(shape)))
-    return [missing if size == -1 else size for size in shape]
+def _new_shape(op: Op) -> list[Size | None]:
+    shape = [None if sizes.may_be(size, -1) else size for size in op.value(1)]
+    others = sizes.product(size for size in shape if size is not None)
+    # TensorFlow has a rule of its own for a -1 beside a 0.
+    if shape.count(None) == 1 and op.inputs[0].dims is not None and sizes.least(others):
+        shape[shape.index(None)] = sizes.divide(sizes.product(op.dims(0)), others)
+    return shape
+
+
+def _shared_factors(old: Sequence[Size], new: Sequence[Size | None]) -> Iterator[tuple[Any, ...]]:
+    """From the front, the factors that two shapes of the same elements are sure to share.
+
+    For each: its size, and in either shape its axis and the factors before and after it there.
+    """
+    rests: list[Any] = [list(old), list(new)]
+    axes, befores = [0, 0], [1, 1]  # type: list[int], list[Size]
+    while True:
+        for side in (0, 1):
+            while axes[side] < len(rests[side]) and rests[side][axes[side]] == 1:
+                axes[side], befores[side] = axes[side] + 1, 1
+        left = [rest[axis] if axis < len(rest) else None for rest, axis in zip(rests, axes)]
+        if None in left or 0 in left:
+            return
+        size = sizes.common_factor(*left)
+        if size == 1:
+            return
+        afters = [sizes.divide(each, size) for each in left]
+        yield (size, *zip(axes, befores, afters))
+        for side in (0, 1):
+            rests[side][axes[side]] = afters[side]
+            befores[side] = sizes.times(befores[side], size)
+        if 1 not in afters:
+            return
 
 
 @rule("Reshape")
-def reshape(op: Node) -> Axes:
-    """The leading axes that stay as they are."""
-    old, new = op.inputs[0].dims, _new_shape(op)
-    kept = 0
-    while old is not None and kept < min(len(old), len(new)) and old[kept] == new[kept]:
-        kept += 1
-    data = old and [axis if axis < kept else None for axis in range(len(old))]
-    result = range(len(new))
-    return Axes([data, Sizes(result)], [result], result[kept:], dict(enumerate(new)), linear=1)
-
-
-def _factors(layout: Layout, size: Size, rows: Size) -> tuple[Size, Size]:
-    """The outer and the inner one, as sizes."""
-    outer, inner = layout.outer, layout.inner
-    return (
-        outer or divide(size, times(rows, inner)),
-        inner or divide(size, times(rows, outer)),
-    )
-
-
-def _split(axis: int, outer: Size, inner: Size) -> Layout | None:
-    known = [factor if is_known(factor) else None for factor in (outer, inner)]
-    return Layout("split", axis, known[0], known[1]) if any(known) else None
-
-
-@rule("Reshape", MERGING_RULES)
-def reshape_rows(op: Node, rows: Size) -> Choice | None:
-    """The elements before and after a row stay as many. So one side tells where the rows go."""
-    data, layout = op.inputs[0], op.inputs[0].layout
-    if not layout.is_split or op.inputs[1].value is None:
-        return None
-    outer, inner = _factors(layout, data.dims[layout.axis], rows)
-    before = product([*data.dims[: layout.axis], outer])
-    after = product([inner, *data.dims[layout.axis + 1 :]])
+def reshape(op: Op) -> Factors:
     new = _new_shape(op)
-    for axis, size in enumerate(new):
-        outer, inner = divide(before, product(new[:axis])), divide(after, product(new[axis + 1 :]))
-        outer, inner = _factors(Layout("split", axis, outer, inner), size, rows)
-        found = _split(axis, outer, inner)
-        if outer and inner and found is not None:
-            return Choice([layout, found.local_sizes(len(new))], [found])
-    return None
+    if op.inputs[0].dims is None:
+        return Factors([], [list(map(sized, new))])
+    shapes: list[Sequence[Any]] = [op.dims(0), new]
+    parts: list[list[list[Part]]] = [[[] for _ in shape] for shape in shapes]
+    for number, (size, *places) in enumerate(_shared_factors(*shapes)):
+        for side, (axis, outer, inner) in enumerate(places):
+            parts[side][axis].append(Part(("front", number), size, outer, inner))
+    for number, (size, *places) in enumerate(_shared_factors(shapes[0][::-1], new[::-1])):
+        for side, (axis, inner, outer) in enumerate(places):
+            parts[side][-1 - axis].append(Part(("back", number), size, outer, inner))
+    data, result = (list(map(Merged, shape, own)) for shape, own in zip(shapes, parts))
+    return Factors([data, Sizes(result)], [result], linear=1)
 
 
-@rule("Transpose")
-def transpose(op: Node) -> Axes:
-    order = axes(op.inputs[1], len(op.inputs[1].value))
-    return Axes([range(len(order))], [order], linear=1)
-
-
-def _with_new_axis(data: Sequence[Any], axis: int) -> list[Any]:
-    axis %= len(data) + 1
-    return [*data[:axis], "new", *data[axis:]]
+@rule("Transpose ConjugateTranspose")
+def transpose(op: Op) -> Factors:
+    order = op.axes(1, len(op.value(1)))
+    return Factors([range(len(order))], [order], linear=1)
 
 
 @rule("ExpandDims")
-def expand_dims(op: Node) -> Axes:
-    data = labels(op.inputs[0])
-    result = _with_new_axis(data, *axes(op.inputs[1], len(data) + 1))
-    return Axes([data], [result], ["new"], {"new": 1}, linear=1)
+def expand_dims(op: Op) -> Factors:
+    data = op.labels(0)
+    axis = op.axis(1, len(data) + 1)
+    return Factors([data], [[*data[:axis], sized(1), *data[axis:]]], linear=1)
 
 
 @rule("Squeeze")
-def squeeze(op: Node) -> Axes | None:
-    """It has to name its axes, as a worker may have a single row."""
-    dims = op.inputs[0].dims
-    gone = [axis % len(dims) for axis in op.attr("squeeze_dims")]
+def squeeze(op: Op) -> Factors:
+    dims = op.dims(0)
+    gone = [axis_in(axis, len(dims)) for axis in op.attr("squeeze_dims")]
     if not gone:
+        if any(size != 1 and sizes.may_be(size, 1) for size in dims):
+            raise Unknown
         gone = [axis for axis, size in enumerate(dims) if size == 1]
-        if not gone or not all(size == 1 or sizes.exceeds_one(size) for size in dims):
-            return None
-    result = [axis for axis in range(len(dims)) if axis not in gone]
-    return Axes([range(len(dims))], [result], gone, linear=1, attrs={"squeeze_dims": gone})
+
+    def local(worker: Worker, data: Ref) -> list[Ref]:
+        """It has to name its axes, as a worker may have a single row."""
+        return worker.original(data, squeeze_dims=gone) if gone else [data]
+
+    result = [axis for axis in op.labels(0) if axis not in gone]
+    return Factors([op.labels(0)], [result], gone, linear=1, local=dict.fromkeys(result, local))
 
 
 @rule("Pack")
-def pack(op: Node) -> Axes:
-    data = labels(op.inputs[0])
-    result = _with_new_axis(data, op.attr("axis"))
-    return Axes([data] * len(op.inputs), [result], ["new"], {"new": len(op.inputs)})
+def pack(op: Op) -> Factors:
+    data = op.labels(0)
+    axis = axis_in(op.attr("axis"), len(data) + 1)
+    return Factors([data] * len(op.inputs), [[*data[:axis], sized(len(op.inputs)), *data[axis:]]])
 
 
 @rule("Unpack")
-def unpack(op: Node) -> Axes:
-    data = labels(op.inputs[0])
-    gone = data[op.attr("axis")]
-    return Axes([data], [[axis for axis in data if axis != gone]] * len(op.dtypes), [gone])
-
-
-def _but(rank: int, axis: int, label: Any = None) -> list[Any]:
-    return [label if each == axis else each for each in range(rank)]
-
-
-@rule("ConcatV2")
-def concat(op: Node) -> Axes:
-    *parts, along = op.inputs
-    (axis,), total = axes(along, parts[0].rank), 0
-    for part in parts:
-        total = sizes.plus(total, part.dims[axis])
-    rank = parts[0].rank
-    return Axes([_but(rank, axis)] * len(parts), [_but(rank, axis, "all")], ["all"], {"all": total})
-
-
-@rule("ConcatV2", MERGING_RULES)
-def concat_rows(op: Node, rows: Size) -> Choice | None:
-    """Batches that are joined, such as the steps of an RNN, add up their outer factors."""
-    *parts, along = op.inputs
-    first = next((part for part in parts if part.layout.is_split), None)
-    if first is None or along.value is None or not is_known(along.value.item()):
-        return None
-    axis = along.value.item() % first.rank
-    inner = _factors(first.layout, first.dims[axis], rows)[1]
-    outers = [part.dims and divide(part.dims[axis], times(rows, inner)) for part in parts]
-    if first.layout.axis != axis or not all(is_known(outer) and outer > 0 for outer in outers):
-        return None
-    layouts: list[Any] = [_split(axis, outer, inner) for outer in [*outers, sum(outers)]]
-    return Choice([*layouts[:-1], REPLICATED], layouts[-1:])
-
-
-@rule("Split SplitV")
-def split(op: Node) -> Axes:
-    is_even = op.type == "Split"
-    data, along = (op.inputs[1], op.inputs[0]) if is_even else (op.inputs[0], op.inputs[2])
-    (axis,) = axes(along, data.rank)
-    size = divide(data.dims[axis], len(op.dtypes)) if is_even else None
-    inputs: list[Any] = [None] * is_even + [_but(data.rank, axis)]
-    return Axes(inputs, [_but(data.rank, axis, "part")] * len(op.dtypes), ["part"], {"part": size})
-
-
-@rule("Split", MERGING_RULES)
-def split_rows(op: Node, rows: Size) -> Choice | None:
-    (along, data), count = op.inputs, len(op.dtypes)
-    layout = data.layout
-    if not layout.is_split or along.value is None or not is_known(along.value.item()):
-        return None
-    if along.value.item() % data.rank != layout.axis or not layout.outer or layout.outer % count:
-        return None
-    return Choice([REPLICATED, layout], [layout._replace(outer=layout.outer // count)] * count)
+def unpack(op: Op) -> Factors:
+    data = op.labels(0)
+    gone = axis_in(op.attr("axis"), len(data))
+    return Factors([data], [[axis for axis in data if axis != gone]] * op.output_count, [gone])
 
 
 @rule("Tile")
-def tile(op: Node) -> Axes:
-    """An axis is split in the data if that is not repeated, and in the counts if it is 1 long."""
-    pairs = list(zip(op.inputs[0].dims, op.inputs[1].value))
-    data = [axis if count == 1 else None for axis, (_, count) in enumerate(pairs)]
-    counts = [axis if size == 1 != count else None for axis, (size, count) in enumerate(pairs)]
-    whole = [axis for axis in range(len(pairs)) if axis not in data + counts]
-    known = {axis: times(*pair) for axis, pair in enumerate(pairs)}
-    return Axes([data, Sizes(counts)], [range(len(pairs))], whole, known)
-
-
-@rule("Pad PadV2 MirrorPad MirrorPadGrad")
-def pad(op: Node) -> Axes:
-    kept = [axis if list(ends) == [0, 0] else None for axis, ends in enumerate(op.inputs[1].value)]
-    return Axes([kept], [kept])
+def tile(op: Op) -> Factors:
+    """An axis of the result is the number of copies times the axis of the data."""
+    dims, result = op.dims(0), []
+    for axis, (length, count) in enumerate(zip(dims, op.value(1, len(dims)))):
+        # So a sum's gradient says 1. It is 0 only if the axis is empty anyway.
+        if count == sizes.floor_divide(length, sizes.maximum(length, 1)):
+            count = 1
+        parts = [Part(axis, length, outer=count), Part(("copies", axis), count, inner=length)]
+        result.append(Merged(sizes.times(count, length), parts))
+    return Factors([op.labels(0), Sizes([("copies", axis) for axis in op.labels(0)])], [result])

@@ -1,83 +1,120 @@
 """What a rule says, and the table of them.
 
-A rule labels the axes of an op's inputs and outputs, as an einsum does. The op may be split along
-any label. An output that lacks the label is then partial, and an input that lacks it is replicated.
+A rule labels the factors of an op's axes, as an einsum does: a product is `ik,kj->ij`. It promises
+that the op treats the places along a label apart, and fails unless all its axes are equally long.
+So the op may be split along any label. An input that lacks that label is then replicated, and an
+output that lacks it is partial.
 """
 
 from __future__ import annotations
 
-from typing import Any, Callable, Collection, Hashable, NamedTuple, Optional, Sequence
+from typing import Any, Callable, Collection, Hashable, Mapping, NamedTuple, Sequence
 
-from graphsync.partition import values
-from graphsync.partition.layouts import PARTIAL, REPLICATED, Choice, Layout
-from graphsync.partition.nodes import Node, Out
+from graphsync.partition.rules.op import Op, Unknown
 from graphsync.partition.sizes import Size
 
-Labels = Sequence[Optional[Hashable]]  # An axis labelled None is related to no other.
+Label = Hashable
+# An entry for each axis: a label, a `Merged`, or None if it is related to no other axis. A string
+# has a letter for each label, and a dot for None.
+Axes = Sequence[Any]
+
+
+class Part(NamedTuple):
+    """One factor of an axis, which is `outer * size * inner` long. None is an unknown size."""
+
+    label: Label
+    size: Size
+    outer: Size | None = 1
+    inner: Size | None = 1
+
+
+class Merged(NamedTuple):
+    """An axis that has more to it than one label."""
+
+    length: Size | None
+    parts: Sequence[Part] = ()
+
+
+def sized(length: Size | None) -> Merged:
+    """An axis of an output that is related to no other, but whose length is known."""
+    return Merged(length)
 
 
 class Sizes(NamedTuple):
-    """An input that is a vector with the size of each of these axes."""
+    """An input that holds a length or an offset for each of these axes, or else -1."""
 
-    labels: Labels
+    axes: Axes
 
 
-class Axes(NamedTuple):
-    inputs: Sequence[Labels | Sizes | None]  # Those that are left out or None are replicated.
-    outputs: Sequence[Labels | None]
-    whole: Collection[Hashable] = ()  # Labels that tell a size, and cannot be split.
-    sizes: Any = None  # By label, those that no input has.
-    op: str = "sum"  # Or "mean", "max" or "min": what an output has done along a label it lacks.
+class Private:
+    """In place of axes: a tensor that the kernel lays out as it likes, for its own gradient."""
+
+
+class Factors(NamedTuple):
+    # Inputs that are None or left out are replicated. Outputs that are None do not depend on any
+    # labelled axis.
+    inputs: Sequence[Axes | Sizes | type[Private] | None]
+    outputs: Sequence[Axes | type[Private] | None]
+    whole: Collection[Label] = ()  # Labels that only tell a length, and cannot be split.
+    broadcasts: bool = False  # An axis that turns out to be 1 long fits any length.
+    reduction: str = "sum"  # What an output has done along a label that it lacks. See `Partial`.
     linear: int = 0  # If so many of the first inputs are partial sums, so is the output.
-    attrs: Any = None  # Those that have to change when it is split.
-
-    def choose(self, node: Node, label: Hashable, split: Layout) -> Choice:
-        def layout(labels: Any, otherwise: Layout) -> Layout:
-            if isinstance(labels, Sizes):
-                found = layout(labels.labels, REPLICATED)
-                return found.local_sizes(len(labels.labels)) if found.is_split else found
-            if labels is None:
-                return REPLICATED
-            return split.along(list(labels).index(label)) if label in labels else otherwise
-
-        inputs = [layout(labels, REPLICATED) for labels in self.inputs]
-        inputs += [REPLICATED] * (len(node.inputs) - len(inputs))
-        partial = PARTIAL if self.op == "mean" else PARTIAL._replace(op=self.op)
-        outputs = [layout(labels, partial) for labels in self.outputs]
-        return Choice(inputs, outputs, self.attrs, self.op == "mean" and partial in outputs)
+    # Where a worker cannot just run the op on its own part: by label, a function of a `Worker`
+    # and the inputs, which builds its outputs.
+    local: Mapping[Label, Callable[..., Any]] = {}
+    contiguous: Collection[Label] = ()  # Those of which a worker must have one unbroken run.
+    operations: Size = 0  # The floating-point operations, for a product or a convolution.
 
 
-RULES: dict[str, Callable[[Node], Axes | None]] = {}
-# For what no label can say: an op that merges the split axis with others, or takes it apart. They
-# are asked first, with the number of rows, if the op's data is split.
-MERGING_RULES: dict[str, Callable[[Node, Size], Choice | None]] = {}
+Rule = Callable[[Op], Factors]
+RULES: dict[str, Rule] = {}
 
 
-def rule(types: str, table: Any = RULES) -> Callable[[Any], Any]:
-    def enter(function: Any) -> Any:
-        table.update(dict.fromkeys(types.split(), function))
+def rule(types: str) -> Callable[[Rule], Rule]:
+    def enter(function: Rule) -> Rule:
+        for op_type in types.split():
+            if op_type in RULES:
+                raise ValueError(f"{op_type} has a rule already")
+            RULES[op_type] = function
         return function
 
     return enter
 
 
-def axes_of(node: Node) -> Axes | None:
-    """A rule that needs a rank or an axis which is not known before the step gives up."""
-    try:
-        return RULES[node.type](node) if node.type in RULES else None
-    except (TypeError, IndexError, ZeroDivisionError):
+def entries(axes: Axes) -> list[Any]:
+    if isinstance(axes, str):
+        return [None if letter == "." else letter for letter in axes]
+    return list(axes)
+
+
+def factors_of(op: Op) -> Factors | None:
+    """None if it has no rule, or the rule needs what is not known. A rule's own bug is not caught."""
+    if op.type not in RULES:
         return None
-
-
-def labels(tensor: Out) -> list[Any]:
-    return list(range(tensor.rank))
-
-
-def axes(tensor: Out, rank: int) -> list[int]:
-    """The value of an input that names axes."""
-    return [axis % rank for axis in values.ints(tensor.value)]
+    try:
+        factors = RULES[op.type](op)
+    except Unknown:
+        return None
+    assert len(factors.outputs) == op.output_count, f"the rule of {op.type} miscounts its outputs"
+    for axes, given in zip(factors.inputs, op.inputs):
+        if isinstance(axes, Sizes):
+            if given.value is None or len(given.value) != len(axes.axes):
+                return None
+        elif isinstance(axes, Sequence) and given.dims is not None and len(given.dims) != len(axes):
+            return None  # TensorFlow will refuse it, if it ever runs.
+    return factors
 
 
 def broadcast(dims: Sequence[Size], rank: int) -> list[Any]:
     """The labels of an input that is broadcast to axes 0 to `rank - 1`."""
     return [None if size == 1 else axis for axis, size in enumerate(dims, rank - len(dims))]
+
+
+def broadcast_result(inputs: Sequence[Axes], rank: int) -> list[Any]:
+    """The labels of the result, given those of the inputs."""
+    labels = {label for axes in inputs for label in axes}
+    return [axis if axis in labels else sized(1) for axis in range(rank)]
+
+
+def replaced(axes: Axes, axis: int, entry: Any = None) -> list[Any]:
+    return [entry if place == axis else each for place, each in enumerate(axes)]

@@ -1,0 +1,42 @@
+"""What is known of a kind of step, for the report. It outlives the Session."""
+
+from __future__ import annotations
+
+import enum
+
+from graphsync.auto.policy import Policy
+from graphsync.partition.cost import Cost
+from graphsync.util import frames
+
+
+class Refusal(enum.Enum):
+    NO_MODEL = "there is nothing worth splitting"
+    UNSPLITTABLE = "the planner knows that it cannot split the step"
+    FAILS = "the step fails when split, and not when whole"
+    DIFFERS = "the step gives other numbers when split"
+    BUG = "the planner has failed"
+
+
+class Record:
+    def __init__(self, policy: Policy) -> None:
+        self.line, self.policy = frames.here(), policy
+        self.runs = self.split_runs = self.compared_runs = 0
+        self.secs = self.input_secs = self.split_secs = 0.0
+        self.share = self.product_share = 0.0  # See `Cost`.
+        self.is_sharded = False
+        self.refusal: Refusal | None = None  # It is never split again.
+        self.reason = ""  # Why it was last run whole, though splitting was wanted.
+        self.obstacles: list[str] = []
+
+    def note_cost(self, cost: Cost) -> None:
+        self.share, self.product_share = cost.share, cost.product_share
+        found = [
+            f"{cause.value.format(node.op.type)} ({frames.line_of(node.op)})"
+            for cause, node in cost.obstacles[:20]
+        ]
+        self.obstacles = list(dict.fromkeys(found))[:2]
+
+    @property
+    def has_fault(self) -> bool:
+        """Whether graphsync has got it wrong, and has fallen back on the script's own graph."""
+        return self.refusal in (Refusal.FAILS, Refusal.DIFFERS, Refusal.BUG)

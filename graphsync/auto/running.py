@@ -1,0 +1,249 @@
+"""Makes one run of a kind of step whose input has been taken: split, compared, or whole."""
+
+from __future__ import annotations
+
+import enum
+from typing import Any, Callable, Mapping, NamedTuple, NoReturn, Sequence
+
+from graphsync import compat
+from graphsync.auto import differences, trial
+from graphsync.auto.comparison import Comparison
+from graphsync.auto.journal import Journal
+from graphsync.auto.kinds import Kind, Planned
+from graphsync.auto.records import Refusal
+from graphsync.auto.replicas import Failure
+from graphsync.auto.sessions import Ends, SessionState
+from graphsync.auto.streams import LostStream
+from graphsync.auto.trial import Outcome
+from graphsync.compat import tf
+from graphsync.partition import plan as planning
+from graphsync.partition.inference.assumptions import Inputs
+from graphsync.partition.lowering import calls, whole
+from graphsync.partition.sizes import Symbol
+from graphsync.partition.step import roles
+from graphsync.partition.step.nodes import Out, Unsplittable
+from graphsync.partition.step.step import Step
+from graphsync.util import errors
+
+
+class Way(enum.Enum):
+    WHOLE = "the chief has run it alone"
+    SET_UP = "split, and a plan was made, compared or loaded for it"
+    SPLIT = "split, in the time that it will usually take"
+
+
+class Wishes(NamedTuple):
+    may_set_up: Callable[[], bool]  # Whether there is time for a new plan or a comparison.
+    is_sharded: bool = False
+    always_compares: bool = False
+    may_not_fit: bool = False  # It is split even if the whole step runs out of memory.
+
+
+class Run:
+    def __init__(
+        self,
+        state: SessionState,
+        ends: Ends,
+        kind: Kind,
+        step: Step,
+        inputs: Inputs,
+        wishes: Wishes,
+    ) -> None:
+        self.way = Way.WHOLE
+        self.planned: Planned | None = None
+        self._state, self._ends, self._kind, self._step = state, ends, kind, step
+        self._inputs, self._wishes = inputs, wishes
+        self._replicas = state.current_replicas()
+        self._journal = state.callbacks.journal = Journal()
+        self._given: Mapping[Symbol, int] = {}
+
+    def results(self) -> list[Any]:
+        """The values of the step's fetches. An error is the one that the script's graph raises."""
+        try:
+            planned = self.planned = self._plan()
+        except Exception as error:
+            self._kind.give_up(error)
+            return self._whole()
+        try:
+            if planned is None:
+                return self._whole()
+            if planned.lowered is None or self._wishes.always_compares:
+                return self._compared(planned)
+            return self._split(planned)
+        finally:
+            self._state.callbacks.journal = Journal()  # It may hold large masks.
+
+    def _plan(self) -> Planned | None:
+        kind, size = self._kind, self._replicas.workers.size
+        found = kind.find_plan(self._inputs)
+        if found is None and kind.may_plan(self._step, self._inputs) and self._wishes.may_set_up():
+            kind.make_plan(self._step, self._inputs, size)
+            found = kind.find_plan(self._inputs)
+        if found is None:
+            return None
+        planned, self._given = found
+        if planned.plan.rows(self._given) < planned.least_rows:
+            kind.record.reason = "its batch has too few rows for the workers"
+            return None
+        if self._wishes.is_sharded and planned.shardable_elements:
+            planned.sharded = planned.sharded or Planned(planned.plan.sharded(), size)
+            return planned.sharded
+        return planned
+
+    # Whole.
+
+    def _whole(self, more: Sequence[Out] = (), keeps_outputs: bool = False) -> list[Any]:
+        """In the script's own graph, or in a copy where that can use and fill the journal."""
+        state, kind = self._state, self._kind
+        state.catch_up(self._ends)
+        try:
+            if not (keeps_outputs or any(self._journal.kept.values())):
+                return kind.run_whole(self._step, self._inputs, [tensor.name for tensor in more])
+            literal, key = kind.literal(), tuple(more)
+            if key not in kind.copies:
+                fetches = [*literal.fetches, *more]
+                kind.copies[key] = whole.lower(
+                    literal, planning.new_prefix(), calls.Mode.RECORD, fetches
+                )
+            self._journal.rewind()
+            return compat.with_errors_of(
+                state.sess, self._replicas.run_alone, kind.copies[key], self._inputs
+            )
+        finally:
+            state.alone.add(self._ends)
+
+    # Split.
+
+    def _split(self, planned: Planned) -> list[Any]:
+        replicas, lowered, streams = self._replicas, planned.lowered, self._state.streams
+        assert lowered is not None
+        size, way = replicas.workers.size, Way.SPLIT if replicas.has(lowered) else Way.SET_UP
+        early = replicas.copies_of([variable.name for variable in planned.written_early])
+        try:
+            states = streams.states(lowered.streams, self._given, size, self._journal.kept)
+            values = [
+                lowered.values_for(self._inputs, self._given, rank, size, planned.trusted)
+                + states[rank]
+                for rank in range(size)
+            ]
+            results = replicas.run(lowered, values)
+        except LostStream:
+            streams.take_back()
+            results = self._whole()
+            self._kind.draw_on_chief()
+            return results
+        except Failure as failure:
+            if self._journal.is_committed or failure.is_on_chief:
+                compat.with_errors_of(self._state.sess, _raise, failure.error)
+            streams.take_back()
+            replicas.restore(early)
+            return self._after(failure, planned)
+        self.way = way
+        return results
+
+    def _after(self, failure: Failure, planned: Planned) -> list[Any]:
+        """The run has been given up, and nothing has changed."""
+        if failure.is_new_branch:
+            return self._compared(planned)
+        results = self._whole()  # If the script is at fault, this raises TensorFlow's own error.
+        self._refuse_for(failure)
+        return results
+
+    def _refuse_for(self, error: Exception) -> None:
+        line = next(filter(None, str(error).splitlines()), "")[:200]
+        self._kind.refuse(Refusal.FAILS, f"it has failed when split, and not when whole: {line}")
+
+    # Compared.
+
+    def _compared(self, planned: Planned) -> list[Any]:
+        kind, replicas, state = self._kind, self._replicas, self._state
+        if planned.lowered is not None and not self._wishes.may_set_up():
+            return self._whole()
+        try:
+            literal = kind.literal()
+            comparison = Comparison(planned.plan, self._given, literal, self._precision())
+            state.catch_up(self._ends)
+            before = self._copy_variables(literal)
+        except Exception as error:
+            results = self._whole()
+            if isinstance(error, tf.errors.FailedPreconditionError):
+                error = Unsplittable("it has a variable that is not initialized")
+            kind.give_up(error)
+            return results
+        written = sorted({v.name for node in literal.order for v in literal.written_by(node)})
+        keeps_outputs = literal.has_functions or any(
+            node.dtypes and calls.is_called(node) and node.type not in roles.ONLY_TALK
+            for node in literal.order
+        )
+        try:
+            fetched = self._whole(comparison.twins(comparison.boundary), keeps_outputs)
+        except tf.errors.ResourceExhaustedError:
+            if not self._wishes.may_not_fit:
+                raise
+            return self._split_unseen(planned, {name: before[name] for name in written})
+        results = fetched[: len(self._step.fetches)]
+        outcome = Outcome(fetched, replicas.copies_of(written))
+        try:
+            with trial.opened(state, literal.variables, self._inputs, before, written) as opened:
+                finding = comparison.find(opened, outcome, before)
+            kind.record.compared_runs += 1
+            if finding is None:
+                planned.trusted |= self._journal.branches
+                planned.lowered = planned.lowered or planned.plan.lower(trusted=planned.trusted)
+                self.way = Way.SET_UP
+            else:
+                op = finding.op
+                reason = f"{op.name} ({op.type}) differs when it is split, {finding.how}"
+                kind.refuse(Refusal.DIFFERS, reason, op)
+        except errors.Error:
+            raise
+        except LostStream:
+            kind.draw_on_chief()
+        except (Failure, tf.errors.OpError) as error:
+            self._refuse_for(error)
+        except Exception as error:
+            kind.give_up(error)
+        return results
+
+    def _precision(self) -> float:
+        rewrites = self._state.config.graph_options.rewrite_options
+        is_coarse = self._state.has_gpus or rewrites.auto_mixed_precision == rewrites.ON
+        return differences.COARSE if is_coarse else differences.EXACT
+
+    def _copy_variables(self, literal: Step) -> dict[str, Any]:
+        replicas, names = self._replicas, [variable.name for variable in literal.variables]
+        replicas.prepare(literal.variables)
+        if self._state.has_gpus and names:
+            replicas.devices.update(replicas.variables.devices(names))
+        return replicas.copies_of(names)
+
+    def _split_unseen(self, planned: Planned, before: Mapping[str, Any]) -> list[Any]:
+        """The whole step does not fit, so there is nothing to compare the plan with."""
+        self._replicas.restore(before)
+        self._journal.rewind()
+        watched = planned.plan.schedule.watched
+        planned.trusted.update(
+            (predicate.name, way) for predicate in watched for way in (False, True)
+        )
+        planned.lowered = planned.lowered or planned.plan.lower(trusted=planned.trusted)
+        self._kind.record.obstacles.append("it was not compared, as the whole step does not fit")
+        return self._split(planned)
+
+
+def find_kernels(state: SessionState, kind: Kind, step: Step, feeds: Inputs) -> list[Any]:
+    """Runs the step whole, and learns which kernels draw the seeded numbers in its functions.
+
+    It has to be a plain run. A function that is not inlined has other kernels in a callable.
+    """
+    options, metadata = tf.RunOptions(output_partition_graphs=True), tf.RunMetadata()
+    ends = [list(kind.request.fetches), list(kind.request.targets)]
+    results, _ = state.sess.run(ends, feeds, options, metadata)
+    try:
+        state.streams.find_kernels(step, metadata.partition_graphs)
+    except Unsplittable as error:
+        kind.give_up(error)
+    return results
+
+
+def _raise(error: Exception) -> NoReturn:
+    raise error

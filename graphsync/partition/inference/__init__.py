@@ -1,0 +1,1 @@
+"""Works out the sizes of a step's tensors, from what is checked about its inputs."""

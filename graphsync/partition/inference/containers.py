@@ -1,0 +1,59 @@
+"""Where the ops of TensorArrays, TensorLists, stacks and optionals have their elements."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from graphsync.partition.step.nodes import Node
+
+
+class Ports(NamedTuple):
+    written: int | None = None  # The input with an element,
+    read: int | None = None  # or the output.
+    is_stacked: bool = False  # That tensor has many elements, along its first axis.
+    shape: int | None = None  # The input with the shape of an element.
+
+
+_PORTS = {
+    "StackV2": Ports(),
+    "StackPushV2": Ports(written=1, read=0),
+    "StackPopV2": Ports(read=0),
+    "TensorArrayV3": Ports(),
+    "TensorArrayGradV3": Ports(),
+    "TensorArraySizeV3": Ports(),
+    "TensorArrayCloseV3": Ports(),
+    "TensorArrayWriteV3": Ports(written=2),
+    "TensorArrayReadV3": Ports(read=0),
+    "TensorArrayScatterV3": Ports(written=2, is_stacked=True),
+    "TensorArrayGatherV3": Ports(read=0, is_stacked=True),
+    "EmptyTensorList": Ports(shape=0),
+    "TensorListReserve": Ports(shape=0),
+    "TensorListFromTensor": Ports(written=0, is_stacked=True, shape=1),
+    "TensorListScatter": Ports(written=0, is_stacked=True, shape=2),
+    "TensorListScatterV2": Ports(written=0, is_stacked=True, shape=2),
+    "TensorListScatterIntoExistingList": Ports(written=1, is_stacked=True),
+    "TensorListStack": Ports(read=0, is_stacked=True, shape=1),
+    "TensorListGather": Ports(read=0, is_stacked=True, shape=2),
+    "TensorListSetItem": Ports(written=2),
+    "TensorListGetItem": Ports(read=0, shape=2),
+    "TensorListPushBack": Ports(written=1),
+    "TensorListPopBack": Ports(read=1, shape=1),
+    "TensorListLength": Ports(),
+    "TensorListElementShape": Ports(),
+    "TensorListResize": Ports(),
+    "OptionalFromValue": Ports(written=0),
+    "OptionalGetValue": Ports(read=0),
+    "OptionalNone": Ports(),
+    "OptionalHasValue": Ports(),
+    "AddN": Ports(),
+    "ZerosLike": Ports(),
+}
+TYPES = frozenset(_PORTS)
+PUSHES = ("StackPushV2", "TensorListPushBack", "OptionalFromValue")
+
+
+def ports_of(node: Node) -> Ports | None:
+    """None for any other op. Nothing is then known of its container, which stays replicated."""
+    if node.type.startswith("Optional") and max(len(node.inputs), len(node.dtypes)) > 1:
+        return None
+    return _PORTS.get(node.type)

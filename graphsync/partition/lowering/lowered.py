@@ -1,0 +1,132 @@
+"""The NodeDefs of a plan, and what a worker needs to run them."""
+
+from __future__ import annotations
+
+import enum
+from typing import Collection, Mapping, NamedTuple, Sequence
+
+import numpy as np
+
+from graphsync import compat
+from graphsync.compat import tf
+from graphsync.partition import definitions, layouts, sizes
+from graphsync.partition.inference.assumptions import Inputs
+from graphsync.partition.layouts import ON_CHIEF, Layout, Split
+from graphsync.partition.lowering import numbers
+from graphsync.partition.lowering.numbers import Number
+from graphsync.partition.lowering.writer import Collective, Who
+from graphsync.partition.sizes import Size, Symbol
+from graphsync.partition.step import roles
+from graphsync.partition.step.nodes import Node, Out
+
+Branch = tuple  # The name of a predicate, and its value.
+NEW_BRANCH = "graphsync --auto: this branch is new, so the run is repeated and compared"
+
+
+class Purpose(enum.Enum):
+    """What a PyFunc on the chief stands for. Whoever loads the plan gives it its function."""
+
+    DRAW = "the script's own kernel draws, as it has the count of what was drawn before"
+    PYTHON = "the script's function, whose result is kept in case the run is given up"
+    RECORD = "keeps the outputs of an op"
+    REPLAY = "gives the outputs that were kept"
+    BRANCH = "notes the way of a predicate"
+    COMMIT = "from here on the run cannot be given up"
+
+
+class Call(NamedTuple):
+    purpose: Purpose
+    node: Node | None = None
+    name: str = ""  # Of a predicate.
+
+
+class Stream(NamedTuple):
+    """A seeded draw of which each worker makes its own rows. It is fed its generator's state."""
+
+    node: Node
+    placeholder: str
+    dims: Sequence[Size]
+    rows: Size
+    each: Size  # The numbers in a row.
+
+
+class Lowered(NamedTuple):
+    prefix: str
+    graphs: Mapping[Who, tf.GraphDef]
+    feeds: Sequence[tuple[str, str, Layout]]  # The script's tensor, the placeholder, its layout.
+    fetches: Sequence[str]
+    targets: Sequence[str]
+    calls: Mapping[str, Call]
+    shared: Sequence[Node]  # The script's own nodes, which the plan uses as they are.
+    on_chief: Collection[str] = ()  # The nodes that only the chief runs.
+    collectives: Sequence[Collective] = ()
+    numbers: tuple[str, Sequence[Number]] | None = None
+    guards: tuple[str, Sequence[Branch]] | None = (
+        None  # The chief is fed which of them may be taken.
+    )
+    streams: Sequence[Stream] = ()
+    shares: Mapping[Node, str] = {}  # For a sharded slot, the plan's variable that has its share.
+
+    @property
+    def variables(self) -> list[Node]:
+        """Those that it needs whole."""
+        return [n for n in self.shared if n.role is roles.Role.VARIABLE and n not in self.shares]
+
+    def placeholders(self, is_chief: bool) -> list[str]:
+        names = [name for _, name, layout in self.feeds if is_chief or layout is not ON_CHIEF]
+        if self.numbers is not None:
+            names.append(self.numbers[0])
+        if self.guards is not None and is_chief:
+            names.append(self.guards[0])
+        return names + [stream.placeholder for stream in self.streams]
+
+    def values_for(
+        self,
+        inputs: Inputs,
+        given: Mapping[Symbol, int],
+        rank: int,
+        size: int,
+        trusted: Collection[Branch] = (),
+    ) -> list[np.ndarray]:
+        """For that worker's `placeholders`, but for those of the streams."""
+        values = []
+        for tensor, _, layout in self.feeds:
+            if isinstance(layout, Split):
+                run = slice(*layouts.bounds(sizes.evaluate(layout.factor, given), rank, size))
+                values.append(inputs[tensor][(slice(None),) * layout.axis + (run,)])
+            elif rank == 0 or layout is not ON_CHIEF:
+                values.append(inputs[tensor])
+        if self.numbers is not None:
+            values.append(numbers.values_of(self.numbers[1], given, rank, size))
+        if self.guards is not None and rank == 0:
+            values.append(np.array([branch in trusted for branch in self.guards[1]], np.int32))
+        return values
+
+    def graph_def(self, is_chief: bool) -> tf.GraphDef:
+        """Without the collectives, and without the shared nodes."""
+        result = tf.GraphDef()
+        result.CopyFrom(self.graphs[Who.ALL])
+        result.MergeFrom(self.graphs[Who.CHIEF if is_chief else Who.EXECUTORS])
+        return result
+
+
+def shared_proto(node: Node, is_chief: bool) -> tf.NodeDef:
+    """For a Session that does not have the script's graph. An executor's handles are zeros."""
+    proto = tf.NodeDef(name=node.name)
+    if roles.is_handle(node) and not is_chief:
+        proto.MergeFrom(definitions.constant(0, tf.int32).proto)
+    else:
+        proto.MergeFrom(node.definition.proto)
+        if node.colocation:
+            proto.attr[compat.COLOCATION].list.s.extend(node.colocation)
+    return proto
+
+
+def is_shared(node: Node) -> bool:
+    """A large constant is sent once for all plans."""
+    is_own = node.role is roles.Role.VARIABLE or node.definition.is_large and node.type == "Const"
+    return (is_own or roles.is_handle(node)) and node.is_in_script and not node.controls
+
+
+def branch_of(predicate: Out, way: int) -> Branch:
+    return predicate.name, bool(way)

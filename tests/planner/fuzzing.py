@@ -1,0 +1,119 @@
+"""Compares --auto with plain TensorFlow on random graphs.
+
+    cd tests && python -m planner.fuzzing FIRST_SEED COUNT
+"""
+
+import collections
+import contextlib
+import gc
+import os
+import random
+import sys
+import warnings
+import zlib
+
+import numpy as np
+import support  # noqa: F401  It turns eager execution off.
+import tensorflow.compat.v1 as tf
+
+from graphsync.partition import candidates
+from planner import random_graphs, splitting
+
+_TOLERANCE = 2e-3
+
+
+class Unusable(Exception):
+    """TensorFlow itself cannot build or run this graph."""
+
+
+def _overriding(seed):
+    """In place of the cost, it now and then takes any candidate at all."""
+
+    def override(node, facts, present):
+        choices = random.Random(seed ^ zlib.crc32(node.name.encode()))
+        factors = [layout.factor for layout in present if hasattr(layout, "factor")]
+        if not factors or choices.random() < 0.7:
+            return None
+        return choices.choice([candidates.whole(facts), *candidates.every(facts, present, factors[0])])
+
+    return override
+
+
+def _options(seed, graph, compares):
+    choices = random.Random(-seed)
+    place = choices.randrange(6)
+    return {
+        "compares": choices.random() < 0.1 if compares is None else compares,
+        "optimizes": choices.random() < (0.5 if "call" in graph.features else 0.05),
+        "shards": choices.random() < 0.3,
+        "guess": choices.choice([None, lambda g: g[:1], lambda g: g[:1], lambda g: (g * 6)[place:][:1]]),
+        "override": _overriding(seed) if choices.random() < 0.25 else None,
+        "least_skipping_draw": choices.choice([1, 1, None]),
+    }
+
+
+def _observe(graph, values, run_alone, run):
+    """For each run: its fetches, the variables afterwards, and what Python has been given."""
+    run_alone([], None, splitting.initializers())
+    for number, each in enumerate(graph.runs):
+        graph.calls.clear()
+        fetched = (run_alone if each.is_alone else run)(each.fetches, each.feeds, each.targets)
+        logged = [array for _, array in sorted(graph.calls, key=lambda call: call[0])]
+        is_read = number % 2 == 1 or each is graph.runs[-1]  # Otherwise shares would never last.
+        yield [*map(np.array, fetched + (run_alone(values, None, []) if is_read else [])), *logged]
+
+
+def check(seed, compares=None):
+    """Raises an AssertionError if they differ. Returns the graph and the `Job`."""
+    with tf.Graph().as_default(), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        try:
+            graph = random_graphs.Graph(seed)
+        except (ValueError, LookupError, TypeError, AssertionError, AttributeError) as error:
+            raise Unusable(repr(error)) from error
+        values = list(map(tf.convert_to_tensor, tf.global_variables()))
+        options = _options(seed, graph, compares)
+        with contextlib.closing(tf.Session(config=splitting.config(options["optimizes"]))) as plain:
+
+            def run_plain(fetches, feeds, targets):
+                return plain.run([fetches, targets], feeds)[0]
+
+            try:
+                wanted = list(_observe(graph, values, run_plain, run_plain))
+            except tf.errors.OpError as error:
+                raise Unusable(error.message) from error
+        with splitting.Job(graph.workers, **options) as job:
+            for number, found in enumerate(_observe(graph, values, job.run_alone, job.run)):
+                assert len(found) == len(wanted[number]), f"run {number} has called Python otherwise"
+                labels = [f"run {number}, result {place}" for place in range(len(found))]
+                splitting.assert_close(labels, found, wanted[number], _TOLERANCE)
+            assert not job.faults, job.faults
+            job.assert_copies_are_equal()
+    return graph, job
+
+
+def main(first, count):
+    counts = collections.Counter()
+    gc.freeze()  # Or each collection would visit all of TensorFlow's modules.
+    for seed in range(first, first + count):
+        try:
+            _, job = check(seed)
+        except Unusable as error:
+            counts["that TensorFlow refuses"] += 1
+            if os.environ.get("VERBOSE"):
+                print(f"seed {seed} is unusable: {str(error)[:200]!r}", flush=True)
+        except Exception as error:
+            counts["that differ or fail"] += 1
+            print(f"seed {seed}: {type(error).__name__} {str(error)[:400]!r}", flush=True)
+        else:
+            counts["that agree, split" if job.split_runs else "that agree, whole"] += 1
+            counts["split runs"] += job.split_runs
+            for reason in set(job.reasons):
+                counts[f"with a run that is whole, as {reason.partition(' (')[0]}"] += 1
+    for what, number in counts.most_common():
+        print(number, what)
+    return 1 if counts["that differ or fail"] else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main(*map(int, sys.argv[1:])))

@@ -1,0 +1,267 @@
+"""Runs --auto in one process. All workers' nodes lie in one Session, and plain ops join them."""
+
+import contextlib
+import functools
+from unittest import mock
+
+import numpy as np
+import tensorflow.compat.v1 as tf
+
+from graphsync import compat
+from graphsync.auto import loading
+from graphsync.auto.kinds import Kind
+from graphsync.auto.policy import Budget, Policy
+from graphsync.auto.records import Record
+from graphsync.auto.running import Run, Way, Wishes, find_kernels
+from graphsync.auto.sessions import SessionState
+from graphsync.auto.workers import Workers
+from graphsync.ops import reducescatter
+from graphsync.partition import plan as planning
+from graphsync.partition.inference import assumptions
+from graphsync.partition.lowering.lowered import shared_proto
+from graphsync.partition.lowering.numbers import Measure
+from graphsync.partition.lowering.writer import STEP_ID, Writer
+from graphsync.partition.rules.worker import Ref
+from graphsync.partition.step.handles import VARIABLES
+from graphsync.partition.step.step import Request
+
+_REDUCE = {"sum": "Sum", "max": "Max", "min": "Min", "product": "Prod"}
+
+
+def config(optimizes):
+    """Grappler takes most of the time of a small graph."""
+    result = tf.ConfigProto(intra_op_parallelism_threads=1, inter_op_parallelism_threads=2)
+    result.operation_timeout_in_ms = 20000
+    result.graph_options.rewrite_options.disable_meta_optimizer = not optimizes
+    result.graph_options.optimizer_options.opt_level = 0 if optimizes else -1
+    return result
+
+
+def _of(rank, name):
+    """An executor's name for a node or a tensor."""
+    mark = "^" if name.startswith("^") else ""
+    return f"{mark}worker_{rank}/{name[len(mark) :]}" if rank else name
+
+
+class InOneSession(Workers):
+    """The workers' loops share their frames, and so take their turns together."""
+
+    def __init__(self, size, sess, _):
+        self.size, self._sess = size, sess
+        self.variables = loading.Variables(sess)
+        self.loaded = []
+        self._shared, self._callables = set(), {}
+
+    def load(self, lowered, graph_def, devices):
+        theirs = lowered.graph_def(is_chief=False)
+        shared = [node for node in lowered.shared if node.name not in self._shared]
+        theirs.node.extend(shared_proto(node, is_chief=False) for node in shared)
+        self._shared.update(node.name for node in shared)
+        for rank in range(1, self.size):
+            first = len(graph_def.node)
+            graph_def.node.extend(theirs.node)
+            for node in graph_def.node[first:]:
+                node.name, node.input[:] = _of(rank, node.name), [_of(rank, n) for n in node.input]
+                if node.op == "LoopCond":  # A frame may have only one.
+                    node.op, node.attr["T"].type = "Identity", tf.bool.as_datatype_enum
+                elif node.op in VARIABLES and node.attr["shared_name"].s:
+                    node.attr["shared_name"].s = _of(rank, node.attr["shared_name"].s.decode()).encode()
+            self.variables.add(graph_def, [n for n in graph_def.node[first:] if n.op in VARIABLES])
+        self._add_collectives(lowered, graph_def)
+        compat.extend_session(self._sess, graph_def)
+        ranks = range(self.size)
+        feeds = [_of(rank, name) for rank in ranks for name in lowered.placeholders(rank == 0)]
+        targets = [_of(rank, name) for rank in ranks for name in lowered.targets]
+        self._callables[lowered.prefix] = loading.make_callable(self._sess, feeds, lowered.fetches, targets)
+        self.loaded.append(lowered)
+
+    def _add_collectives(self, lowered, graph_def):
+        writer, ranks = Writer(lowered.prefix + "collectives/"), range(self.size)
+        lengths = [n.size for n in lowered.numbers[1] if n.measure is Measure.COUNT_OF_SHARE]
+        for rank in ranks:
+            zero = writer.constant(0, tf.float64)
+            writer.op("Identity", zero, name=_of(rank, lowered.prefix + STEP_ID))
+        for wanted in lowered.collectives:
+            dtypes = list(map(tf.as_dtype, wanted.dtypes))
+            given = [Ref(_of(r, n), dtype) for n, dtype in zip(wanted.inputs, dtypes) for r in ranks]
+            given = writer.outputs("IdentityN", *given)  # None gets a result before all have come.
+            zero = writer.op("Rank", writer.op("Size", given[0]))  # It lies in their loop.
+            for place, output in enumerate(wanted.outputs):
+                parts = given[place * self.size : (place + 1) * self.size]
+                if wanted.op == "gather":
+                    result = writer.op("ConcatV2", *parts, zero)
+                else:
+                    how = _REDUCE.get(wanted.op, "Sum")
+                    result = writer.op(how, writer.op("Pack", *parts), zero)
+                results = [result] * self.size
+                if wanted.op == "scatter":
+                    results = self._shares(writer, result, set(lengths))
+                for rank in ranks:
+                    writer.op("Identity", results[rank], name=_of(rank, output))
+        for each in writer.graphs.values():
+            graph_def.MergeFrom(each)
+
+    def _shares(self, writer, total, lengths):
+        table = np.zeros([max(lengths) + 1, self.size], int)
+        for length in lengths:
+            runs = [reducescatter.bounds(length, rank, self.size) for rank in range(self.size)]
+            table[length] = [end - first for first, end in runs]
+        counts = writer.op("GatherV2", writer.constant(table.tolist()), writer.op("Size", total), 0)
+        return writer.outputs("SplitV", total, counts, 0, num_split=self.size)
+
+    def run(self, lowered, values):
+        return self._callables[lowered.prefix](*(np.array(v) for own in values for v in own))
+
+    def recover(self, error):
+        return error, True
+
+    def assign(self, names, values):
+        self.assign_shares(names, [values] * (self.size - 1))
+
+    def assign_shares(self, names, values):
+        copies = [_of(rank, name) for rank in range(1, self.size) for name in names]
+        self.variables.assign(copies, [np.array(value) for own in values for value in own])
+
+    def read(self, rank, names):
+        return self.variables.read([_of(rank, name) for name in names])
+
+    def gather_shares(self, names, own):
+        shares = [own, *(self.read(rank, names) for rank in range(1, self.size))]
+        return list(map(np.concatenate, zip(*shares)))
+
+    def close(self):
+        """The Session's own end frees them."""
+
+
+class _TrustingRun(Run):
+    """The comparison would hide a fault of the planner's."""
+
+    def _compared(self, planned):
+        self._replicas.prepare(self._step.variables)
+        watched = planned.plan.schedule.watched
+        planned.trusted = {(predicate.name, way) for predicate in watched for way in (False, True)}
+        planned.lowered = planned.plan.lower(trusted=planned.trusted)
+        return self._split(planned)
+
+
+class Job:
+    """A Session on the default graph, whose runs are split over `size` workers."""
+
+    def __init__(self, size, compares=False, optimizes=False, shards=False, guess=None, **options):
+        """`guess` gives the only guess about the rows, from those that the planner would try."""
+        self.sess = tf.Session(config=config(optimizes))
+        self.state = SessionState(self.sess, config(optimizes), -1, functools.partial(InOneSession, size))
+        self.kinds, self.plans, self.ways = [], [], []
+        self._size, self._options, self._guess = size, planning.Options(**options), guess
+        self._run_class = Run if compares else _TrustingRun
+        self._wishes = Wishes(lambda: True, is_sharded=shards)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.sess.close()
+
+    def run_alone(self, fetches, feeds=None, targets=()):
+        ends = self.state.ends(fetches, targets)
+        self.state.catch_up(ends)
+        self.state.alone.add(ends)
+        return self.sess.run([fetches, targets], feeds)[0]
+
+    def run(self, fetches, feeds=None, targets=()):
+        feeds = feeds or {}
+        inputs = {t.name: np.asarray(value, t.dtype.as_numpy_dtype) for t, value in feeds.items()}
+        flags = {n: bool(v) for n, v in inputs.items() if v.dtype == np.bool_ and not v.ndim}
+        ends, key = self.state.ends(fetches, targets), (frozenset(inputs), frozenset(flags.items()))
+        if key not in ends.kinds:
+            request = Request(self.sess.graph, fetches, targets, list(feeds), flags)
+            record = Record(Policy(Budget(), self._size))
+            ends.kinds[key] = Kind(self.sess, request, record, self._options)
+            self.kinds.append(ends.kinds[key])
+        kind = ends.kinds[key]
+        step = kind.read()
+        if step is None:
+            self.ways.append(Way.WHOLE)
+            return self.run_alone(fetches, feeds, targets)
+        if self.state.streams.lacks_kernels_for(step):
+            self.ways.append(Way.WHOLE)
+            self.state.catch_up(ends)
+            self.state.alone.add(ends)
+            return find_kernels(self.state, kind, step, inputs)
+        self.state.catch_up(ends.of_input(step))
+        run = self._run_class(self.state, ends, kind, step, kind.take_input(step, inputs), self._wishes)
+        with self._guessing():
+            results = run.results()
+        self.ways.append(run.way)
+        if run.way is not Way.WHOLE and not any(run.planned.plan is plan for plan in self.plans):
+            self.plans.append(run.planned.plan)
+        return results
+
+    @contextlib.contextmanager
+    def _guessing(self):
+        if self._guess is None:
+            yield
+            return
+        usual = assumptions.guesses
+        with mock.patch.object(assumptions, "guesses", lambda *a: self._guess(list(usual(*a)))):
+            with mock.patch.object(planning, "_LEAST_SHARE", 0):
+                yield
+
+    @property
+    def split_runs(self):
+        return sum(way is not Way.WHOLE for way in self.ways)
+
+    @property
+    def faults(self):
+        return [kind.record.reason for kind in self.kinds if kind.record.has_fault]
+
+    @property
+    def reasons(self):
+        return [kind.record.reason for kind in self.kinds if kind.record.reason]
+
+    @property
+    def lowered(self):
+        return self.state.replicas.workers.loaded[-1]
+
+    def split_types(self):
+        chosen = [pair for plan in self.plans for pair in plan.assignment.items()]
+        return {node.type for node, candidate in chosen if candidate.is_split}
+
+    def assert_copies_are_equal(self):
+        replicas = self.state.current_replicas()
+        names = sorted(replicas.fresh - set(replicas.sharded))
+        for rank in range(1, self._size):
+            for ours, theirs in zip(replicas.variables.read(names), replicas.workers.read(rank, names)):
+                np.testing.assert_array_equal(ours, theirs, "the workers' copies differ")
+
+
+def assert_close(labels, found, wanted, tolerance):
+    for label, ours, theirs in zip(labels, found, wanted):
+        assert np.shape(ours) == np.shape(theirs), (label, np.shape(ours), np.shape(theirs))
+        if np.asarray(theirs).dtype.kind in "fc":
+            finite = np.abs(theirs)[np.isfinite(theirs)]
+            atol = tolerance * max(1, np.max(finite, initial=0))
+            np.testing.assert_allclose(ours, theirs, 0, atol, err_msg=str(label))
+        else:
+            np.testing.assert_array_equal(ours, theirs, str(label))
+
+
+def initializers():
+    return [each.initializer for each in tf.global_variables() + tf.local_variables()]
+
+
+def compare(fetches, batches, size, targets=(), tolerance=2e-4, **options):
+    """Runs each feed_dict split, and in a plain Session. Returns the `Job`, which is closed."""
+    variables = tf.global_variables() + tf.local_variables()
+    values = list(map(tf.convert_to_tensor, variables))
+    plain = tf.Session(config=config(options.get("optimizes", False)))
+    with contextlib.closing(plain), Job(size, **options) as job:
+        plain.run(initializers())
+        job.run_alone([], None, initializers())
+        for feeds in batches:
+            wanted = plain.run([fetches, list(targets)], feeds)[0]
+            assert_close(fetches, job.run(fetches, feeds, targets), wanted, tolerance)
+            assert_close(variables, job.run_alone(values), plain.run(values), tolerance)
+        assert not job.faults, job.faults
+        job.assert_copies_are_equal()
+    return job
