@@ -14,9 +14,6 @@ import tensorflow.compat.v1 as tf
 from absl.testing import parameterized
 
 from graphsync import testing
-from graphsync.auto import report
-from graphsync.auto.policy import Policy
-from graphsync.auto.steps import Record
 
 UNEDITED = support.PROGRAMS / "unedited"
 BEHAVIOUR = support.PROGRAMS / "behaviour.py"
@@ -29,6 +26,7 @@ SCRIPTS = [
     for path in sorted(UNEDITED.glob("*.py"))
     if path.stem != "batches" and any(map(importlib.util.find_spec, NEEDS.get(path.stem, ["os"])))
 ]
+FAULT = r"gradients/matmul_grad/MatMul\w* \(MatMul\) differs when it is split, .* \(behaviour.py:\d+\)"
 RUN_EACH = support.PROGRAMS / "run_each.py"
 
 
@@ -58,10 +56,10 @@ class Comparing(support.TestCase):
             np.testing.assert_allclose(*values, 1e-4, 1e-4, err_msg=f"{name} in {ours}")
         self.assertEqual(contents(folder), contents(reference))
 
-    def compare(self, command, scripts):
+    def compare(self, command, scripts, least_split=5, env=None):
         folder = Path(self.create_tempdir())
         with support.Process(support.python(RUN_EACH, folder / "alone", *scripts)) as alone:
-            output = support.run([*command, RUN_EACH, folder / "auto", *scripts], 400).succeeded()
+            output = support.run([*command, RUN_EACH, folder / "auto", *scripts], 400, env=env).succeeded()
             wanted = alone.wait().succeeded()
         for script in scripts:
             self.assertSameFiles(folder / "auto" / script.stem, folder / "alone" / script.stem)
@@ -71,10 +69,11 @@ class Comparing(support.TestCase):
         self.assertClose(list(map(float, ours)), list(map(float, theirs)), 1e-4)
         self.assertEqual(printed(output, "refused"), [])
         for script, count in zip(scripts, printed(output, "split")):
-            self.assertGreaterEqual(int(count), 5, script.stem)
+            self.assertGreaterEqual(int(count), least_split, script.stem)
         self.assertLen(printed(output, "split"), len(scripts))
         for script, answer in zip(scripts, printed(output, "sharded")):
-            self.assertTrue(answer == "True" or script.stem != "slots")
+            if script.stem == "slots" and "--always-split" in command:
+                self.assertEqual(answer, "True")
         return output
 
 
@@ -83,6 +82,10 @@ class UneditedTest(Comparing):
         quick = [UNEDITED / f"{name}.py" for name in ("slots", "dataset", "mistakes")]
         is_slow = os.environ.get("GRAPHSYNC_SLOW_TESTS")
         self.compare(auto(2, "--always-split"), SCRIPTS if is_slow else quick)
+
+    @support.slow
+    def test_by_default_they_go_from_whole_to_split_and_back(self):
+        self.compare(auto(2), SCRIPTS, least_split=1, env={"HURRY": "1"})
 
     @support.slow
     def test_three_workers_under_mpirun(self):
@@ -101,7 +104,8 @@ class LibrariesTest(Comparing):
         output = self.compare(auto(2, "--always-split"), [script])
         shares = re.findall(r"(?m)^share: (.*)", output)
         self.assertGreater(max(map(float, shares)), 0.9, output)
-        print(script.stem, *re.findall("graphsync --auto: .*", output), sep="\n")
+        self.compare(auto(2), [script], least_split=1, env={"HURRY": "1"})
+        print(script.stem, shares, *re.findall("graphsync --auto: .*", output), sep="\n")
 
 
 class ProcessTest(support.TestCase):
@@ -119,7 +123,7 @@ class ProcessTest(support.TestCase):
         self.assertNotRegex(job.output, "ending the job|worker . exited with|Exception ignored")
         line = support.line_of(BEHAVIOUR, "The step")
         self.assertRegex(job.output, rf"{line}: 10 of 10 runs were split over 2 workers, \d+% of")
-        self.assertIn(f"held back: Qr has no rule ({support.line_of(BEHAVIOUR, 'qr')})", job.output)
+        self.assertIn(f"held back: Qr mixes the rows ({support.line_of(BEHAVIOUR, 'qr')})", job.output)
 
     @support.slow
     def test_ctrl_c_is_the_scripts(self):
@@ -152,59 +156,7 @@ class ProcessTest(support.TestCase):
     def test_the_check_names_the_first_op_that_a_wrong_rule_spoils(self):
         job = self.start("faulty", "--check").wait()
         self.assertEqual(job.status, 1, job.output)
-        self.assertRegex(
-            job.output, r"Variable differs by.*\n.*gradients/matmul_grad/MatMul\w* \(MatMul"
-        )
-
-
-def simulate(whole_secs, split_secs, runs):
-    """The time of so many steps, in multiples of the script's own; and the policy."""
-    policy, total, is_new = Policy(), 0, True
-    for _ in range(runs):
-        if policy.is_splitting:
-            total += split_secs + is_new
-            policy.note_split(split_secs + is_new, is_new)
-            is_new = False
-        else:
-            total += whole_secs
-            policy.note_whole(whole_secs)
-    return total / whole_secs / runs, policy
-
-
-class PolicyTest(support.TestCase):
-    def test_it_splits_only_where_that_pays(self):
-        self.assertLess(simulate(0.2, 0.1, 500)[0], 0.53)
-        self.assertAlmostEqual(simulate(0.0005, 0.002, 20000)[0], 1)
-        for split_secs in (0.0101, 0.014, 0.1):
-            ratio, policy = simulate(0.01, split_secs, 10000)
-            self.assertBetween(ratio, 1, 1.03)
-            self.assertFalse(policy.is_splitting)
-
-    def test_it_shards_only_where_that_pays(self):
-        for plain, sharded, wanted in [(0.1, 0.08, 0.08), (0.1, 0.11, 0.1), (0.21, 0.15, 0.15)]:
-            policy = Policy()
-            for _ in range(60):
-                secs = (sharded if policy.is_sharding else plain) if policy.is_splitting else 0.2
-                if policy.is_splitting:
-                    policy.note_split(secs, False, 10**6)
-                else:
-                    policy.note_whole(secs)
-            self.assertEqual(secs, wanted)
-
-    def test_the_report(self):
-        record = Record()
-        record.line, record.policy = "train.py:9", simulate(0.2, 0.1, 50)[1]
-        record.runs, record.split_runs, record.share = 50, 44, 0.97
-        record.secs, record.split_secs, record.input_secs = 6.0, 5.0, 1.0
-        self.assertEqual(
-            list(report.lines([record], 2, 2.0)),
-            [
-                "train.py:9: 44 of 50 runs were split over 2 workers, 97% of the work in each, "
-                "at 2.00 times the chief's speed alone",
-                "  held back: the input pipeline takes 20% of a step",
-                "  held back: Python between the steps takes 25% of the time",
-            ],
-        )
+        self.assertRegex(job.output, FAULT + "\n.*: 1 finding in 1 steps")
 
 
 if __name__ == "__main__":

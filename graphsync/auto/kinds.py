@@ -112,7 +112,7 @@ class Kind:
 
     def find_plan(self, inputs: Inputs) -> tuple[Planned, Mapping[Symbol, int]] | None:
         """One that holds for these inputs, with the values of its symbols."""
-        for planned in reversed(self._plans):
+        for planned in self._plans:
             given = planned.plan.sizes_in(inputs)
             if given is not None:
                 return planned, given
@@ -132,6 +132,7 @@ class Kind:
         if not self._plans:
             self.record.note_cost(plan.cost)
         self._plans.append(Planned(plan, workers))
+        self._plans.sort(key=lambda planned: -round(planned.plan.cost.share, 1))
 
     def draw_on_chief(self) -> None:
         """From now on no worker makes its own rows of a seeded draw."""

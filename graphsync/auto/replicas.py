@@ -79,14 +79,15 @@ class Replicas:
             graph_def.library.MergeFrom(compat.graph_def_as_built(self._scripts_graph).library)
         return graph_def
 
+    def load_alone(self, lowered: Lowered) -> None:
+        """Adds a copy of the whole step to the chief's Session."""
+        compat.extend_session(self._sess, self._graph_def(lowered))
+        self._loaded[lowered.prefix] = loading.make_callable(
+            self._sess, lowered.placeholders(is_chief=True), lowered.fetches, lowered.targets
+        )
+
     def run_alone(self, lowered: Lowered, inputs: Mapping[str, np.ndarray]) -> list[Any]:
-        """Runs a copy of the whole step, on the chief."""
         try:
-            if not self.has(lowered):
-                compat.extend_session(self._sess, self._graph_def(lowered))
-                self._loaded[lowered.prefix] = loading.make_callable(
-                    self._sess, lowered.placeholders(True), lowered.fetches, lowered.targets
-                )
             return self._loaded[lowered.prefix](*lowered.values_for(inputs, {}, 0, 1))
         except tf.errors.OpError as error:
             raise without_prefix(error, lowered.prefix) from None

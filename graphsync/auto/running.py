@@ -19,6 +19,7 @@ from graphsync.compat import tf
 from graphsync.partition import plan as planning
 from graphsync.partition.inference.assumptions import Inputs
 from graphsync.partition.lowering import calls, whole
+from graphsync.partition.lowering.lowered import Lowered
 from graphsync.partition.sizes import Symbol
 from graphsync.partition.step import roles
 from graphsync.partition.step.nodes import Out, Unsplittable
@@ -92,23 +93,27 @@ class Run:
 
     # Whole.
 
-    def _whole(self, more: Sequence[Out] = (), keeps_outputs: bool = False) -> list[Any]:
-        """In the script's own graph, or in a copy where that can use and fill the journal."""
-        state, kind = self._state, self._kind
+    def _copy(self, more: Sequence[Out]) -> Lowered:
+        """Of the whole step, which also fetches `more`. Unlike the script's graph, it has a journal."""
+        kind, key = self._kind, tuple(more)
+        if key not in kind.copies:
+            fetches = [*kind.literal().fetches, *more]
+            copy = whole.lower(kind.literal(), planning.new_prefix(), calls.Mode.RECORD, fetches)
+            self._replicas.load_alone(copy)
+            kind.copies[key] = copy
+        return kind.copies[key]
+
+    def _whole(self, more: Sequence[Out] = (), copy: Lowered | None = None) -> list[Any]:
+        """In the script's own graph, unless there is a `copy`, or the journal has to be replayed."""
+        state, inputs = self._state, self._inputs
         state.catch_up(self._ends)
+        if copy is None and any(self._journal.kept.values()):
+            copy = self._copy(more)
         try:
-            if not (keeps_outputs or any(self._journal.kept.values())):
-                return kind.run_whole(self._step, self._inputs, [tensor.name for tensor in more])
-            literal, key = kind.literal(), tuple(more)
-            if key not in kind.copies:
-                fetches = [*literal.fetches, *more]
-                kind.copies[key] = whole.lower(
-                    literal, planning.new_prefix(), calls.Mode.RECORD, fetches
-                )
+            if copy is None:
+                return self._kind.run_whole(self._step, inputs, [tensor.name for tensor in more])
             self._journal.rewind()
-            return compat.with_errors_of(
-                state.sess, self._replicas.run_alone, kind.copies[key], self._inputs
-            )
+            return compat.with_errors_of(state.sess, self._replicas.run_alone, copy, inputs)
         finally:
             state.alone.add(self._ends)
 
@@ -164,6 +169,8 @@ class Run:
             comparison = Comparison(planned.plan, self._given, literal, self._precision())
             state.catch_up(self._ends)
             before = self._copy_variables(literal)
+            more = comparison.twins(comparison.boundary)
+            copy = self._copy(more) if _needs_a_copy(literal) else None
         except Exception as error:
             results = self._whole()
             if isinstance(error, tf.errors.FailedPreconditionError):
@@ -171,12 +178,8 @@ class Run:
             kind.give_up(error)
             return results
         written = sorted({v.name for node in literal.order for v in literal.written_by(node)})
-        keeps_outputs = literal.has_functions or any(
-            node.dtypes and calls.is_called(node) and node.type not in roles.ONLY_TALK
-            for node in literal.order
-        )
         try:
-            fetched = self._whole(comparison.twins(comparison.boundary), keeps_outputs)
+            fetched = self._whole(more, copy)
         except tf.errors.ResourceExhaustedError:
             if not self._wishes.may_not_fit:
                 raise
@@ -243,6 +246,12 @@ def find_kernels(state: SessionState, kind: Kind, step: Step, feeds: Inputs) -> 
     except Unsplittable as error:
         kind.give_up(error)
     return results
+
+
+def _needs_a_copy(literal: Step) -> bool:
+    """Whether a trial needs more of the whole run than the script's own graph can tell."""
+    called = [node for node in literal.order if node.dtypes and calls.is_called(node)]
+    return literal.has_functions or any(node.type not in roles.ONLY_TALK for node in called)
 
 
 def _raise(error: Exception) -> NoReturn:

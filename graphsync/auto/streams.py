@@ -133,11 +133,14 @@ class Streams:
 
     def drawing(self, node: Node) -> Callable[..., Any]:
         """A function of the op's inputs that has the script's kernel draw."""
-        kernel = self._kernel_of(node)
+        # A copy of the whole step has ops in branches that are never taken, whose kernels no run
+        # has shown.
+        if not node.is_in_function:
+            self._kernel_of(node)
 
         def draw(*given: Any) -> list[np.ndarray]:
             self.catch_up([node.name])
-            return list(map(np.asarray, kernel(*given)))
+            return list(map(np.asarray, self._kernels[node.name](*given)))
 
         return draw
 

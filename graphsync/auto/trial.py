@@ -59,6 +59,7 @@ class Trial:
     def whole(self, literal: Step, fetches: Sequence[Out], given: Mapping[Out, Any]) -> Outcome:
         """The readers of the `given` tensors get those values in place of what it computes."""
         lowered = whole.lower(literal, planning.new_prefix(), Mode.REPLAY, fetches, given)
+        self._replicas.load_alone(lowered)
         self._reset()
         inputs = {**self._inputs, **{tensor.name: np.array(given[tensor]) for tensor in given}}
         fetched = list(map(_copy, self._replicas.run_alone(lowered, inputs)))

@@ -126,8 +126,13 @@ def make(step: Step, inputs: Inputs, history: History, options: Options = Option
                 best = tried
             if best.cost.product_share >= _GOOD_SHARE:
                 break
-        if best is None or best.cost.share < _LEAST_SHARE:
-            raise NoRows(_why_not(step, inputs, best))
+        is_poor = best is None or best.cost.product_share < _GOOD_SHARE
+        if is_poor and _has_one_row(step, inputs):
+            raise NoRows("its batch has a single row")
+        if best is None:
+            raise NoRows("none of its inputs has rows")
+        if best.cost.share < _LEAST_SHARE:
+            raise NoRows("none of its work is done row by row")
         return _checked(*best)
 
 
@@ -164,9 +169,6 @@ def _checked(built: Program, chosen: Assignment, found: Cost, skipping: Collecti
     return Plan(built, chosen, order, found, skipping)
 
 
-def _why_not(step: Step, inputs: Inputs, best: _Tried | None) -> str:
-    if any(inputs[name].shape[:1] == (1,) for name in step.inputs):
-        return "its batch has a single row"
-    if best is None:
-        return "none of its inputs has rows"
-    return "none of its work is done row by row"
+def _has_one_row(step: Step, inputs: Inputs) -> bool:
+    largest = max((inputs[name] for name in step.inputs), key=lambda each: each.size, default=None)
+    return largest is not None and largest.shape[:1] == (1,)

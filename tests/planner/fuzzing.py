@@ -6,7 +6,7 @@
 import collections
 import contextlib
 import gc
-import os
+import multiprocessing
 import random
 import sys
 import warnings
@@ -19,7 +19,9 @@ import tensorflow.compat.v1 as tf
 from graphsync.partition import candidates
 from planner import random_graphs, splitting
 
-_TOLERANCE = 2e-3
+SPLIT, FAILED = "agree, and were split", "differ, or fail when split"
+UNUSABLE = "are refused by TensorFlow itself"
+_TOLERANCE, _LONGEST_SECS = 2e-3, 300
 
 
 class Unusable(Exception):
@@ -63,7 +65,7 @@ def _observe(graph, values, run_alone, run):
         yield [*map(np.array, fetched + (run_alone(values, None, []) if is_read else [])), *logged]
 
 
-def check(seed, compares=None):
+def check(seed, compares=None, on_planning=lambda: None):
     """Raises an AssertionError if they differ. Returns the graph and the `Job`."""
     with tf.Graph().as_default(), warnings.catch_warnings():
         warnings.simplefilter("ignore")
@@ -82,6 +84,7 @@ def check(seed, compares=None):
                 wanted = list(_observe(graph, values, run_plain, run_plain))
             except tf.errors.OpError as error:
                 raise Unusable(error.message) from error
+        on_planning()
         with splitting.Job(graph.workers, **options) as job:
             for number, found in enumerate(_observe(graph, values, job.run_alone, job.run)):
                 assert len(found) == len(wanted[number]), f"run {number} has called Python otherwise"
@@ -92,27 +95,50 @@ def check(seed, compares=None):
     return graph, job
 
 
+def outcomes(seed, on_planning=lambda: None):
+    """What there is to count about one graph. It prints a difference."""
+    try:
+        _, job = check(seed, on_planning=on_planning)
+    except Unusable:
+        return [UNUSABLE]
+    except Exception as error:
+        print(f"seed {seed}: {type(error).__name__} {str(error)[:400]!r}", flush=True)
+        return [FAILED]
+    reasons = {f"  with a whole run, as {reason.partition(' (')[0]}" for reason in job.reasons}
+    return [SPLIT if job.split_runs else "agree, and were not split", *reasons]
+
+
+def _report(seeds, pipe):
+    for seed in seeds:
+        pipe.send(outcomes(seed, lambda: pipe.send(None)))
+
+
 def main(first, count):
-    counts = collections.Counter()
+    """The graphs run in forked processes, as some crash a plain Session."""
+    counts, end = collections.Counter(), first + count
     gc.freeze()  # Or each collection would visit all of TensorFlow's modules.
-    for seed in range(first, first + count):
-        try:
-            _, job = check(seed)
-        except Unusable as error:
-            counts["that TensorFlow refuses"] += 1
-            if os.environ.get("VERBOSE"):
-                print(f"seed {seed} is unusable: {str(error)[:200]!r}", flush=True)
-        except Exception as error:
-            counts["that differ or fail"] += 1
-            print(f"seed {seed}: {type(error).__name__} {str(error)[:400]!r}", flush=True)
-        else:
-            counts["that agree, split" if job.split_runs else "that agree, whole"] += 1
-            counts["split runs"] += job.split_runs
-            for reason in set(job.reasons):
-                counts[f"with a run that is whole, as {reason.partition(' (')[0]}"] += 1
+    while first < end:
+        last, is_planning = min(end, first + 250), False
+        ours, theirs = multiprocessing.Pipe(duplex=False)
+        child = multiprocessing.Process(target=_report, args=(range(first, last), theirs))
+        child.start()
+        theirs.close()
+        with contextlib.suppress(EOFError):
+            while ours.poll(_LONGEST_SECS):
+                found = ours.recv()
+                is_planning = found is None
+                if found is not None:
+                    counts.update(found)
+                    first += 1
+        child.kill()
+        child.join()
+        if first < last:
+            print(f"seed {first}: a crash or a hang, {'split' if is_planning else 'plain'}", flush=True)
+            counts[FAILED if is_planning else UNUSABLE] += 1
+            first += 1
     for what, number in counts.most_common():
         print(number, what)
-    return 1 if counts["that differ or fail"] else 0
+    return 1 if counts[FAILED] else 0
 
 
 if __name__ == "__main__":

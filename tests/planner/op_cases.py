@@ -14,6 +14,8 @@ CASES = {}
 
 
 def has_op(name):
+    if name == "TensorStridedSliceUpdate" and tf.__version__.startswith("1."):
+        return False  # Its kernel crashes.
     registered = kernels.get_registered_kernels_for_op(name).kernel
     return hasattr(raw, name) and any(kernel.device_type == "CPU" for kernel in registered)
 

@@ -5,6 +5,7 @@ import functools
 from unittest import mock
 
 import numpy as np
+import support
 import tensorflow.compat.v1 as tf
 
 from graphsync import compat
@@ -233,6 +234,20 @@ class Job:
         for rank in range(1, self._size):
             for ours, theirs in zip(replicas.variables.read(names), replicas.workers.read(rank, names)):
                 np.testing.assert_array_equal(ours, theirs, "the workers' copies differ")
+
+
+class Case(support.TestCase):
+    def setUp(self):
+        super().setUp()
+        self.enter_context(tf.Graph().as_default())
+
+    def use_v2(self, v2=True):
+        """As a script has it that only disables eager execution."""
+        if v2:
+            tf.enable_control_flow_v2()
+            tf.enable_resource_variables()
+            self.addCleanup(tf.disable_control_flow_v2)
+            self.addCleanup(tf.disable_resource_variables)
 
 
 def assert_close(labels, found, wanted, tolerance):

@@ -29,8 +29,8 @@ sess.run(tf.global_variables_initializer())
 if action == "faulty":
     from graphsync.partition import rules
 
-    rules.RULES["MatMul"], right = None, rules.RULES["MatMul"]
-    rules.RULES["MatMul"] = lambda op: right(op)._replace(op="max")
+    right = rules.RULES["MatMul"]
+    rules.RULES["MatMul"] = lambda op: right(op)._replace(reduction="max")
 
 
 def train(steps):

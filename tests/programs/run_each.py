@@ -1,6 +1,7 @@
 """Runs several scripts in one process: run_each.py FOLDER SCRIPT... Each gets a subfolder.
 
-Under --auto it says how many steps of each were split, and which failed only when they were.
+Under --auto it says how many steps of each were split, and which failed only when they were. With
+HURRY set, the policy takes even these small steps for ones that are worth a try, at any cost.
 """
 
 import os
@@ -10,9 +11,14 @@ import sys
 import tensorflow.compat.v1 as tf
 
 records = []
-if "graphsync.auto.steps" in sys.modules:
-    Record = sys.modules["graphsync.auto.steps"].Record
-    Record.__new__ = lambda cls: records.append(object.__new__(cls)) or records[-1]
+if "graphsync.auto.records" in sys.modules:
+    Record = sys.modules["graphsync.auto.records"].Record
+    Record.__new__ = lambda cls, _: records.append(object.__new__(cls)) or records[-1]
+    if os.environ.get("HURRY"):
+        policy = sys.modules["graphsync.auto.policy"]
+        policy.SHORTEST_SECS = policy._FIRST_TRY_AFTER_SECS = 0
+        policy.Policy.setup_secs, policy._SHORTEST_JOB_SECS = 0, 1e9
+        sys.modules["graphsync.auto.chief"].SHORTEST_SECS = 0
 
 folder, *scripts = sys.argv[1:]
 for script in scripts:
@@ -26,7 +32,7 @@ for script in scripts:
     print("sharded:", any(record.is_sharded for record in records), flush=True)
     for record in records:
         if record.split_runs > 2:
-            print("share:", record.heavy_share, flush=True)
-        if "failed" in record.refusal:
-            print("refused:", record.line, record.refusal, flush=True)
+            print("share:", record.product_share, flush=True)
+        if record.has_fault:
+            print("refused:", record.line, record.reason, flush=True)
     records.clear()

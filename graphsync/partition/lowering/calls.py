@@ -61,13 +61,15 @@ class Calls:
             writer.in_turns.update(node.scope.frames)
         if not is_called(node):
             self._copy(node, name, inputs, after)
+        elif self._mode is Mode.REPLAY and node.type == "Print":
+            writer.act("Identity", inputs[0], name=name, who=Who.CHIEF, after=after)
         elif self._mode is Mode.REPLAY:
             waits = [*after, *self.anchors(node, inputs, Who.CHIEF)]
             self.add(Call(Purpose.REPLAY, node), (), node.dtypes, name, waits)
         elif roles.is_seeded(node) or node.type in roles.PYTHON_CALLS:
             purpose = Purpose.DRAW if node.role is Role.DRAW else Purpose.PYTHON
             self.add(Call(purpose, node), inputs, node.dtypes, name, after)
-        elif self._mode is Mode.RECORD and node.dtypes:
+        elif self._mode is Mode.RECORD and node.dtypes and node.type != "Print":
             own = writer.name(node.type)
             self._copy(node, own, inputs, after)
             outputs = [Ref(tensor_of(own, port), dtype) for port, dtype in enumerate(node.dtypes)]

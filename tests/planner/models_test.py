@@ -1,0 +1,91 @@
+"""Plans for whole models, against the models themselves."""
+
+import functools
+
+import architectures
+import numpy as np
+import support
+import tensorflow.compat.v1 as tf
+from absl.testing import parameterized
+
+from graphsync import testing
+from graphsync.partition import cost
+from planner import splitting
+
+MODELS = {
+    "convnet": architectures.convnet,
+    "unrolled_lstm": architectures.unrolled_lstm,
+    "dynamic_lstm": architectures.dynamic_lstm,
+    "time_major_lstm": functools.partial(architectures.dynamic_lstm, time_major=True),
+    "translator": architectures.translator,
+    "transformer": architectures.transformer,
+    "gan": architectures.gan,
+    "word_vectors": architectures.word_vectors,
+}
+
+
+class ModelsTest(splitting.Case):
+    def train(self, model, size=3):
+        """Each plan is compared with the whole step too, which must find nothing."""
+        loss, feeds = model()
+        numbers, step = np.random.RandomState(0), architectures.training(loss)
+        batches = [feeds(numbers, *shape) for shape in [(7, 4), (size + 1, 5), (5, 5), (6, 3)]]
+        job = splitting.compare([loss], batches, size, [step], optimizes=True, compares=True)
+        self.assertEqual(job.split_runs, len(batches) - bool(job.kinds[0].step.seeded_in_functions))
+        self.assertGreater(min(plan.cost.product_share for plan in job.plans), 0.95)
+        return job
+
+    @parameterized.parameters(("convnet", False), ("dynamic_lstm", True), ("gan", False))
+    def test_it_is_split_and_trains_as_one_process(self, name, v2):
+        self.assertTrainsAsOneProcess(name, v2)
+
+    @parameterized.parameters((name, number % 2 == 1) for number, name in enumerate(MODELS))
+    @support.slow
+    def test_all_models(self, name, v2):
+        self.assertTrainsAsOneProcess(name, v2)
+
+    @parameterized.parameters((name, number % 2 == 0) for number, name in enumerate(MODELS))
+    @support.exhaustive
+    def test_all_models_with_the_other_control_flow(self, name, v2):
+        self.assertTrainsAsOneProcess(name, v2)
+
+    def assertTrainsAsOneProcess(self, name, v2):
+        self.use_v2(v2)
+        job = self.train(MODELS[name])
+        self.assertLen(job.plans, 1)
+        self.assertEqual([each for each in job.lowered.collectives if each.step_id], [])
+
+    @parameterized.parameters(False, True)
+    @support.slow
+    def test_seeded_dropout_in_a_loop(self, v2):
+        self.use_v2(v2)
+        self.train(functools.partial(architectures.dynamic_lstm, seed=1))
+
+    def run_once(self, loss, step, feeds):
+        job = self.enter_context(splitting.Job(2))
+        job.run_alone([], None, splitting.initializers())
+        job.run([loss], feeds, [step])
+        return job
+
+    def test_gradients_are_reduced_together_and_unseeded_masks_are_never_sent(self):
+        loss, feeds = architectures.transformer(layers=2, seed=None)
+        step = tf.train.AdamOptimizer().minimize(loss, var_list=tf.trainable_variables()[1:])
+        job = self.run_once(loss, step, feeds(np.random, 6, 4))
+        self.assertEqual([each.op for each in job.lowered.collectives], ["sum", "sum"])
+
+    def test_the_cost_of_one_layer(self):
+        x, kernel = tf.placeholder(tf.float32, [None, 100]), architectures.variable("w", 100, 10)
+        loss = tf.nn.l2_loss(tf.tanh(x @ kernel))
+        step = tf.train.GradientDescentOptimizer(0.1).minimize(loss, gate_gradients=0)
+        (plan,) = self.run_once(loss, step, {x: np.ones((64, 100))}).plans
+        self.assertEqual(plan.cost.products, 2 * (2 * 64 * 100 * 10))
+        self.assertEqual(plan.cost.product_share, 1)
+        self.assertEqual(plan.cost.wire_bytes(2), 4 * (32 * 100 + 100 * 10 + 1))
+        # A worker's rows and its gradient by the product, with the kernel's gradient.
+        for size in (1, 4):
+            wanted = 4 * (64 // size * (100 + 10) + 100 * 10)
+            self.assertBetween(cost.peak_bytes(plan.program, size), wanted, 1.1 * wanted)
+
+
+if __name__ == "__main__":
+    testing.main()
