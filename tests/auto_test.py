@@ -26,7 +26,9 @@ SCRIPTS = [
     for path in sorted(UNEDITED.glob("*.py"))
     if path.stem != "batches" and any(map(importlib.util.find_spec, NEEDS.get(path.stem, ["os"])))
 ]
-FAULT = r"gradients/matmul_grad/MatMul\w* \(MatMul\) differs when it is split, .* \(behaviour.py:\d+\)"
+FAULT = (
+    r"gradients/matmul_grad/MatMul\w* \(MatMul\) differs when it is split, .* \(behaviour.py:\d+\)"
+)
 RUN_EACH = support.PROGRAMS / "run_each.py"
 
 
@@ -59,7 +61,9 @@ class Comparing(support.TestCase):
     def compare(self, command, scripts, least_split=5, env=None):
         folder = Path(self.create_tempdir())
         with support.Process(support.python(RUN_EACH, folder / "alone", *scripts)) as alone:
-            output = support.run([*command, RUN_EACH, folder / "auto", *scripts], 400, env=env).succeeded()
+            output = support.run(
+                [*command, RUN_EACH, folder / "auto", *scripts], 400, env=env
+            ).succeeded()
             wanted = alone.wait().succeeded()
         for script in scripts:
             self.assertSameFiles(folder / "auto" / script.stem, folder / "alone" / script.stem)
@@ -74,6 +78,9 @@ class Comparing(support.TestCase):
         for script, answer in zip(scripts, printed(output, "sharded")):
             if script.stem == "slots" and "--always-split" in command:
                 self.assertEqual(answer, "True")
+        for script, count in zip(scripts, printed(output, "kinds")):
+            if script.stem == "new_ops":  # Each kind has its own plan, which takes time and memory.
+                self.assertLess(int(count), 8)
         return output
 
 
@@ -109,10 +116,10 @@ class LibrariesTest(Comparing):
 
 
 class ProcessTest(support.TestCase):
-    def start(self, action, *flags, prefix=()):
+    def start(self, action, *flags, prefix=(), env=None):
         self.model = Path(self.create_tempdir(), "model")
         command = auto(2, "--always-split", *flags, BEHAVIOUR, action, self.model)
-        return self.enter_context(support.Process([*prefix, *command]))
+        return self.enter_context(support.Process([*prefix, *command], env))
 
     @support.slow
     def test_the_script_is_alone_and_has_its_own_input_and_status(self):
@@ -123,7 +130,18 @@ class ProcessTest(support.TestCase):
         self.assertNotRegex(job.output, "ending the job|worker . exited with|Exception ignored")
         line = support.line_of(BEHAVIOUR, "The step")
         self.assertRegex(job.output, rf"{line}: 10 of 10 runs were split over 2 workers, \d+% of")
-        self.assertIn(f"held back: Qr mixes the rows ({support.line_of(BEHAVIOUR, 'qr')})", job.output)
+        self.assertIn(
+            f"held back: Qr mixes the rows ({support.line_of(BEHAVIOUR, 'qr')})", job.output
+        )
+
+    @support.slow
+    def test_the_scripts_settings_hold_on_every_worker(self):
+        env = {"PYTHONPATH": str(support.PROGRAMS / "watch_sessions")}
+        output = self.start("settings", env=env).wait().succeeded()
+        self.assertIn("10 of 10 runs were split", output)
+        processes, settings = zip(*re.findall(r"settings of (\d+): (.*)", output))
+        self.assertEqual((len(set(processes)), len(set(settings))), (2, 1), output)
+        self.assertStartsWith(settings[0], "{'onednn': '0', 'jit': 1, 'mixed': 1")
 
     @support.slow
     def test_ctrl_c_is_the_scripts(self):

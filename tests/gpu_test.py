@@ -84,18 +84,22 @@ class TensorFlowTest(RigCase):
         self.assertRegex(output, "(?s)gradients by nccl.*test accuracy")
         self.assertEqual(self.log.read_text().count("ncclAllReduce count=669706"), 2 * 30)
 
+    @parameterized.parameters(("1", "01"), ("2,3", "23"), ("visible", "02"), ("-1", ""))
     @support.slow
-    def test_auto_gives_each_worker_its_gpu_and_nccl(self):
-        script = support.ROOT / "examples" / "single_process.py"
-        command = support.python(
-            "-m", "graphsync", "run", "-n", 2, "--auto", "--always-split", script, "--steps=5"
-        )
-        support.run(command, env=self.environment()).succeeded()
+    def test_auto_gives_each_worker_a_card_that_the_script_allows(self, choice, cards):
+        words = ["run", "-n", 2, "--auto", "--always-split", support.PROGRAMS / "gpu_unedited.py"]
+        env = self.environment(MOCK_GPU_CARDS="4", MOCK_GPU_DELAY_US="0")
+        output = support.run(support.python("-m", "graphsync", *words, choice), env=env).succeeded()
+        self.assertEqual(output.count("4 of 4 runs were split"), 3, output)
         log = self.log.read_text()
-        self.assertEqual(log.count("ncclReduceScatter"), 2 * 5 * 2)
-        self.assertCountEqual(re.findall(r"context card=(\d)", log), "01")
-        # The chief sends the weights and Adam's slots once. Nothing else leaves a card.
-        self.assertCountEqual(re.findall(r"download bytes=(\d+)", log), ["802816", "10240"] * 3)
+        self.assertCountEqual(re.findall(r"context card=(\d)", log), cards)
+        if cards:
+            steady = log.partition("STEADY")[2]
+            self.assertEqual(steady.count("ncclReduceScatter"), 2 * 2)
+            # Neither a weight nor a table moves, and no size waits for a card.
+            self.assertNotRegex(steady, r"(up|down)load bytes=\d{5}|kernel .*(Cast|cast|Range)")
+            largest = max(map(int, re.findall(r"alloc card=\d bytes=(\d+)", log)))
+            self.assertLess(largest, 64 << 20, "memory growth was not kept")
 
     @support.slow
     def test_a_sharded_job_goes_on_after_a_kill(self):

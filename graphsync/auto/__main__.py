@@ -27,7 +27,7 @@ class _Joiner:
         self.chief: Any = None
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> None:
-        """Python asks this before each import. The executors import TensorFlow when the chief does."""
+        """Python asks this before each import. All workers import TensorFlow at one time."""
         if name == "tensorflow":
             self._send_variables()
 

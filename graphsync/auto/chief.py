@@ -80,8 +80,8 @@ class Chief:
         if state.lags_for(ends):
             if os.getpid() != self._pid:
                 raise errors.SetupError(
-                    "a forked child cannot reach the optimizer's slots or the random numbers, which "
-                    "are spread over the workers. Run this in the script's own process."
+                    "a forked child cannot reach the optimizer's slots or the random numbers, "
+                    "which are spread over the workers. Run this in the script's own process."
                 )
             self._with_executors(functools.partial(state.catch_up, ends))
 

@@ -21,7 +21,7 @@ from graphsync.partition.plan import Plan
 from graphsync.partition.program import Relayout
 from graphsync.partition.sizes import Symbol
 from graphsync.partition.step import nodes, scopes
-from graphsync.partition.step.nodes import TOP_LEVEL, Out
+from graphsync.partition.step.nodes import TOP_LEVEL, Node, Out
 from graphsync.partition.step.step import Step
 
 _LEAST_BYTES_AT_ONCE = 256 << 20
@@ -57,7 +57,7 @@ class Comparison:
         return is_number(tensor.dtype) and not is_ref(tensor.dtype) and not is_private
 
     def _find_boundary(self) -> list[Out]:
-        """What is sent between the workers, or else the first tensors after it that can be fetched."""
+        """What the workers send each other, or the first tensors after it that can be fetched."""
         stack = [
             each.tensor
             for each in self._plan.program.instructions
@@ -122,7 +122,8 @@ class Comparison:
 
     def _batches(self) -> Iterator[list[Out]]:
         """The results of split ops, in order, and only so many at once as memory allows."""
-        facts, batch, nbytes = self._plan.program.facts, [], 0
+        facts, nbytes = self._plan.program.facts, 0
+        batch: list[Out] = []
         most = max(_LEAST_BYTES_AT_ONCE, cost.peak_bytes(self._plan.program, 1) // 4)
         for node, candidate in self._plan.assignment.items():
             is_partial = any(isinstance(each, Partial) for each in candidate.outputs)
@@ -134,12 +135,24 @@ class Comparison:
                 batch, nbytes = [], 0
         yield batch
 
+    def _after_split_work(self) -> set[Node]:
+        """The nodes whose results may be rounded differently when the step is split."""
+        found: set[Node] = set()
+        for node, candidate in self._plan.assignment.items():
+            follows = any(given.node in found for given in node.inputs)
+            if follows or candidate.is_split or node.type in nodes.EXITS:
+                found.add(node)
+        return found
+
     def _first_op_to_differ(self, trial: Trial) -> Finding | None:
+        affected = self._after_split_work()
         for batch in self._batches():
             read = [given for tensor in batch for given in tensor.node.inputs]
             tensors = list(dict.fromkeys([*batch, *filter(self._can_be_fetched, read)]))
             split = dict(zip(tensors, trial.split(self._plan, self._given, tensors).fetched))
-            given = dict(zip(self.twins(tensors), split.values()))
+            # Any other may be a view of a ref variable, which is fetched after its update.
+            passed = [t for t in tensors if t.node in affected and not self._is_a_variable(t)]
+            given = dict(zip(self.twins(passed), map(split.get, passed)))
             whole = trial.whole(self._literal, self.twins(batch), given)
             for tensor, theirs in zip(batch, whole.fetched):
                 node = tensor.node
@@ -147,10 +160,8 @@ class Comparison:
                 noise, precision = differences.noise_from(terms), self._precision
                 if len(terms) < len(node.inputs) and (node.type in nodes.FLOW or not node.tensors):
                     # It stands for many ops, whose rounding adds up.
-                    noise, precision = (
-                        differences.noise_among(list(split.values())),
-                        differences.COARSE,
-                    )
+                    noise = differences.noise_among(list(split.values()))
+                    precision = differences.COARSE
                 how = differences.difference(split[tensor], theirs, precision, noise)
                 if how is not None:
                     return Finding(node.op, how)

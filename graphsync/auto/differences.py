@@ -49,7 +49,7 @@ def noise_from(terms: Sequence[Any]) -> float:
 def difference(
     split: Any, whole: Any, precision: float, noise: float = 0.0, base: Any = 0
 ) -> str | None:
-    """How they differ, or None if it is rounding. A variable is judged by its change from `base`."""
+    """How they differ, or None if it is rounding. A variable's change from `base` is judged."""
     if _is_text(whole):
         return None  # A summary holds numbers, which may be rounded differently.
     if np.shape(split) != np.shape(whole):

@@ -70,8 +70,8 @@ class Policy:
         return own + 2.5 * preparing + 3 * usual
 
     def may_set_up(self) -> bool:
-        """Whether there is time for a new plan or a comparison."""
-        return self._budget.allows(self.setup_secs)
+        """Whether there is time for a new plan or a comparison, and for a slow run after it."""
+        return self._budget.allows(self.setup_secs + (self.whole_secs or 0.0))
 
     def _is_worth_a_plan(self) -> bool:
         """A step is expected to run for as long again as it has."""
@@ -95,7 +95,8 @@ class Policy:
         if self._spent < self._try_at or len(self._whole) < 3 or usual < SHORTEST_SECS:
             return
         self._extent = extent()
-        if self._has_set_up or (self._is_worth_a_plan() and self.may_set_up()):
+        may_try_again = self._has_set_up and self._budget.allows(2 * usual)
+        if may_try_again or (self._is_worth_a_plan() and self.may_set_up()):
             self.is_splitting, self._tried = True, 0.0
             self._split.clear()
 
@@ -114,6 +115,7 @@ class Policy:
         if gain is None or usual is None:
             return
         is_hopeless = len(self._split) >= 2 and min(self._split) > _HOPELESS * usual
+        is_hopeless |= secs > usual and not self._budget.allows(secs - usual)
         if not is_hopeless and len(self._split) < _SAMPLES:
             return
         is_untried = shardable_elements >= _LEAST_ELEMENTS and not self._unsharded_gain

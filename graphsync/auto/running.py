@@ -94,7 +94,7 @@ class Run:
     # Whole.
 
     def _copy(self, more: Sequence[Out]) -> Lowered:
-        """Of the whole step, which also fetches `more`. Unlike the script's graph, it has a journal."""
+        """A copy of the whole step that keeps a journal, and also fetches `more`."""
         kind, key = self._kind, tuple(more)
         if key not in kind.copies:
             fetches = [*kind.literal().fetches, *more]
@@ -104,7 +104,7 @@ class Run:
         return kind.copies[key]
 
     def _whole(self, more: Sequence[Out] = (), copy: Lowered | None = None) -> list[Any]:
-        """In the script's own graph, unless there is a `copy`, or the journal has to be replayed."""
+        """Runs the script's own graph, unless there is a `copy` or a journal to replay."""
         state, inputs = self._state, self._inputs
         state.catch_up(self._ends)
         if copy is None and any(self._journal.kept.values()):

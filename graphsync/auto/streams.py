@@ -68,7 +68,7 @@ def _is_pivot(op: Any) -> bool:
 
 class Streams:
     def __init__(self, sess: Any, pool: int) -> None:
-        """The kernels are run on that inter-op `pool`, as a step's own threads may all be waiting."""
+        """The kernels run on that inter-op `pool`, as a step's own threads may all be waiting."""
         self._sess, self._pool = sess, pool
         self._kernels: dict[str, Callable[..., Any]] = {}  # By the name of the step's node.
         self._places: dict[str, _Place] = {}

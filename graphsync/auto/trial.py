@@ -1,4 +1,4 @@
-"""Repeats a run in scratch Sessions, on copies of the variables. Nothing of the script's changes."""
+"""Repeats a run in scratch Sessions, on copies of the script's variables."""
 
 from __future__ import annotations
 
@@ -83,9 +83,8 @@ def opened(
     config.CopyFrom(state.config)
     config.allow_soft_placement, config.log_device_placement = True, False
     rewrites = config.graph_options.rewrite_options
-    if (
-        rewrites.auto_mixed_precision != rewrites.ON
-    ):  # For one run, Grappler costs more than it saves.
+    if rewrites.auto_mixed_precision != rewrites.ON:
+        # For one run, Grappler costs more than it saves.
         rewrites.disable_meta_optimizer = True
         config.graph_options.optimizer_options.opt_level = tf.OptimizerOptions.L0
     with contextlib.closing(tf.Session(graph=tf.Graph(), config=config)) as sess:

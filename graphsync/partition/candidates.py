@@ -83,7 +83,7 @@ def cuts_of(axes: Any, dims: Sequence[Size] | None, layout: Layout) -> Iterator[
 
 
 def cut_along(facts: NodeFacts, cut: Cut, present: Sequence[Layout]) -> Candidate | None:
-    """The candidate for that cut, if the op allows it. An input keeps its `present` layout if it can."""
+    """The candidate for that cut, if any. Inputs keep their `present` layouts if they can."""
     factors = facts.factors
     assert factors is not None
     if cut.label in list(factors.whole):
@@ -169,7 +169,7 @@ def giving(facts: NodeFacts, layout: Split, present: Sequence[Layout]) -> Candid
 
 
 def every(facts: NodeFacts, present: Sequence[Layout], factor: Size) -> list[Candidate]:
-    """One for each label that has the factor in it, and each side of the label that it can be on."""
+    """A candidate for each label that has the factor in it, and each side that it can be on."""
     assert facts.factors is not None
     cuts = []
     labelled = [

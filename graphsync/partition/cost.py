@@ -171,13 +171,12 @@ def _cause(node: Node, own: NodeFacts) -> Cause:
 def peak_bytes(program: Program, size: int) -> int:
     """The most that the busiest of so many workers holds at once, besides the variables.
 
-    It takes the instructions one at a time. TensorFlow overlaps them, and kernels need scratch space.
+    It takes one instruction at a time. TensorFlow overlaps them, and kernels need scratch space.
     """
     facts = program.facts
     owners: dict[tuple[Out, Layout], tuple[Out, Layout]] = {}  # Of the memory that an alias uses.
-    spans: dict[
-        tuple[Out, Layout], list[int]
-    ] = {}  # Its first and last instruction, and its bytes.
+    # For each piece of memory: its first and last instruction, and its bytes.
+    spans: dict[tuple[Out, Layout], list[int]] = {}
 
     def make(tensor: Out, layout: Layout, place: int, count: int = 1) -> None:
         nbytes = count * bytes_of(facts.of(tensor), tensor.dtype)

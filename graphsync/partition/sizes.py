@@ -107,7 +107,8 @@ def times(a: Size, b: Size) -> Size:
 
 
 def product(sizes: Iterable[Size]) -> Size:
-    return functools.reduce(times, sizes, 1)
+    one: Size = 1
+    return functools.reduce(times, sizes, one)
 
 
 def divide(a: Size, b: Size) -> Size | None:

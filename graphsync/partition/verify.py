@@ -128,7 +128,7 @@ def _verify_length(program: Program, tensor: Out, layout: Split) -> None:
 
 
 def _verify_state(program: Program, skipping: Collection[Node]) -> None:
-    """Each op with state runs once, where its state is, and each random stream moves as it would."""
+    """Each op with state runs once, where its state is. Random streams move as they would."""
     runs: dict[Node, int] = collections.Counter()
     for instruction in program.instructions:
         if not isinstance(instruction, Compute) or instruction.node.role is Role.PLAIN:

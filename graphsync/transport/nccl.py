@@ -57,6 +57,7 @@ class Communicator:
         self._progress_at = 0.0
         self._calling = threading.Lock()  # Aborting frees the communicator.
         self._closing = threading.Lock()
+        self._has_ended = threading.Event()
         name = "graphsync-nccl-connect"
         threading.Thread(target=self._connect, args=(unique_id,), name=name, daemon=True).start()
 
@@ -206,6 +207,9 @@ class Communicator:
             self.connected.set()
         except Exception as error:
             self.close(error)
+        # From 2.19 to 2.25, a communicator that was started without blocking keeps a pointer into
+        # the storage of the thread that started it.
+        self._has_ended.wait()
 
     def _enqueue(self, launch: Launch) -> None:
         if self.failure is None:
@@ -228,6 +232,7 @@ class Communicator:
         with self._calling, contextlib.suppress(GpuError), self.gpu.current():
             if self._comm:
                 libnccl.call(how, self._comm)
+        self._has_ended.set()
 
 
 def _plan(buffers: Sequence[Buffer], start: int) -> Iterator[tuple[list[Any], list[Buffer]]]:

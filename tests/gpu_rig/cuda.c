@@ -432,6 +432,7 @@ int mock_copy(void *to, const void *from, size_t bytes, Stream *stream) {
   Copy copy = {(char *)to + (target.owner ? target.bytes : 0),
                (char *)from + (source.owner ? source.bytes : 0), bytes};
   if (source.owner && !target.owner && bytes > 4096) mock_log("download bytes=%zu", bytes);
+  if (target.owner && !source.owner && bytes > 4096) mock_log("upload bytes=%zu", bytes);
   if (!source.start) copy.from = copy.staged = memcpy(malloc(bytes), from, bytes);
   mock_enqueue(stream, run_copy, COPY_OF(copy));
   return target.start ? OK : cuStreamSynchronize(stream);

@@ -1,6 +1,6 @@
 """Compares --auto with plain TensorFlow on random graphs.
 
-    cd tests && python -m planner.fuzzing FIRST_SEED COUNT
+cd tests && python -m planner.fuzzing FIRST_SEED COUNT
 """
 
 import collections
@@ -36,7 +36,9 @@ def _overriding(seed):
         factors = [layout.factor for layout in present if hasattr(layout, "factor")]
         if not factors or choices.random() < 0.7:
             return None
-        return choices.choice([candidates.whole(facts), *candidates.every(facts, present, factors[0])])
+        return choices.choice(
+            [candidates.whole(facts), *candidates.every(facts, present, factors[0])]
+        )
 
     return override
 
@@ -48,7 +50,9 @@ def _options(seed, graph, compares):
         "compares": choices.random() < 0.1 if compares is None else compares,
         "optimizes": choices.random() < (0.5 if "call" in graph.features else 0.05),
         "shards": choices.random() < 0.3,
-        "guess": choices.choice([None, lambda g: g[:1], lambda g: g[:1], lambda g: (g * 6)[place:][:1]]),
+        "guess": choices.choice(
+            [None, lambda g: g[:1], lambda g: g[:1], lambda g: (g * 6)[place:][:1]]
+        ),
         "override": _overriding(seed) if choices.random() < 0.25 else None,
         "least_skipping_draw": choices.choice([1, 1, None]),
     }
@@ -87,7 +91,9 @@ def check(seed, compares=None, on_planning=lambda: None):
         on_planning()
         with splitting.Job(graph.workers, **options) as job:
             for number, found in enumerate(_observe(graph, values, job.run_alone, job.run)):
-                assert len(found) == len(wanted[number]), f"run {number} has called Python otherwise"
+                assert len(found) == len(wanted[number]), (
+                    f"run {number} has called Python otherwise"
+                )
                 labels = [f"run {number}, result {place}" for place in range(len(found))]
                 splitting.assert_close(labels, found, wanted[number], _TOLERANCE)
             assert not job.faults, job.faults
@@ -133,7 +139,10 @@ def main(first, count):
         child.kill()
         child.join()
         if first < last:
-            print(f"seed {first}: a crash or a hang, {'split' if is_planning else 'plain'}", flush=True)
+            print(
+                f"seed {first}: a crash or a hang, {'split' if is_planning else 'plain'}",
+                flush=True,
+            )
             counts[FAILED if is_planning else UNUSABLE] += 1
             first += 1
     for what, number in counts.most_common():

@@ -14,6 +14,7 @@ from graphsync.partition.step import step as steps
 from planner import splitting
 
 ROWS = (5, 4, 8, 6)
+RUNS = len(ROWS)
 
 
 def with_gradient(result):
@@ -28,7 +29,7 @@ class GraphsCase(splitting.Case):
         self.x, self.level = tf.placeholder(tf.float32, [None, 4]), tf.placeholder(tf.float32, [])
         self.flag, self.is_high = tf.placeholder(tf.bool, []), self.level > 0
 
-    def compare(self, build, split_runs=len(ROWS), **options):
+    def compare(self, build, split_runs=RUNS, **options):
         results = tf.nest.flatten(build(self.x @ architectures.variable("w", 4, 4)))
         fetches = [each for each in results if tf.is_tensor(each)]
         targets = [each for each in results if not tf.is_tensor(each)]
@@ -62,9 +63,15 @@ LENGTHS = {
     "doubled_with_labels": doubled_with_labels,
     "a_loop_that_joins": lambda h, _: growing(lambda total, i: tf.concat([total, h * i], 0), h),
     "an_array_of_two_lengths": in_an_array,
-    "a_transposed_branch": lambda h, p: tf.cond(p, lambda: tf.reshape(tf.transpose(h), [-1]), lambda: h[:, 0]),
-    "cut_after_a_cond": lambda h, p: (tf.cond(p, lambda: tf.tile(h, [2, 1]), lambda: h) * 2)[: tf.shape(h)[0]],
-    "cut_after_a_loop": lambda h, _: (growing(lambda t, _: tf.tile(t, [2, 1]), h) * 2)[: tf.shape(h)[0]],
+    "a_transposed_branch": lambda h, p: tf.cond(
+        p, lambda: tf.reshape(tf.transpose(h), [-1]), lambda: h[:, 0]
+    ),
+    "cut_after_a_cond": lambda h, p: (tf.cond(p, lambda: tf.tile(h, [2, 1]), lambda: h) * 2)[
+        : tf.shape(h)[0]
+    ],
+    "cut_after_a_loop": lambda h, _: (growing(lambda t, _: tf.tile(t, [2, 1]), h) * 2)[
+        : tf.shape(h)[0]
+    ],
 }
 
 
@@ -115,7 +122,9 @@ class ControlFlowTest(GraphsCase):
 
         def build(x):
             def turn(count, y):
-                inner = tf.while_loop(lambda i, z: i < 2, lambda i, z: (i + 1, tf.sin(z) + y), (0, y))[1]
+                inner = tf.while_loop(
+                    lambda i, z: i < 2, lambda i, z: (i + 1, tf.sin(z) + y), (0, y)
+                )[1]
                 return count + 1, inner - 0.1 * tf.reduce_mean(y, 0)
 
             goes_on = lambda count, y: (count < 4) & (tf.reduce_max(y) < 5)  # noqa: E731
@@ -130,12 +139,16 @@ class ControlFlowTest(GraphsCase):
         function = tf.function(lambda x: tf.tanh(x) * tf.reduce_mean(x), autograph=False)
         self.assertIn("TanhGrad", self.compare(lambda x: with_gradient(function(x))).split_types())
 
-    @parameterized.parameters(("flag", False), ("flag", True), ("is_high", False), ("is_high", True))
+    @parameterized.parameters(
+        ("flag", False), ("flag", True), ("is_high", False), ("is_high", True)
+    )
     def test_an_update_outside_a_cond_runs_whichever_branch_uses_it(self, predicate, v2):
         self.use_v2(v2)
 
         def build(h):
-            with tf.control_dependencies([tf.Variable(tf.zeros([4])).assign_add(tf.reduce_mean(h, 0))]):
+            with tf.control_dependencies(
+                [tf.Variable(tf.zeros([4])).assign_add(tf.reduce_mean(h, 0))]
+            ):
                 tracked = tf.identity(h)
             return tf.cond(getattr(self, predicate), lambda: tracked, lambda: 2 * h)
 
@@ -167,16 +180,24 @@ class ControlFlowTest(GraphsCase):
 
         self.assertIn("Tanh", self.compare(build).split_types())
 
-    @parameterized.parameters(("flag", False), ("is_high", False), ("is_high", True), ("variable", False))
+    @parameterized.parameters(
+        ("flag", False), ("is_high", False), ("is_high", True), ("variable", False)
+    )
     def test_a_cond_chooses_the_data(self, predicate, v2):
         self.use_v2(v2)
 
         def batches(rows):
             data = np.random.RandomState(rows).normal(size=(40, 4)).astype(np.float32)
-            return tf.data.make_one_shot_iterator(tf.data.Dataset.from_tensor_slices(data).batch(rows))
+            return tf.data.make_one_shot_iterator(
+                tf.data.Dataset.from_tensor_slices(data).batch(rows)
+            )
 
         def build(_):
-            way = tf.Variable(True, False).value() if predicate == "variable" else getattr(self, predicate)
+            way = (
+                tf.Variable(True, False).value()
+                if predicate == "variable"
+                else getattr(self, predicate)
+            )
             chosen = tf.cond(way, batches(5).get_next, batches(7).get_next)
             return with_gradient(chosen @ architectures.variable("v", 4, 4))[::2]
 
@@ -238,9 +259,13 @@ class StateTest(GraphsCase):
     def test_an_op_that_draws_and_is_not_stateful_runs_once(self):
         """The plan fetches what was pooled both split and whole."""
         pictures = tf.reshape(tf.tile(self.x @ tf.eye(4), [1, 64]), [-1, 16, 16, 1])
-        pooled = tf.nn.fractional_avg_pool(pictures * np.random.rand(16, 16, 1), [1, 1.7, 1.7, 1])[0]
+        pooled = tf.nn.fractional_avg_pool(pictures * np.random.rand(16, 16, 1), [1, 1.7, 1.7, 1])[
+            0
+        ]
         with splitting.Job(3) as job:
-            whole, split = job.run([pooled, pooled + pictures[:, :1, :1] * 0], {self.x: np.ones((6, 4))})
+            whole, split = job.run(
+                [pooled, pooled + pictures[:, :1, :1] * 0], {self.x: np.ones((6, 4))}
+            )
         self.assertEqual(job.ways, [Way.SET_UP])
         self.assertSame(split, whole)
         self.assertSame(whole, np.broadcast_to(whole[0], whole.shape))
@@ -258,7 +283,9 @@ class SeededTest(GraphsCase):
         build = {
             "call": tf.function(dropout, autograph=False),
             "cond": lambda h: tf.cond(self.is_high, lambda: dropout(h), lambda: dropout(-h)),
-            "loop": lambda h: tf.while_loop(lambda i, _: i < 2, lambda i, y: (i + 1, dropout(y)), (0, h), parallel_iterations=1)[1],
+            "loop": lambda h: tf.while_loop(
+                lambda i, _: i < 2, lambda i, y: (i + 1, dropout(y)), (0, h), parallel_iterations=1
+            )[1],
         }[place]
         self.compare(lambda h: with_gradient(build(h)), len(ROWS) - 1, compares=True)
 
@@ -289,7 +316,9 @@ class CudnnTest(splitting.Case):
         x, weights = tf.placeholder(tf.float32, [None, 5, 4]), tf.Variable(tf.zeros([160]))
         state = tf.zeros([1, tf.shape(x)[0], 4])
         given = {"input_h": state, "input_c": state if mode == "lstm" else 0.0, "params": weights}
-        outputs = tf.raw_ops.CudnnRNN(input=tf.transpose(x, [1, 0, 2]), rnn_mode=mode, dropout=dropout, **given)
+        outputs = tf.raw_ops.CudnnRNN(
+            input=tf.transpose(x, [1, 0, 2]), rnn_mode=mode, dropout=dropout, **given
+        )
         update = tf.train.GradientDescentOptimizer(0.1).minimize(tf.reduce_mean(outputs[0]))
         step = steps.read(steps.Request(tf.get_default_graph(), [], [update], [x], {}))
         plan = planning.make(step, {x.name: np.ones((6, 5, 4), np.float32)}, History())

@@ -86,7 +86,9 @@ class Graph:
         self.turns = self.placeholder(tf.int32, [], lambda _: self.pick(1, 2, 2, 3, 3, 0))
         self.scale = self.variable()
         self.uses_datasets = self.chance(0.1) and not self.fixed_rows
-        dims = self.pick(("rows", 4), ("rows", 4), ("rows", "time", 2), ("time", "rows", 2), ("rows", "time"))
+        dims = self.pick(
+            ("rows", 4), ("rows", 4), ("rows", "time", 2), ("time", "rows", 2), ("rows", "time")
+        )
         first = self._from_datasets() if self.uses_datasets else self.floats(*dims)
         if self.chance(0.3):  # Its length is that of the rows or the time only by chance.
             self.values.append(self.floats(*self.pick(("other", 4), ("rows", "other"))))
@@ -111,7 +113,7 @@ class Graph:
             predicate = tf.identity(tf.Variable(self.chance(0.5), trainable=False))
         branches = [first.get_next, second.get_next]
         if way == "outside":
-            branches = [lambda batch=each(): batch for each in branches]
+            branches = [lambda batch=batch: batch for batch in [each() for each in branches]]
         return Value(tf.cond(predicate, *branches), (new(), 4), 24)
 
     # Steps. Each makes a value of another.
@@ -121,7 +123,14 @@ class Graph:
             return self.reduce(x)
         moves = [self.elementwise, self.statistic, self.draw]
         if x.dims:
-            moves += [self.reduce, self.transpose, self.reshape, self.join, self.cut, self.product] * 2
+            moves += [
+                self.reduce,
+                self.transpose,
+                self.reshape,
+                self.join,
+                self.cut,
+                self.product,
+            ] * 2
         if self._depth < 2:
             moves += [self.cond, self.loop] * (2 - self._depth) + [self.call]
         if self._depth == 0:
@@ -159,7 +168,9 @@ class Graph:
     def statistic(self, x):
         if x.dims and self.chance(0.7):
             return x._replace(tensor=x.tensor - self.mean(tf.sin(x.tensor), self.axis(x), True))
-        return x._replace(tensor=x.tensor * tf.cos(self.mean(self.random.choice(self.values).tensor)))
+        return x._replace(
+            tensor=x.tensor * tf.cos(self.mean(self.random.choice(self.values).tensor))
+        )
 
     def draw(self, x):
         t, seed = x.tensor, next(self._seeds)
@@ -208,8 +219,16 @@ class Graph:
     def cut(self, x, axis=None):
         axis = self.axis(x) if axis is None else axis
         length = tf.shape(x.tensor)[axis]
-        part = self.pick(slice(1, None), slice(None, -1), slice(None, None, 2), slice(None, length // 2), slice(length // 2, None))
-        return Value(x.tensor[(slice(None),) * axis + (part,)], replaced(x.dims, axis, new()), x.size)
+        part = self.pick(
+            slice(1, None),
+            slice(None, -1),
+            slice(None, None, 2),
+            slice(None, length // 2),
+            slice(length // 2, None),
+        )
+        return Value(
+            x.tensor[(slice(None),) * axis + (part,)], replaced(x.dims, axis, new()), x.size
+        )
 
     def cut_to_rows(self, x):
         given = self.random.choice([each for each in self.values if each.dims])
@@ -294,7 +313,10 @@ class Graph:
 
         def body(turn, t):
             if grows:
-                how = self.pick(lambda: tf.concat([t, x.tensor * tf.cast(turn, tf.float32)], axis), lambda: self.join(Value(t, dims, 0), axis).tensor)
+                how = self.pick(
+                    lambda: tf.concat([t, x.tensor * tf.cast(turn, tf.float32)], axis),
+                    lambda: self.join(Value(t, dims, 0), axis).tensor,
+                )
                 return turn + 1, tf.sin(how())
             result = self.keeping_rank(x._replace(tensor=t))
             if result.dims != x.dims:
@@ -357,9 +379,21 @@ class Graph:
     # State.
 
     def state(self, x):
-        way = self.pick("after", "unused", "in a branch", "in a loop", "read back", "python", "assert", "draw unused")
+        way = self.pick(
+            "after",
+            "unused",
+            "in a branch",
+            "in a loop",
+            "read back",
+            "python",
+            "assert",
+            "draw unused",
+        )
         self.features.add(f"state {way}")
-        t, total = x.tensor, self.variable(trainable=False, **({"use_resource": True} if way != "after" else {}))
+        t, total = (
+            x.tensor,
+            self.variable(trainable=False, **({"use_resource": True} if way != "after" else {})),
+        )
         add = lambda: total.assign_add(self.mean(tf.stop_gradient(t)))  # noqa: E731
 
         def after(op):
@@ -376,7 +410,9 @@ class Graph:
         elif way == "in a loop":
 
             def body(turn):
-                with tf.control_dependencies([total.assign_add(self.mean(t) * tf.cast(turn, tf.float32))]):
+                with tf.control_dependencies(
+                    [total.assign_add(self.mean(t) * tf.cast(turn, tf.float32))]
+                ):
                     return turn + 1
 
             options = {"parallel_iterations": 1, "back_prop": False}
@@ -386,7 +422,9 @@ class Graph:
                 result = t * tf.cos(total.read_value())
         elif way == "python":
             number = len(self.values)
-            logged = tf.py_func(lambda a: self.calls.append((number, a.copy())) or a * 2, [t], tf.float32)
+            logged = tf.py_func(
+                lambda a: self.calls.append((number, a.copy())) or a * 2, [t], tf.float32
+            )
             logged.set_shape(t.shape)
             result = t + logged
         else:
@@ -420,7 +458,11 @@ class Graph:
             rows = self.fixed_rows or self.workers + self.pick(0, 1, 1, 2, 3, 4, -1)
             rows = max(2, rows)
             time = self.pick(rows, 3, 4, 1) if number else self.pick(rows, 3)
-            sizes = {"rows": rows, "time": time, "other": self.pick(rows, time, 2, 0 if number else 2)}
+            sizes = {
+                "rows": rows,
+                "time": time,
+                "other": self.pick(rows, time, 2, 0 if number else 2),
+            }
             feeds = {tensor: make(sizes) for tensor, make in self.makers.items()}
             runs.append(Run(*self.random.choice(kinds), feeds, is_alone=self.chance(0.12)))
         return runs

@@ -16,7 +16,10 @@ from graphsync.partition.rules import composites, table
 from graphsync.partition.step import functions, nodes, rewrites
 from planner import op_cases, splitting
 
-ROWS, WORKERS = 4, 3  # Every axis of the cases is a multiple of the rows, and the shares are uneven.
+ROWS, WORKERS = (
+    4,
+    3,
+)  # Every axis of the cases is a multiple of the rows, and the shares are uneven.
 NAMES = sorted(op_cases.CASES)
 GROUPS = [NAMES[start::24] for start in range(24)]
 
@@ -42,7 +45,10 @@ class Explorer:
         self.offered, self.tried, self._chosen = set(), set(), {}
 
     def __call__(self, node, facts, present):
-        found = {(node.type, each.cut.label, each.cut.outer == 1): each for each in candidates.every(facts, present, ROWS)}
+        found = {
+            (node.type, each.cut.label, each.cut.outer == 1): each
+            for each in candidates.every(facts, present, ROWS)
+        }
         self.offered.update(found)
         if node not in self._chosen:
             self._chosen[node] = next((key for key in found if key not in self.tried), None)

@@ -66,14 +66,18 @@ class InOneSession(Workers):
                 if node.op == "LoopCond":  # A frame may have only one.
                     node.op, node.attr["T"].type = "Identity", tf.bool.as_datatype_enum
                 elif node.op in VARIABLES and node.attr["shared_name"].s:
-                    node.attr["shared_name"].s = _of(rank, node.attr["shared_name"].s.decode()).encode()
+                    node.attr["shared_name"].s = _of(
+                        rank, node.attr["shared_name"].s.decode()
+                    ).encode()
             self.variables.add(graph_def, [n for n in graph_def.node[first:] if n.op in VARIABLES])
         self._add_collectives(lowered, graph_def)
         compat.extend_session(self._sess, graph_def)
         ranks = range(self.size)
         feeds = [_of(rank, name) for rank in ranks for name in lowered.placeholders(rank == 0)]
         targets = [_of(rank, name) for rank in ranks for name in lowered.targets]
-        self._callables[lowered.prefix] = loading.make_callable(self._sess, feeds, lowered.fetches, targets)
+        self._callables[lowered.prefix] = loading.make_callable(
+            self._sess, feeds, lowered.fetches, targets
+        )
         self.loaded.append(lowered)
 
     def _add_collectives(self, lowered, graph_def):
@@ -84,7 +88,9 @@ class InOneSession(Workers):
             writer.op("Identity", zero, name=_of(rank, lowered.prefix + STEP_ID))
         for wanted in lowered.collectives:
             dtypes = list(map(tf.as_dtype, wanted.dtypes))
-            given = [Ref(_of(r, n), dtype) for n, dtype in zip(wanted.inputs, dtypes) for r in ranks]
+            given = [
+                Ref(_of(r, n), dtype) for n, dtype in zip(wanted.inputs, dtypes) for r in ranks
+            ]
             given = writer.outputs("IdentityN", *given)  # None gets a result before all have come.
             zero = writer.op("Rank", writer.op("Size", given[0]))  # It lies in their loop.
             for place, output in enumerate(wanted.outputs):
@@ -151,7 +157,9 @@ class Job:
     def __init__(self, size, compares=False, optimizes=False, shards=False, guess=None, **options):
         """`guess` gives the only guess about the rows, from those that the planner would try."""
         self.sess = tf.Session(config=config(optimizes))
-        self.state = SessionState(self.sess, config(optimizes), -1, functools.partial(InOneSession, size))
+        self.state = SessionState(
+            self.sess, config(optimizes), -1, functools.partial(InOneSession, size)
+        )
         self.kinds, self.plans, self.ways = [], [], []
         self._size, self._options, self._guess = size, planning.Options(**options), guess
         self._run_class = Run if compares else _TrustingRun
@@ -190,7 +198,9 @@ class Job:
             self.state.alone.add(ends)
             return find_kernels(self.state, kind, step, inputs)
         self.state.catch_up(ends.of_input(step))
-        run = self._run_class(self.state, ends, kind, step, kind.take_input(step, inputs), self._wishes)
+        run = self._run_class(
+            self.state, ends, kind, step, kind.take_input(step, inputs), self._wishes
+        )
         with self._guessing():
             results = run.results()
         self.ways.append(run.way)
@@ -232,7 +242,9 @@ class Job:
         replicas = self.state.current_replicas()
         names = sorted(replicas.fresh - set(replicas.sharded))
         for rank in range(1, self._size):
-            for ours, theirs in zip(replicas.variables.read(names), replicas.workers.read(rank, names)):
+            for ours, theirs in zip(
+                replicas.variables.read(names), replicas.workers.read(rank, names)
+            ):
                 np.testing.assert_array_equal(ours, theirs, "the workers' copies differ")
 
 

@@ -12,6 +12,8 @@ if sys.argv[1] == "alone":
     import graphsync as gs
 
     gs.init()
+if sys.argv[1] == "settings":
+    os.environ["TF_ENABLE_ONEDNN_OPTS"] = "0"
 
 import numpy as np  # noqa: E402
 import tensorflow.compat.v1 as tf  # noqa: E402
@@ -23,6 +25,13 @@ hidden = tf.nn.dropout(tf.tanh(x @ tf.Variable(tf.ones([4, 4]) / 9)), rate=0.1) 
 loss = tf.reduce_mean(tf.square(tf.linalg.qr(hidden)[1] if action == "alone" else hidden))
 total = tf.reduce_mean(hidden) + tf.stop_gradient(loss)
 train_op = tf.train.GradientDescentOptimizer(0.1).minimize(total)
+if action == "settings":
+    tf.config.optimizer.set_jit(True)
+    tf.train.experimental.enable_mixed_precision_graph_rewrite(tf.train.AdamOptimizer())
+    if hasattr(tf.config.experimental, "enable_op_determinism"):
+        tf.set_random_seed(1)
+        tf.config.experimental.enable_op_determinism()
+        tf.config.experimental.enable_tensor_float_32_execution(False)
 sess = tf.Session()
 sess.run(tf.global_variables_initializer())
 

@@ -29,6 +29,7 @@ for script in scripts:
     print("script:", os.path.basename(script), flush=True)
     runpy.run_path(script, run_name="__main__")
     print("split:", sum(record.split_runs for record in records), flush=True)
+    print("kinds:", len(records), flush=True)
     print("sharded:", any(record.is_sharded for record in records), flush=True)
     for record in records:
         if record.split_runs > 2:

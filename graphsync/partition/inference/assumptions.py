@@ -158,7 +158,7 @@ def assume(step: Step, inputs: Inputs, guess: Guess, history: History) -> Assump
             else:
                 dims.append(size_of(name, axis, length, may_be_rows=False))
         values = list(_numbers(name, array).values())[array.ndim :]
-        value = None
+        value: tuple[Size, ...] | None = None
         if _is_count(array):
             value = (size_of(name, 0, values[0], may_be_rows=True),)
         elif values and _is_sparse_shape(step, name):

@@ -145,7 +145,7 @@ def _list_difference(op: Op, first: np.ndarray, second: np.ndarray) -> tuple[Any
 def _gather(op: Op, value: np.ndarray, places: np.ndarray, axis: np.ndarray) -> Any:
     if op.attr("batch_dims"):
         raise Unknown
-    return value.take(np.array(_ints(places), int).reshape(places.shape), *_ints(axis))
+    return value.take(np.array(_ints(places), int).reshape(places.shape), _ints(axis)[0])
 
 
 _READ_THE_SHAPE: dict[str, Callable[[Any], Any]] = {

@@ -19,7 +19,7 @@ from graphsync.partition.sizes import Size, Symbol
 
 
 class Measure(enum.Enum):
-    """Of a factor that is split. A sharded update's shares are cut as a reduce-scatter cuts them."""
+    """A number about a split factor. A sharded update's shares are cut as by a reduce-scatter."""
 
     TOTAL, FIRST, COUNT, FIRST_OF_SHARE, COUNT_OF_SHARE = range(5)
 

@@ -252,8 +252,8 @@ class _Lowering:
                 if branch not in self._trusted:
                     taken = writer.op("Identity", ways[way], who=Who.CHIEF)
                     message = writer.constant(NEW_BRANCH, tf.string)
-                    options = {"who": Who.CHIEF, "after": [taken.name]}
-                    check = writer.act("Assert", self._is_trusted(branch), message, **options)
+                    holds = self._is_trusted(branch)
+                    check = writer.act("Assert", holds, message, who=Who.CHIEF, after=[taken.name])
                     ways[way] = writer.op("Identity", taken, who=Who.CHIEF, after=[check])
             result = writer.op("Merge", *ways, who=Who.CHIEF)
         return writer.op("Identity", flag, name=result.name, who=Who.EXECUTORS)

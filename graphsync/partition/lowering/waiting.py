@@ -32,7 +32,7 @@ class Waiting:
         self._made: dict[tuple[str, Scope], list[str]] = {}
 
     def for_node(self, name: str, own: Scope, scope: Scope) -> list[str]:
-        """What a node in `scope` waits for, to follow the node `name` that runs in the scope `own`."""
+        """What a node in `scope` waits for, to follow the node `name` of the scope `own`."""
         if own is scope or (own.frames == scope.frames and own.conditions <= scope.conditions):
             return [name]
         if (name, scope) not in self._made:

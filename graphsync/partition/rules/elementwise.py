@@ -12,9 +12,9 @@ _RARER = """
     Acosh Angle ApproximateEqual Asinh Atanh BesselI0 BesselI0e BesselI1 BesselI1e BesselJ0 BesselJ1
     BesselK0 BesselK0e BesselK1 BesselK1e BesselY0 BesselY1 Betainc BitwiseAnd BitwiseOr BitwiseXor
     CheckNumericsV2 Complex ComplexAbs Conj Dawsn Erfinv Expint FakeQuantWithMinMaxArgs
-    FakeQuantWithMinMaxArgsGradient FresnelCos FresnelSin Igamma IgammaGradA Igammac Imag Inv InvGrad
-    Invert Mod Ndtri NextAfter Polygamma RandomGammaGrad Real Spence TruncateDiv TruncateMod Xlog1py
-    Zeta
+    FakeQuantWithMinMaxArgsGradient FresnelCos FresnelSin Igamma IgammaGradA Igammac Imag Inv
+    InvGrad Invert Mod Ndtri NextAfter Polygamma RandomGammaGrad Real Spence TruncateDiv TruncateMod
+    Xlog1py Zeta
 """
 
 

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from graphsync.partition.rules.op import Op
-from graphsync.partition.rules.table import Factors, rule, sized
+from graphsync.partition.rules.table import Factors, Label, rule, sized
 from graphsync.partition.rules.worker import Ref, Worker
 
 _REDUCTIONS = {
@@ -32,7 +34,7 @@ def reduce(op: Op) -> Factors:
         result = [axis for axis in data if axis not in reduced]
     if op.type not in _REDUCTIONS or (op.type == "Mean" and dtype.is_integer):
         return Factors([data], [result], whole=reduced)
-    local = dict.fromkeys(reduced, _weighted_mean) if op.type == "Mean" else {}
+    local: dict[Label, Any] = dict.fromkeys(reduced, _weighted_mean) if op.type == "Mean" else {}
     linear = 1 if op.type == "Sum" else 0
     return Factors([data], [result], reduction=_REDUCTIONS[op.type], linear=linear, local=local)
 

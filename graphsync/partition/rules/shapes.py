@@ -31,8 +31,8 @@ def _shared_factors(old: Sequence[Size], new: Sequence[Size | None]) -> Iterator
         for side in (0, 1):
             while axes[side] < len(rests[side]) and rests[side][axes[side]] == 1:
                 axes[side], befores[side] = axes[side] + 1, 1
-        left = [rest[axis] if axis < len(rest) else None for rest, axis in zip(rests, axes)]
-        if None in left or 0 in left:
+        left = [rest[axis] for rest, axis in zip(rests, axes) if axis < len(rest)]
+        if len(left) < 2 or None in left or 0 in left:
             return
         size = sizes.common_factor(*left)
         if size == 1:

@@ -88,7 +88,7 @@ def entries(axes: Axes) -> list[Any]:
 
 
 def factors_of(op: Op) -> Factors | None:
-    """None if it has no rule, or the rule needs what is not known. A rule's own bug is not caught."""
+    """None if it has no rule, or the rule needs what is not known. A rule's bug is not caught."""
     if op.type not in RULES:
         return None
     try:

@@ -173,7 +173,7 @@ class Reader:
         return found
 
     def op(self, name: str) -> Node:
-        """TensorFlow runs an op whose output is fed, if something waits for it. Not a Placeholder."""
+        """If something waits for a fed op, TensorFlow runs it, unless it is a Placeholder."""
         if name in self._tensors and name not in self.copies:
             if self._graph.get_operation_by_name(name).type.startswith("Placeholder"):
                 return self._tensors[name].node

@@ -49,7 +49,9 @@ class Step(NamedTuple):
     taken: tuple[str, ...]
     input_targets: tuple[str, ...]
     has_functions: bool
-    seeded_in_functions: tuple[Node, ...]  # Random ops whose kernels the script's graph does not name.
+    seeded_in_functions: tuple[
+        Node, ...
+    ]  # Random ops whose kernels the script's graph does not name.
 
     def written_by(self, node: Node) -> list[Node]:
         return accesses.written_by(node, self.handles)
