@@ -14,9 +14,9 @@ from graphsync.cluster.options import Options
 from graphsync.engine import reports
 from graphsync.runtime import api
 from graphsync.session import estimator
+from graphsync.util.base_errors import SetupError
 from graphsync.util.checks import check_whole
 from graphsync.util.deadline import Deadline
-from graphsync.util.errors import SetupError
 
 __all__ = ["init"]
 

@@ -16,7 +16,7 @@ from absl.testing import parameterized
 
 import graphsync as gs
 from graphsync import testing
-from graphsync.cli import doctor, hosts, task
+from graphsync.cli import examination, hosts, task
 from graphsync.cli.main import main
 from graphsync.transport import segment
 
@@ -187,10 +187,16 @@ class HostsTest(support.TestCase):
         self.assertEqual(hosts.spread(hosts.from_text("a:4,b:4,c:4"), 5), {"a": 4, "b": 1})
 
 
+class StartTest(support.TestCase):
+    def test_the_launcher_does_not_import_tensorflow(self):
+        words = ["-X", "importtime", "-m", "graphsync", "run", "-n", 2, "--dry-run", ECHO]
+        self.assertNotIn("tensorflow", support.run(support.python(*words)).succeeded())
+
+
 class DoctorTest(support.TestCase):
     def test_the_advice_on_shared_memory_suits_nccl(self):
         with mock.patch.object(segment, "DIRECTORY", "/nonexistent"):
-            self.assertIn("--shm-size=1g --ulimit memlock=-1", str(doctor._shared_memory()))
+            self.assertIn("--shm-size=1g --ulimit memlock=-1", str(examination._shared_memory()))
 
     @support.slow
     def test_a_healthy_machine(self):

@@ -91,6 +91,7 @@ class TensorFlowTest(RigCase):
         env = self.environment(MOCK_GPU_CARDS="4", MOCK_GPU_DELAY_US="0")
         output = support.run(support.python("-m", "graphsync", *words, choice), env=env).succeeded()
         self.assertEqual(output.count("4 of 4 runs were split"), 3, output)
+        self.assertNotIn("through the host", output)
         log = self.log.read_text()
         self.assertCountEqual(re.findall(r"context card=(\d)", log), cards)
         if cards:

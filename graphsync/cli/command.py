@@ -13,7 +13,7 @@ from typing import Mapping, Sequence
 from graphsync.cli import script, task
 from graphsync.cluster import addresses, keys
 from graphsync.cluster.mpirun import Mpirun, unless_given
-from graphsync.util.errors import SetupError
+from graphsync.util.base_errors import SetupError
 
 # These describe this machine or this login, and would mislead a task elsewhere.
 _NOT_FORWARDED = re.compile(

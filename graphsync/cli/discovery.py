@@ -15,7 +15,7 @@ from typing import IO
 
 from graphsync.cli import hosts
 from graphsync.cli.messages import say
-from graphsync.util.errors import SetupError
+from graphsync.util.base_errors import SetupError
 
 _EVERY_SECS, _LONGEST_SECS = 1, 20
 _MOST_BYTES = 1 << 20

@@ -8,7 +8,7 @@ import os
 import sys
 
 from graphsync.cli.restarting import Limits
-from graphsync.util.errors import SetupError
+from graphsync.util.base_errors import SetupError
 
 
 def count(text: str) -> int:

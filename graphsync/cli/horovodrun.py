@@ -8,8 +8,8 @@ import re
 import shlex
 
 from graphsync.cli.messages import say
-from graphsync.engine import timeline
-from graphsync.util.errors import SetupError
+from graphsync.cluster.options import TIMELINE_VARIABLE
+from graphsync.util.base_errors import SetupError
 
 _UNUSED_WITH_A_VALUE = """
     autotune-bayes-opt-max-samples autotune-gaussian-process-noise autotune-log-file
@@ -61,7 +61,7 @@ def translate(args: argparse.Namespace, is_open_mpi: bool) -> dict[str, str]:
     args.mpi_arg = [*args.mpi_arg, *words]
     settings = {}
     if args.timeline_filename:
-        settings[timeline.VARIABLE] = os.path.abspath(args.timeline_filename)
+        settings[TIMELINE_VARIABLE] = os.path.abspath(args.timeline_filename)
     if args.tcp:
         settings.update(OMPI_MCA_pml="ob1", OMPI_MCA_btl="tcp,self", FI_PROVIDER="tcp")
     ssh = ["-p", str(args.ssh_port)] * bool(args.ssh_port)

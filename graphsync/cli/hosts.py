@@ -7,7 +7,7 @@ import re
 from pathlib import Path
 from typing import Dict, Iterable, Optional
 
-from graphsync.util.errors import SetupError
+from graphsync.util.base_errors import SetupError
 
 Slots = Dict[str, Optional[int]]
 

@@ -8,6 +8,7 @@ from typing import Sequence
 
 import graphsync
 from graphsync.cli import doctor, execute, run
+from graphsync.util.base_errors import SetupError
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -23,6 +24,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = parser.parse_args(argv)
     try:
         return args.execute(args)
-    except graphsync.SetupError as error:
+    except SetupError as error:
         print(f"graphsync {args.command}: {error}", file=sys.stderr)
         return 2

@@ -18,7 +18,7 @@ from graphsync.cli.supervisor import Supervisor
 from graphsync.cluster import addresses, host_daemon
 from graphsync.cluster.mpirun import find_mpirun
 from graphsync.cluster.options import NUM_PS_VARIABLE
-from graphsync.util.errors import SetupError
+from graphsync.util.base_errors import SetupError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

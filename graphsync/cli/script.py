@@ -8,7 +8,7 @@ import os
 import re
 import sys
 
-from graphsync.util.errors import SetupError
+from graphsync.util.base_errors import SetupError
 
 _STAND_IN = os.path.join(os.path.dirname(os.path.dirname(__file__)), "horovod", "stand_in")
 

@@ -9,7 +9,7 @@ from typing import Mapping, NamedTuple, Sequence
 
 import psutil
 
-from graphsync.util.errors import SetupError
+from graphsync.util.base_errors import SetupError
 
 OVERRIDE = "GRAPHSYNC_INTERFACE"
 

@@ -10,7 +10,7 @@ from typing import Any, Mapping, Sequence
 
 from graphsync.cluster.layout import Layout, Task, split_address
 from graphsync.compat import tf
-from graphsync.util.errors import SetupError
+from graphsync.util.base_errors import SetupError
 
 _EXAMPLE = (
     '{"cluster": {"worker": ["localhost:2222", "localhost:2223"], "ps": ["localhost:2224"]}, '

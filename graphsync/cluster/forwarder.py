@@ -16,7 +16,7 @@ from typing import Callable, Sequence, Union
 from graphsync.cluster import sockets
 from graphsync.cluster.layout import Layout, split_address
 from graphsync.cluster.mailbox import Mailbox
-from graphsync.util.errors import SetupError
+from graphsync.util.base_errors import SetupError
 from graphsync.util.log import logger
 
 Network = Union[ipaddress.IPv4Network, ipaddress.IPv6Network]

@@ -11,7 +11,7 @@ from typing import Any, Callable
 
 from graphsync import compat
 from graphsync.compat import Graph, tf
-from graphsync.util.errors import SetupError
+from graphsync.util.base_errors import SetupError
 
 # TensorFlow's complaints of a second choice. Before 2.4, XLA is the first to notice.
 _REMAPPED = ("being mapped to multiple", "not supported by XLA service", "XLA_GPU_JIT device")

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from graphsync.cluster import sockets
 from graphsync.cluster.layout import Layout
-from graphsync.util.errors import SetupError
+from graphsync.util.base_errors import SetupError
 
 VARIABLE = "GRAPHSYNC_KEY"
 FILE = "~/.graphsync/key"

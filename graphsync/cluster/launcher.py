@@ -6,7 +6,7 @@ import hashlib
 import os
 from typing import NamedTuple
 
-from graphsync.util.errors import SetupError
+from graphsync.util.base_errors import SetupError
 
 # For each launcher of MPI programs: the variables that hold a process's rank, and the job's size.
 _LAUNCHERS = [

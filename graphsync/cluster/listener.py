@@ -9,7 +9,7 @@ from typing import Callable
 
 from graphsync.cluster import sockets
 from graphsync.cluster.layout import Layout, split_address
-from graphsync.util.errors import SetupError
+from graphsync.util.base_errors import SetupError
 
 OPENING_BYTES = 8
 _MOST_UNPROVEN = 128  # Each takes a thread and a descriptor. The oldest gives way, and may retry.

@@ -9,7 +9,7 @@ import subprocess
 import sys
 from typing import NamedTuple, Sequence
 
-from graphsync.util.errors import SetupError
+from graphsync.util.base_errors import SetupError
 
 
 class Mpirun(NamedTuple):

@@ -10,6 +10,7 @@ from graphsync.util.checks import check_choice, check_seconds, check_whole
 
 BACKENDS = ("auto", "host", "local", "shm", "mpi", "grpc", "nccl")
 NUM_PS_VARIABLE = "GRAPHSYNC_NUM_PS"
+TIMELINE_VARIABLE = "GRAPHSYNC_TIMELINE"
 ALLOW_HOSTS_VARIABLE = "GRAPHSYNC_ALLOW_HOSTS"
 
 

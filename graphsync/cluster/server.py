@@ -11,7 +11,7 @@ from graphsync import compat
 from graphsync.cluster import firewall
 from graphsync.cluster.layout import Layout, Task, split_address
 from graphsync.compat import Graph, tf
-from graphsync.util.errors import SetupError
+from graphsync.util.base_errors import SetupError
 
 _inner_targets: dict[str, Any] = {}
 

@@ -14,7 +14,7 @@ from graphsync.cluster.listener import Listener, Service
 from graphsync.cluster.mailbox import Mailbox
 from graphsync.cluster.options import Options
 from graphsync.compat import Graph, tf
-from graphsync.util.errors import SetupError
+from graphsync.util.base_errors import SetupError
 from graphsync.util.log import logger
 
 

@@ -10,8 +10,8 @@ from typing import Any, Callable, Sequence
 
 from graphsync.cluster import host_daemon
 from graphsync.cluster.launcher import Launcher
+from graphsync.util.base_errors import SetupError
 from graphsync.util.deadline import Deadline
-from graphsync.util.errors import SetupError
 from graphsync.util.log import logger
 
 # Under another MPI's launcher, each process of Open MPI 4 would start a daemon. The one from pip

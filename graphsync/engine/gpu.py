@@ -162,6 +162,7 @@ class GpuRouter:
         self._has_warned = engine.rank != 0
         self._closed = threading.Event()
         self.is_one_of_several = False
+        self.expects_gpus = True  # Under --auto, a Session without any is the script's choice.
 
     def like(self, engine: Engine) -> GpuRouter:
         """One for another group."""
@@ -172,7 +173,7 @@ class GpuRouter:
 
     def choose(self, gpu: cuda.Gpu | None, gpu_ids: tuple[Any, ...]) -> nccl.Communicator | None:
         """All workers call it together, with the same UUIDs."""
-        if self._communicators and not any(gpu_ids):
+        if not any(gpu_ids) and (self._communicators or not self.expects_gpus):
             return None  # This Session has no GPU, though others have.
         if gpu_ids not in self._ways:
             obstacle = gpus.sharing(gpu_ids)

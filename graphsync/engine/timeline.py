@@ -8,12 +8,12 @@ import os
 import time
 from typing import Any, Sequence, Tuple
 
+from graphsync.cluster.options import TIMELINE_VARIABLE
 from graphsync.engine.request import Request
 from graphsync.native.path import NativePath
-from graphsync.util.errors import SetupError
+from graphsync.util.base_errors import SetupError
 from graphsync.util.log import logger
 
-VARIABLE = "GRAPHSYNC_TIMELINE"
 _NOTABLE_SHARE = 0.05  # Of the job's time.
 _MOST_EVENTS = 200_000  # The latest are kept, by the engine and by the native path.
 
@@ -22,8 +22,8 @@ Event = Tuple[str, float, float, float]
 
 
 def wanted_path() -> str | None:
-    given = os.environ.get(VARIABLE, "").strip()
-    return checked_path(given, VARIABLE) if given else None
+    given = os.environ.get(TIMELINE_VARIABLE, "").strip()
+    return checked_path(given, TIMELINE_VARIABLE) if given else None
 
 
 def checked_path(given: str, what: str) -> str:

@@ -7,7 +7,7 @@ from graphsync.ops.allgather import gather_objects
 from graphsync.ops.broadcast import send_object
 from graphsync.runtime.job import Job
 from graphsync.runtime.tracing import Tracing
-from graphsync.util.errors import SetupError
+from graphsync.util.base_errors import SetupError
 
 
 def start(job: Job, given: str) -> None:

@@ -87,6 +87,7 @@ def _can_be_replayed(node: Node) -> bool:
 
 
 def _may_fail(node: Node) -> bool:
-    return not (
-        node.type in nodes.FLOW or node.type in roles.READ_THE_SHAPE or node.type == nodes.INPUT
-    )
+    """On one worker alone. A sharded update has the same checks on all."""
+    if node.role is Role.WRITE or node.type == nodes.INPUT:
+        return False
+    return node.type not in nodes.FLOW and node.type not in roles.READ_THE_SHAPE

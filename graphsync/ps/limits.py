@@ -13,7 +13,7 @@ from graphsync.ops import variables
 from graphsync.ops.lowering import runs
 from graphsync.ops.lowering.graph_state import GraphState
 from graphsync.runtime.group import Group
-from graphsync.util.errors import SetupError
+from graphsync.util.base_errors import SetupError
 
 MESSAGE_BYTES = (2 << 30) - 1024  # Less some room for the message's header.
 

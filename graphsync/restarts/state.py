@@ -15,7 +15,7 @@ from graphsync.process.signals import StopSignals
 from graphsync.restarts import commits, values
 from graphsync.runtime import api
 from graphsync.session import saving
-from graphsync.util.errors import SetupError
+from graphsync.util.base_errors import SetupError
 
 Result = TypeVar("Result")
 

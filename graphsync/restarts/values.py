@@ -12,7 +12,7 @@ from graphsync.ops import variables
 from graphsync.runtime.group import Group
 from graphsync.session import initialize, saveables
 from graphsync.training import slots
-from graphsync.util.errors import SetupError
+from graphsync.util.base_errors import SetupError
 
 _ADVICE = (
     "A script must make the same variables at every launch, for any number of workers. To start "

@@ -13,7 +13,7 @@ from graphsync.compat import tf
 from graphsync.runtime.group import Group
 from graphsync.runtime.job import Job
 from graphsync.runtime.startup import join
-from graphsync.util.errors import SetupError
+from graphsync.util.base_errors import SetupError
 from graphsync.util.log import logger
 
 _job: Job | None = None

@@ -12,7 +12,7 @@ from graphsync.transport import segment, shm
 from graphsync.transport.base import Transport
 from graphsync.transport.local import LocalTransport
 from graphsync.transport.tiered import TieredTransport
-from graphsync.util.errors import SetupError
+from graphsync.util.base_errors import SetupError
 from graphsync.util.log import logger
 
 

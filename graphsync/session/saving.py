@@ -13,7 +13,7 @@ from graphsync.ops.lowering import runs
 from graphsync.ops.lowering.graph_state import GraphState, state_of
 from graphsync.runtime.group import Group
 from graphsync.training import slots
-from graphsync.util.errors import SetupError
+from graphsync.util.base_errors import SetupError
 
 
 class _Thread(threading.local):

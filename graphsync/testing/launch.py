@@ -25,7 +25,7 @@ from graphsync.cluster import addresses
 from graphsync.cluster.layout import Layout, Task
 from graphsync.cluster.mpirun import find_mpirun
 from graphsync.testing.protocol import DUMP_STACKS, Order, Report
-from graphsync.util.errors import SetupError
+from graphsync.util.base_errors import SetupError
 
 _START_SECS = 180
 _AFTER_FAILURE_SECS = 3  # How long the other tasks get to report, once one has failed.

@@ -12,7 +12,7 @@ from graphsync.ops.lowering import runs
 from graphsync.ops.lowering.graph_state import GraphState
 from graphsync.runtime.group import Group
 from graphsync.training import drift
-from graphsync.util.errors import SetupError
+from graphsync.util.base_errors import SetupError
 
 
 def trainable_by_op(graph: Any) -> dict[Operation, Variable]:

@@ -25,7 +25,7 @@ from graphsync.ops.lowering.graph_state import GraphState, state_of
 from graphsync.ops.reducescatter import bounds
 from graphsync.runtime.group import Group
 from graphsync.training import drift
-from graphsync.util.errors import SetupError
+from graphsync.util.base_errors import SetupError
 
 _KIND = "gather_slots"
 _MOST_RUNS = 256  # Some scripts build a new op for every run.

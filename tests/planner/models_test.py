@@ -73,6 +73,15 @@ class ModelsTest(splitting.Case):
         job = self.run_once(loss, step, feeds(np.random, 6, 4))
         self.assertEqual([each.op for each in job.lowered.collectives], ["sum", "sum"])
 
+    def test_a_sharded_update_waits_at_the_gate_and_so_nothing_is_copied(self):
+        x, kernel = tf.placeholder(tf.float32, [None, 8]), architectures.variable("w", 8, 4)
+        loss = tf.nn.l2_loss(x @ kernel)
+        (plan,) = self.run_once(
+            loss, tf.train.AdamOptimizer().minimize(loss), {x: np.ones((4, 8))}
+        ).plans
+        self.assertLen(plan.shardable(), 1)
+        self.assertEmpty(plan.sharded().schedule.early)
+
     def test_the_cost_of_one_layer(self):
         x, kernel = tf.placeholder(tf.float32, [None, 100]), architectures.variable("w", 100, 10)
         loss = tf.nn.l2_loss(tf.tanh(x @ kernel))

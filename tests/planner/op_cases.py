@@ -356,6 +356,10 @@ for_each(
 for_each("DepthToSpace SpaceToDepth", lambda op, x: op(input=images(x), block_size=2))
 for_each("SpaceToBatch", lambda op, x: op(input=images(x), paddings=[[0, 0], [1, 1]], block_size=2))
 for_each(
+    "BatchToSpace",
+    lambda op, x: op(input=tf.tile(images(x), [4, 1, 1, 1]), crops=[[0, 0], [1, 1]], block_size=2),
+)
+for_each(
     "ExtractImagePatches",
     lambda op, x: constant(
         op(images=images(x), ksizes=[1, 2, 2, 1], strides=[1] * 4, rates=[1] * 4, padding="VALID")
@@ -462,6 +466,17 @@ for_each(
         ).h
     ),
 )
+
+
+def lstm_gradient(op, x):
+    """TensorFlow's own gradients do not use every version of it."""
+    steps = tf.transpose(x, [1, 0, 2])
+    given = dict(lstm_weights(), seq_len_max=4, x=steps, cs_prev=x[:, 0], h_prev=x[:, 1])
+    forward = raw.BlockLSTM(**given)._asdict()
+    return list(op(cs_grad=steps, h_grad=steps, **given, **forward))
+
+
+for_each("BlockLSTMGrad BlockLSTMGradV2", lstm_gradient)
 
 
 @case
