@@ -42,32 +42,32 @@ def dropping_unused_updates(*given, right=branches.prune):
 FAULTS = {
     "a_cumsum_that_treats_rows_apart": (
         lambda: rule_with("Cumsum", lambda f: f._replace(whole=())),
-        0,
+        77,
     ),
-    "a_mean_that_is_not_weighted": (lambda: rule_with("Mean", lambda f: f._replace(local={})), 0),
-    "equal_lengths_in_all_branches": (lambda: mock.patch.object(facts._Join, "_compare"), 0),
+    "a_mean_that_is_not_weighted": (lambda: rule_with("Mean", lambda f: f._replace(local={})), 176),
+    "equal_lengths_in_all_branches": (lambda: mock.patch.object(facts._Join, "_compare"), 5),
     "one_layout_for_all_lengths": (
         lambda: mock.patch.object(joins.Join, "offer", keeping_the_first_layout),
-        0,
+        9,
     ),
     "pruning_that_drops_an_update": (
         lambda: mock.patch.object(branches, "prune", dropping_unused_updates),
-        0,
+        8,
     ),
     "shapes_of_a_workers_own_rows": (
         lambda: mock.patch.object(Numbers, "to_whole", lambda self, vector, *_: vector),
         0,
     ),
-    "a_kernel_that_never_catches_up": (lambda: mock.patch.object(streams.Streams, "catch_up"), 0),
+    "a_kernel_that_never_catches_up": (lambda: mock.patch.object(streams.Streams, "catch_up"), 396),
     "seeded_draws_on_every_worker": (
         lambda: mock.patch.object(roles, "is_seeded", lambda node: False),
-        0,
+        2,
     ),
     "a_sum_of_sizes_that_is_the_first": (
         lambda: mock.patch.object(
             sizes, "plus", lambda a, b: a + b if isinstance(a, int) and isinstance(b, int) else a
         ),
-        0,
+        66,
     ),
 }
 
