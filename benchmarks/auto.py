@@ -10,6 +10,7 @@ import sys
 import time
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import common
 import numpy as np
@@ -19,11 +20,14 @@ from tensorflow.core.protobuf import config_pb2
 
 sys.path.append(str(Path(__file__).resolve().parent.parent / "tests"))
 import architectures
-import splitting
+from planner import splitting
 
 import graphsync as gs
-from graphsync.partition.plan import Plan
-from graphsync.partition.step import Step
+from graphsync import compat
+from graphsync.auto import loading, policy
+from graphsync.partition import plan as plans
+from graphsync.partition.inference.assumptions import History
+from graphsync.partition.step import step as steps
 
 _TRANSFORMER = functools.partial(architectures.transformer, 256, 2, 4)
 # Each one's builder, rows and length.
@@ -49,10 +53,12 @@ def build(name: str, wrap: Any = lambda optimizer: optimizer, parts: int = 1) ->
 
 def train(names: list[str], way: str, seconds: float) -> None:
     """The script. Its first steps are left out, as --auto tries both ways in them."""
-    is_joined, warm_secs = way in ("by hand", "unconnected"), 2 * seconds * (way == "--auto")
+    is_joined, warm_secs = way in ("by hand", "unconnected"), 3 * seconds * (way == "--auto")
     wrap = gs.DistributedOptimizer if way == "by hand" else lambda optimizer: optimizer
     if is_joined:
         gs.init()
+    policy._SHORTEST_JOB_SECS = 3600  # It is the steady speed of a long job that is timed here.
+    policy.Policy._is_worth_a_plan = lambda _: True
     for name in names:
         with tf.Graph().as_default():
             loss, step, feeds = build(name, wrap, 1 + is_joined)
@@ -95,10 +101,20 @@ def speed(args: Any) -> None:
     }
     ms = timed(commands, LARGE, args)
     rows = [[n, *(ms[n, way] for way in commands)] for n in LARGE]
-    rows = [[*row, row[1] / row[2], row[2] / row[3]] for row in rows]
-    common.print_table(
-        ["One core each, ms a step", *commands, "gain", "time against by hand"], rows
-    )
+    rows = [[*row, row[1] / row[2], row[4] / row[2]] for row in rows]
+    headings = ["One core each, ms a step", *commands, "gain", "share of unconnected's gain"]
+    common.print_table(headings, rows)
+
+
+def train_steps(name: str, count: int) -> None:
+    """The script for `never_slower`. All but the imports and the building of its graph is timed."""
+    loss, step, feeds = build(name)
+    began = time.perf_counter()
+    with tf.Session() as sess:
+        sess.run([tf.global_variables_initializer(), tf.local_variables_initializer()])
+        for _ in range(count):
+            sess.run([loss, step], feeds)
+    common.report(secs=time.perf_counter() - began)
 
 
 def never_slower(args: Any) -> None:
@@ -106,10 +122,19 @@ def never_slower(args: Any) -> None:
         "script": [sys.executable],
         "--auto": [sys.executable, "-m", "graphsync", "run", "-n", "2", "--auto"],
     }
-    names = ["tiny", "small convnet", "LSTM"]
-    ms = timed(commands, names, args)
-    rows = [[n, ms[n, "script"], ms[n, "--auto"], ms[n, "--auto"] / ms[n, "script"]] for n in names]
-    common.print_table(["All cores, ms a step", *commands, "time against the script"], rows)
+    names, rows = ["tiny", "small convnet", "LSTM"], []
+    ms = timed({"script": commands["script"]}, names, argparse.Namespace(repeats=1, seconds=2))
+    for name in names:
+        count, secs = int(60_000 / ms[name, "script"]), collections.defaultdict(list)
+        for _ in range(args.repeats):
+            for way, command in commands.items():
+                (result,) = common.collect(
+                    [*command, __file__, f"--steps={count}", "--train", name]
+                )
+                secs[way].append(result["secs"])
+        script, auto = (statistics.median(secs[way]) for way in commands)
+        rows.append([name, f"{count:,}", script, auto, auto / script])
+    common.print_table(["All cores, s a run", "steps", *commands, "time against the script"], rows)
 
 
 def idle(_: Any) -> None:
@@ -187,26 +212,34 @@ _MOVE_NOTHING = (
 
 
 def busiest(name: str, size: int) -> int:
-    with tf.Graph().as_default():
+    """All workers' nodes lie in one Session, with a prefix for each executor."""
+    with tf.Graph().as_default(), splitting.Job(size) as job:
         loss, step, feeds = build(name)
-        split, counts = splitting.Split([loss], feeds, size, [step]), []
-        plan = split.plan
-        for rank, sess in enumerate(split.sessions):
+        job.run_alone([], None, splitting.initializers())
+        metadata, nodes = tf.RunMetadata(), {}
+
+        def extend(sess: Any, graph_def: Any, extend: Any = compat.extend_session) -> None:
+            nodes.update((node.name, node) for node in graph_def.node)
+            extend(sess, graph_def)
+
+        def traced(sess: Any, feed: Any, fetch: Any, target: Any = (), **_: Any) -> Any:
             options = config_pb2.CallableOptions(
-                feed=[f"{name}:0" for name in plan.placeholders(rank == 0)],
-                target=[name.partition(":")[0] for name in plan.targets + plan.fetches],
+                feed=[name if ":" in name else f"{name}:0" for name in feed],
+                fetch=[name if ":" in name else f"{name}:0" for name in fetch],
+                target=[name.partition(":")[0] for name in target],
                 run_options={"trace_level": tf.RunOptions.SOFTWARE_TRACE},
             )
-            split.callables[rank] = sess._make_callable_from_options(options)
-        nodes = {node.name: node for node in plan.graph_def(True).node}
+            call = sess._make_callable_from_options(options)
+            return lambda *values: call(*values, run_metadata=metadata)
 
-        def traced(call: Any, values: Any) -> None:
-            metadata = tf.RunMetadata()
-            call(*values, run_metadata=metadata)
-            counts.append(operations(metadata, nodes))
-
-        split.run(feeds, traced)
-        return max(counts)
+        with mock.patch.object(loading, "make_callable", traced):
+            with mock.patch.object(compat, "extend_session", extend):
+                job.run([loss], feeds, [step])
+        owners = collections.defaultdict(dict)
+        for key, node in nodes.items():
+            if "/collectives/" not in key:
+                owners[key.partition("/")[0] if key.startswith("worker_") else ""][key] = node
+        return max(operations(metadata, own) for own in owners.values())
 
 
 def counts(_: Any) -> None:
@@ -219,7 +252,7 @@ def counts(_: Any) -> None:
 
 def planning(_: Any) -> None:
     rows = []
-    for length in (55, 550):
+    for length in (58, 580):
         with tf.Graph().as_default() as graph:
             began = time.perf_counter()
             loss, make_feeds = architectures.unrolled_lstm(length=length)
@@ -227,8 +260,10 @@ def planning(_: Any) -> None:
             built = time.perf_counter()
             feeds = make_feeds(np.random)
             inputs = {tensor.name: value.astype(np.int32) for tensor, value in feeds.items()}
-            plan = Plan(Step([loss], [step], list(feeds), {}), inputs, "plan/")
-            plan.graph_def(True), plan.graph_def(False)
+            with plans.without_garbage_collection():
+                read = steps.read(steps.Request(graph, [loss], [step], list(feeds), {}))
+            lowered = plans.make(read, inputs, History()).lower()
+            lowered.graph_def(is_chief=True), lowered.graph_def(is_chief=False)
             rows.append([f"{graph.version:,}", built - began, time.perf_counter() - built])
     common.print_table(["Ops", "building the graph, s", "planning, s"], rows)
 
@@ -240,11 +275,14 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--seconds", type=float, default=3)
     parser.add_argument("--train", nargs="+", help=argparse.SUPPRESS)
+    parser.add_argument("--steps", type=int, help=argparse.SUPPRESS)
     parser.add_argument("--way", help=argparse.SUPPRESS)
     parser.add_argument("--sleep", action="store_true", help=argparse.SUPPRESS)
     args = parser.parse_args()
     tf.disable_v2_behavior()
     tf.logging.set_verbosity(tf.logging.ERROR)
+    if args.steps:
+        return train_steps(*args.train, args.steps)
     if args.train:
         return train(args.train, args.way, args.seconds)
     if args.sleep:

@@ -8,7 +8,7 @@ import time
 from typing import Callable, NamedTuple
 
 SHORTEST_SECS = 0.002  # Telling the executors takes a good part of that.
-_FIRST_TRY_AFTER_SECS = 1.0
+_FIRST_TRY_AFTER_SECS, _LEAST_WHOLE_RUNS = 1.0, 3
 _SHORTEST_JOB_SECS, _SHARE_TO_RISK = 60.0, 0.045
 _SHARE_FOR_RETRIES = 0.01
 _SAMPLES, _LEAST_GAIN, _HOPELESS = 5, 1.03, 1.5
@@ -92,7 +92,8 @@ class Policy:
         self._whole.append(secs)
         self._spent += secs
         usual = statistics.median(self._whole)
-        if self._spent < self._try_at or len(self._whole) < 3 or usual < SHORTEST_SECS:
+        is_timed = self._spent >= self._try_at and len(self._whole) >= _LEAST_WHOLE_RUNS
+        if not is_timed or usual < SHORTEST_SECS:
             return
         self._extent = extent()
         may_try_again = self._has_set_up and self._budget.allows(2 * usual)

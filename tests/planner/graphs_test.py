@@ -134,6 +134,12 @@ class ControlFlowTest(GraphsCase):
 
         self.assertIn("Sin", self.compare(build, tolerance=2e-3).split_types())
 
+    def test_a_merge_has_no_input_twice(self):
+        """TensorFlow would warn of it in every step. The sizes show which branch is taken."""
+        job = self.compare(lambda h: tf.cond(tf.shape(h)[1] > 3, lambda: h * 2, lambda: h * 3))
+        merges = [n for n in job.lowered.graph_def(True).node if n.op == "Merge"]
+        self.assertEqual([n.name for n in merges if len(set(n.input)) < len(n.input)], [])
+
     def test_a_function_is_split_inside(self):
         self.use_v2()
         function = tf.function(lambda x: tf.tanh(x) * tf.reduce_mean(x), autograph=False)

@@ -96,7 +96,7 @@ class InOneSession(Workers):
             for place, output in enumerate(wanted.outputs):
                 parts = given[place * self.size : (place + 1) * self.size]
                 if wanted.op == "gather":
-                    result = writer.op("ConcatV2", *parts, zero)
+                    result = writer.op("ConcatV2", *parts, zero) if parts[1:] else parts[0]
                 else:
                     how = _REDUCE.get(wanted.op, "Sum")
                     result = writer.op(how, writer.op("Pack", *parts), zero)

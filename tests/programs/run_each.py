@@ -17,6 +17,7 @@ if "graphsync.auto.records" in sys.modules:
     if os.environ.get("HURRY"):
         policy = sys.modules["graphsync.auto.policy"]
         policy.SHORTEST_SECS = policy._FIRST_TRY_AFTER_SECS = 0
+        policy._LEAST_WHOLE_RUNS = 1
         policy.Policy.setup_secs, policy._SHORTEST_JOB_SECS = 0, 1e9
         sys.modules["graphsync.auto.chief"].SHORTEST_SECS = 0
 

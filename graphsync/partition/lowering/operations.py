@@ -13,6 +13,7 @@ from graphsync.partition.lowering.numbers import Measure, Numbers
 from graphsync.partition.lowering.writer import Writer, tensor_of
 from graphsync.partition.rules.composites import BUILDERS
 from graphsync.partition.rules.worker import Ref, Worker
+from graphsync.partition.step import nodes
 from graphsync.partition.step.nodes import Node
 from graphsync.partition.step.roles import Role
 
@@ -74,7 +75,9 @@ class Operations:
         """A node of that name then has the op's outputs, and is done when the op is."""
         writer, cut = self._writer, candidate.cut
         definition, builder = node.definition, BUILDERS.get(node.type)
-        if cut is not None and node.role is Role.CONTAINER:
+        if node.type in nodes.MERGES and len(inputs) < len(node.inputs):
+            definition = definition.changed(N=len(inputs))
+        elif cut is not None and node.role is Role.CONTAINER:
             definition = _opened(node, cut)
         elif cut is not None and own.factors is not None:
             builder = own.factors.local.get(cut.label, builder)

@@ -175,7 +175,7 @@ class _Lowering:
             self._to_whole(node, candidate, port, entries)
 
     def _merged(self, node: Node, candidate: Candidate) -> list[Ref]:
-        """In place of a branch that is never taken, it gets one that is a second time."""
+        """The inputs of a Merge, without the branches that are never taken."""
         prefix, found = self._writer.prefix, []
         for given, layout in zip(node.inputs, candidate.inputs):
             if self._facts.is_taken(given):
@@ -185,7 +185,11 @@ class _Lowering:
                     if is_next
                     else self._tensors[given, layout]
                 )
-        return found + found[:1] * (len(node.inputs) - len(found))
+        index = Out(node, 1)
+        is_index_read = self._step.readers.get(index) or index in self._program.fetches
+        if is_index_read and len(found) < len(node.inputs):
+            raise Unsplittable("it reads which branch a Merge has passed on", node)
+        return found
 
     def _after(self, node: Node) -> list[str]:
         if not (node.controls or node in self._step.after or node in self._schedule.gated):
