@@ -29,6 +29,7 @@ from graphsync.runtime.job import Job
 from graphsync.util import errors
 
 _UNWATCHED = 200  # Runs of a step that is too short to split, between two that are timed.
+_CLOSING_SECS = 30
 
 
 class Chief:
@@ -42,7 +43,7 @@ class Chief:
         self._calls: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]]] = queue.SimpleQueue()
         self._server = threading.Thread(target=self._serve, name="graphsync-split", daemon=True)
         self._server.start()
-        atexit.register(self._report)
+        atexit.register(self._finish)
 
     def _serve(self) -> None:
         """Signal handlers raise in the main thread, and must not cut the workers' talk short."""
@@ -191,6 +192,10 @@ class Chief:
         assert self.check is not None
         self.check.finish(self.job, list(self._records))
 
-    def _report(self) -> None:
+    def _finish(self) -> None:
         if os.getpid() == self._pid and self.size > 1:
+            # The process would abort if Python ended while that thread is inside TensorFlow.
+            is_idle: Future[None] = Future()
+            self._calls.put((lambda: None, is_idle))
+            wait([is_idle], _CLOSING_SECS)
             report.show(list(self._records), self.size, self._between_secs)

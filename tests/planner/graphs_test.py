@@ -136,9 +136,14 @@ class ControlFlowTest(GraphsCase):
 
     def test_a_merge_has_no_input_twice(self):
         """TensorFlow would warn of it in every step. The sizes show which branch is taken."""
-        job = self.compare(lambda h: tf.cond(tf.shape(h)[1] > 3, lambda: h * 2, lambda: h * 3))
+
+        def build(h):
+            result = tf.cond(tf.shape(h)[1] > 3, lambda: h * 2, lambda: h * 3)
+            return result, result.op.outputs[1] + 0
+
+        job = self.compare(build)
         merges = [n for n in job.lowered.graph_def(True).node if n.op == "Merge"]
-        self.assertEqual([n.name for n in merges if len(set(n.input)) < len(n.input)], [])
+        self.assertEqual([len(merge.input) for merge in merges], [1])
 
     def test_a_function_is_split_inside(self):
         self.use_v2()

@@ -171,6 +171,8 @@ class _Lowering:
             self._build_on_chief(node, name, inputs, after)
         else:
             self._draw(node, candidate, name, inputs, after)
+        if node.type in nodes.MERGES and len(inputs) < len(node.inputs):
+            self._renumber_branches(node, candidate.outputs[1])
         for port, entries in candidate.sized_outputs:
             self._to_whole(node, candidate, port, entries)
 
@@ -185,11 +187,15 @@ class _Lowering:
                     if is_next
                     else self._tensors[given, layout]
                 )
-        index = Out(node, 1)
-        is_index_read = self._step.readers.get(index) or index in self._program.fetches
-        if is_index_read and len(found) < len(node.inputs):
-            raise Unsplittable("it reads which branch a Merge has passed on", node)
         return found
+
+    def _renumber_branches(self, node: Node, layout: Layout) -> None:
+        """A Merge also gives the place of the input that it has passed on, among all of them."""
+        index = Out(node, 1)
+        if self._step.readers.get(index) or index in self._program.fetches:
+            places = [p for p, given in enumerate(node.inputs) if self._facts.is_taken(given)]
+            place = self._writer.op("GatherV2", places, self._tensors[index, layout], 0)
+            self._tensors[index, layout] = place
 
     def _after(self, node: Node) -> list[str]:
         if not (node.controls or node in self._step.after or node in self._schedule.gated):
