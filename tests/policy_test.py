@@ -58,6 +58,15 @@ class PolicyTest(support.TestCase):
                 policy.note_whole(1.0, lambda: large)
             self.assertEqual(policy.is_worth_forcing(large, is_training=False), is_worth_it)
 
+    def test_a_search_that_costs_too_much_waits_until_the_job_is_older(self):
+        simulation = Simulation(0.2, 0.1)
+        policy = simulation.policy
+        while not policy.is_splitting:
+            simulation.step()
+        self.assertEqual((policy.may_search(0.1), policy.may_search(1.0)), (True, False))
+        self.assertEqual(simulation.run(100), 1)
+        self.assertLess(simulation.run(1000), 0.6)
+
     def test_a_short_step_is_never_planned(self):
         simulation = Simulation(0.001, 0.0005)
         simulation.run(5)

@@ -161,7 +161,7 @@ class Chief:
             if self.check is not None:
                 files.protect()
             compared = record.compared_runs
-            run = Run(state, ends, kind, step, inputs, self._wishes(policy))
+            run = Run(state, ends, kind, step, inputs, self._wishes(policy, began))
             results = self._with_executors(run.results)
         finally:
             self._busy.release()
@@ -178,10 +178,14 @@ class Chief:
             self.check.note(record, record.compared_runs > compared, bool(ends.reach.written))
         return results
 
-    def _wishes(self, policy: Policy) -> Wishes:
-        if self._always_splits:
-            return Wishes(lambda: True, True, self.check is not None, self.check is None)
-        return Wishes(policy.may_set_up, policy.is_sharding)
+    def _wishes(self, policy: Policy, began: float) -> Wishes:
+        def may_search() -> bool:
+            return policy.may_search(time.perf_counter() - began)
+
+        if not self._always_splits:
+            return Wishes(policy.may_set_up, may_search, policy.is_sharding)
+        checks = self.check is not None
+        return Wishes(lambda: True, is_sharded=True, always_compares=checks, may_not_fit=not checks)
 
     def on_script_end(self, error: BaseException | None) -> None:
         is_clean = error is None or (isinstance(error, SystemExit) and not error.code)

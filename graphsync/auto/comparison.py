@@ -9,7 +9,7 @@ some op shows it when it is given exactly the inputs that it had in the trial.
 
 from __future__ import annotations
 
-from typing import Any, Iterator, Mapping, NamedTuple, Sequence
+from typing import Any, Callable, Iterator, Mapping, NamedTuple, Sequence
 
 from graphsync.auto import differences
 from graphsync.auto.trial import Outcome, Trial
@@ -30,6 +30,10 @@ _LEAST_BYTES_AT_ONCE = 256 << 20
 class Finding(NamedTuple):
     op: Operation
     how: str
+
+
+class Postponed(Exception):
+    """There is a difference that may be rounding, and no time yet to search for its op."""
 
 
 class Comparison:
@@ -75,7 +79,13 @@ class Comparison:
                 stack += fresh
         return found
 
-    def find(self, trial: Trial, whole: Outcome, before: Mapping[str, Any]) -> Finding | None:
+    def find(
+        self,
+        trial: Trial,
+        whole: Outcome,
+        before: Mapping[str, Any],
+        may_search: Callable[[], bool],
+    ) -> Finding | None:
         """`whole` has the step's fetches, and then the `boundary`."""
         count = len(self._step.fetches)
         split = trial.split(self._plan, self._given, [*self._step.fetches, *self.boundary])
@@ -83,6 +93,8 @@ class Comparison:
         pairs = zip(split.fetched[count:], whole.fetched[count:])
         is_suspect = any(differences.difference(*pair, self._precision, noise) for pair in pairs)
         if is_suspect:
+            if not may_search():
+                raise Postponed
             finding = self._first_op_to_differ(trial)
             if finding is not None:
                 return finding
@@ -154,14 +166,14 @@ class Comparison:
             passed = [t for t in tensors if t.node in affected and not self._is_a_variable(t)]
             given = dict(zip(self.twins(passed), map(split.get, passed)))
             whole = trial.whole(self._literal, self.twins(batch), given)
+            usual_noise = differences.noise_among(list(split.values()))
             for tensor, theirs in zip(batch, whole.fetched):
                 node = tensor.node
                 terms = [split[each] for each in node.inputs if each in split]
                 noise, precision = differences.noise_from(terms), self._precision
                 if len(terms) < len(node.inputs) and (node.type in nodes.FLOW or not node.tensors):
                     # It stands for many ops, whose rounding adds up.
-                    noise = differences.noise_among(list(split.values()))
-                    precision = differences.COARSE
+                    noise, precision = usual_noise, differences.COARSE
                 how = differences.difference(split[tensor], theirs, precision, noise)
                 if how is not None:
                     return Finding(node.op, how)

@@ -14,6 +14,7 @@ _SHARE_FOR_RETRIES = 0.01
 _SAMPLES, _LEAST_GAIN, _HOPELESS = 5, 1.03, 1.5
 _LEAST_ELEMENTS = 1 << 18  # A smaller update takes less time than one more collective.
 _SECS_PER_OP, _SECS_PER_BYTE = 4e-4, 1e-8  # To plan, load and compare.
+_SEARCHING = 6  # How many times as long a comparison takes if it goes op by op.
 _MOST_OPS_AT_ONCE = 10_000
 
 
@@ -50,6 +51,7 @@ class Policy:
         self._spent = self._tried = 0.0
         self._try_at = _FIRST_TRY_AFTER_SECS
         self._has_set_up = False
+        self._searching_secs = 0.0  # Of a comparison that has had no time to search.
 
     @property
     def whole_secs(self) -> float | None:
@@ -67,11 +69,19 @@ class Policy:
         usual, extent = self.whole_secs or 0.0, self._extent
         preparing = max(0.0, (self._first or 0.0) - usual)
         own = _SECS_PER_OP * extent.ops + _SECS_PER_BYTE * extent.variable_bytes
-        return own + 2.5 * preparing + 3 * usual
+        return max(own + 2.5 * preparing + 3 * usual, self._searching_secs)
 
     def may_set_up(self) -> bool:
         """Whether there is time for a new plan or a comparison, and for a slow run after it."""
         return self._budget.allows(self.setup_secs + (self.whole_secs or 0.0))
+
+    def may_search(self, secs_so_far: float) -> bool:
+        """Whether a comparison may go on op by op. If not, the next one waits until it can."""
+        secs = _SEARCHING * secs_so_far
+        if self._budget.allows(secs):
+            return True
+        self._searching_secs, self.is_splitting = secs, self._has_set_up
+        return False
 
     def _is_worth_a_plan(self) -> bool:
         """A step is expected to run for as long again as it has."""

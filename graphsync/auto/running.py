@@ -7,7 +7,7 @@ from typing import Any, Callable, Mapping, NamedTuple, NoReturn, Sequence
 
 from graphsync import compat
 from graphsync.auto import differences, trial
-from graphsync.auto.comparison import Comparison
+from graphsync.auto.comparison import Comparison, Postponed
 from graphsync.auto.journal import Journal
 from graphsync.auto.kinds import Kind, Planned
 from graphsync.auto.records import Refusal
@@ -35,6 +35,7 @@ class Way(enum.Enum):
 
 class Wishes(NamedTuple):
     may_set_up: Callable[[], bool]  # Whether there is time for a new plan or a comparison.
+    may_search: Callable[[], bool] = lambda: True  # And then, for the op behind a difference.
     is_sharded: bool = False
     always_compares: bool = False
     may_not_fit: bool = False  # It is split even if the whole step runs out of memory.
@@ -188,7 +189,7 @@ class Run:
         outcome = Outcome(fetched, replicas.copies_of(written))
         try:
             with trial.opened(state, literal.variables, self._inputs, before, written) as opened:
-                finding = comparison.find(opened, outcome, before)
+                finding = comparison.find(opened, outcome, before, self._wishes.may_search)
             kind.record.compared_runs += 1
             if finding is None:
                 planned.trusted |= self._journal.branches
@@ -200,6 +201,8 @@ class Run:
                 kind.refuse(Refusal.DIFFERS, reason, op)
         except errors.Error:
             raise
+        except Postponed:
+            pass
         except LostStream:
             kind.draw_on_chief()
         except (Failure, tf.errors.OpError) as error:

@@ -81,6 +81,15 @@ class ComparisonTest(splitting.Case):
         ways, record = self.train(result, [0], rows)
         self.assertEqual((ways, record.reason), ([Way.SET_UP], ""))
 
+    def test_a_difference_that_cannot_be_searched_yet_is_not_trusted(self):
+        with cumsum_that_treats_rows_apart(), splitting.Job(2, compares=True) as job:
+            job.wishes = job.wishes._replace(may_search=lambda: False)
+            job.run_alone([], None, splitting.initializers())
+            summed = tf.cumsum(self.hidden)
+            for _ in range(2):
+                job.run([summed], {self.x: np.ones((4, 4))})
+        self.assertEqual((job.ways, job.faults), ([Way.WHOLE] * 2, []))
+
     def test_a_step_with_no_rows_says_so(self):
         edges = tf.sparse_placeholder(tf.float32)
         features = tf.sparse_tensor_dense_matmul(edges, architectures.variable("v", 5, 4))

@@ -163,7 +163,7 @@ class Job:
         self.kinds, self.plans, self.ways = [], [], []
         self._size, self._options, self._guess = size, planning.Options(**options), guess
         self._run_class = Run if compares else _TrustingRun
-        self._wishes = Wishes(lambda: True, is_sharded=shards)
+        self.wishes = Wishes(lambda: True, is_sharded=shards)
 
     def __enter__(self):
         return self
@@ -199,7 +199,7 @@ class Job:
             return find_kernels(self.state, kind, step, inputs)
         self.state.catch_up(ends.of_input(step))
         run = self._run_class(
-            self.state, ends, kind, step, kind.take_input(step, inputs), self._wishes
+            self.state, ends, kind, step, kind.take_input(step, inputs), self.wishes
         )
         with self._guessing():
             results = run.results()
