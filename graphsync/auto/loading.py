@@ -89,9 +89,10 @@ def make_callable(
     fetches: Iterable[str] = (),
     targets: Iterable[str] = (),
     pool: int = 0,
+    shows_graphs: bool = False,
 ) -> Any:
     feeds, fetches = ([n if ":" in n else f"{n}:0" for n in names] for names in (feeds, fetches))
-    options = tf.RunOptions(inter_op_thread_pool=pool)
+    options = tf.RunOptions(inter_op_thread_pool=pool, output_partition_graphs=shows_graphs)
     return compat.callable_of(sess, feeds, fetches, list(map(node_of, targets)), options)
 
 
