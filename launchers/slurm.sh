@@ -9,4 +9,6 @@
 #SBATCH --signal=TERM@60
 set -euo pipefail
 : "${1:?Give the script to run.}"
-exec srun --mpi="${SLURM_MPI_TYPE:-pmix}" --kill-on-bad-exit --label python -u "$@"
+# From Slurm 22.05 to 23.11, srun does not inherit sbatch's --cpus-per-task.
+exec srun --mpi="${SLURM_MPI_TYPE:-pmix}" ${SLURM_CPUS_PER_TASK:+"--cpus-per-task=$SLURM_CPUS_PER_TASK"} \
+  --kill-on-bad-exit --label python -u "$@"

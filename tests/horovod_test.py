@@ -79,7 +79,7 @@ class DifferentialTest(support.TestCase):
 
 class StandInTest(support.TestCase):
     def test_what_is_missing_says_what_to_use(self):
-        for name, advice in [("runner", "graphsync run"), ("x", "own API")]:
+        for name, advice in [("spark", "graphsync run"), ("x", "own API")]:
             self.assertRaisesRegex(NotImplementedError, f"no {name}.*{advice}", getattr, hvd, name)
             self.assertFalse(hasattr(hvd, name))
         self.assertRaisesRegex(ValueError, "only one", hvd.allreduce, 1, average=True, op=hvd.Sum)

@@ -1,5 +1,6 @@
 """shard=True, against one process."""
 
+import functools
 import os
 from unittest import mock
 
@@ -68,6 +69,13 @@ OPTIMIZERS = {
     "lamb": lambda: HandWritten(lamb),
     "adafactor": lambda: HandWritten(adafactor),
 }
+MORE_OPTIMIZERS = [
+    lambda: tf.train.AdadeltaOptimizer(1.0),
+    lambda: tf.train.AdagradDAOptimizer(0.1, tf.train.get_or_create_global_step()),
+    lambda: tf.train.ProximalAdagradOptimizer(0.1, l1_regularization_strength=0.1),
+    lambda: tf.train.ProximalGradientDescentOptimizer(0.1, 0.1),
+    lambda: tf.train.RMSPropOptimizer(0.01),
+]
 
 
 def small_model(x, ids):
@@ -131,6 +139,43 @@ class InThreadsTest(support.TestCase):
     @parameterized.parameters(("adam", False), ("lamb", True))
     def test_with_accumulation(self, name, is_resource):
         self.compare(name, is_resource, clips=True, passes=2)
+
+    @parameterized.parameters(range(40 if os.environ.get("GRAPHSYNC_SLOW_TESTS") else 13))
+    def test_any_shapes_equal_shard_false_across_a_save_and_a_restart(self, seed):
+        numbers, path = np.random.RandomState(seed), self.create_tempdir().full_path + "/model"
+        makers = [*OPTIMIZERS.values(), *MORE_OPTIMIZERS]
+        shapes = [[1], [], [2], [1, 1], [3], [1, 2], [4], [2, 3], [7], [5, 1], [0], [2, 1, 2]]
+        chosen = [shapes[i] for i in [seed % 4, *numbers.choice(len(shapes), 3)]]
+        is_resource, sizes = numbers.rand() < 0.5, numbers.randint(2, 5, 2)
+
+        def work(shard, restores, group):
+            with tf.variable_scope("", use_resource=is_resource):
+                held = [
+                    tf.get_variable(f"w{place}", shape, initializer=tf.ones_initializer())
+                    for place, shape in enumerate(chosen)
+                ]
+                slopes = [np.random.RandomState(group.rank()).normal(size=s) for s in chosen]
+                loss = tf.add_n([tf.reduce_sum(tf.sin(w * s)) for w, s in zip(held, slopes)])
+                inner = makers[seed % len(makers)]()
+                train = gs.DistributedOptimizer(inner, shard=shard, group=group).minimize(loss)
+            saver = tf.train.Saver()
+            with in_threads.session() as sess:
+                if restores:
+                    saver.restore(sess, path)
+                for _ in range(2):
+                    sess.run(train)
+                gs.gather_slots(sess)
+                if group.rank() == 0 and not restores:
+                    saver.save(sess, path, write_meta_graph=False)
+                return all_values(sess)
+
+        def train(shard):
+            in_threads.run(sizes[0], functools.partial(work, shard, False))
+            return in_threads.run(sizes[1], functools.partial(work, shard, True))
+
+        wanted = train(shard=False)[0]
+        for found in train(shard=True):
+            self.assertSameValues(found, wanted)
 
     def test_with_weights_and_dense_tables(self):
         self.compare("adagrad", True, clips=True, weight=2.0, sparse_as_dense=True)

@@ -6,17 +6,34 @@ import re
 from typing import Any, Iterable, Sequence
 
 from graphsync import compat
-from graphsync.compat import Graph, Operation, Tensor
+from graphsync.compat import Graph, Operation, Tensor, tf
 
 VARIABLES = ("Variable", "VariableV2", "VarHandleOp")
 CONTROL_FLOW = ("Enter", "Exit", "Merge", "Switch", "NextIteration", "If", "While", "Case")
 _WRITE = re.compile(r"(Resource)?(Sparse)?(Apply|Scatter(?!Nd$))|Assign")
 _ALIASES = ("Identity", "Switch", "RefSwitch", "Enter", "RefEnter", "ReadVariableOp")
 _FUNCTIONAL = ("If", "While", "Case", "PartitionedCall")
+_TAKES = ("IteratorGetNext", "QueueDequeue", "Unstage")
 
 
 def is_write(op: Operation) -> bool:
-    return bool(_WRITE.match(op.type))
+    return is_write_type(op.type)
+
+
+def is_write_type(op_type: str) -> bool:
+    return bool(_WRITE.match(op_type))
+
+
+def calls_functions(op_type: str) -> bool:
+    """Whether it is a v2 cond, a v2 loop or a call."""
+    return op_type.endswith(_FUNCTIONAL)
+
+
+def batches_taken(ops: Iterable[Operation]) -> list[Tensor]:
+    """What these take from iterators and queues, as far as it can be fetched."""
+    takes = [op for op in ops if op.type.startswith(_TAKES) and not compat.is_in_control_flow(op)]
+    tensors = [tensor for op in sorted(takes, key=compat.serial_number) for tensor in op.outputs]
+    return [tensor for tensor in tensors if tensor.dtype not in (tf.variant, tf.resource)]
 
 
 def sources_of(op: Operation) -> list[Operation]:
@@ -94,5 +111,5 @@ def reads_itself(write: Operation) -> bool:
 def holders(graph: Graph, versions: Sequence[int]) -> list[Operation | None]:
     """The v2 cond, loop or call that was being built when the graph had each of these versions."""
     later = compat.ops_after(graph, min(versions)) if versions else []
-    functional = [op for op in later if op.type.endswith(_FUNCTIONAL)]
+    functional = [op for op in later if calls_functions(op.type)]
     return [next((op for op in functional if compat.serial_number(op) > v), None) for v in versions]

@@ -37,6 +37,7 @@ class Reduction:
         # For sharding: by the op of each dense result, what it is reduced from; and how.
         self.sources: dict[Operation, Tensor] = {}
         self.options: Any = None
+        self.update: Sequence[Any] = ()  # For the barrier after an update on a ps: that update.
         self.is_due: Tensor | None = None  # If it reduces on some passes only: whether on this.
 
     def covers(self, group: Any) -> bool:

@@ -11,7 +11,6 @@ from graphsync.ops.allreduce import Allreduce
 from graphsync.ops.lowering import lower, step
 from graphsync.ops.lowering.graph_state import state_of
 from graphsync.ops.reducescatter import Reducescatter
-from graphsync.partition.definitions import attr_value
 from graphsync.partition.lowering.writer import STEP_ID, Collective, node_of
 from graphsync.runtime.group import Group
 
@@ -80,7 +79,7 @@ def add_collectives(
 def add_node(graph_def: Any, name: str, kind: str, inputs: Sequence[str], **attrs: Any) -> None:
     node = graph_def.node.add(name=name, op=kind, input=inputs)
     for key, value in attrs.items():
-        node.attr[key].CopyFrom(attr_value(value))
+        node.attr[key].CopyFrom(compat.attr_value(value))
 
 
 def make_callable(

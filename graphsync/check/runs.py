@@ -14,7 +14,6 @@ from graphsync.engine.request import digest
 from graphsync.ops import variables
 from graphsync.training import graph_checks
 
-_INPUT_OPS = ("IteratorGetNext", "QueueDequeue", "Unstage")
 _MOST_PLANS = 256  # Some scripts build a new op for every run.
 _SAMPLES = 4  # Of a reduction's gradients.
 
@@ -42,11 +41,7 @@ class Plan:
 
     def inputs(self) -> list[Tensor]:
         """The batches that it takes from an iterator or a queue."""
-        ops = sorted(
-            (op for op in self.ops if op.type.startswith(_INPUT_OPS)), key=compat.serial_number
-        )
-        usable = [t for op in ops for t in op.outputs if t.dtype not in (tf.variant, tf.resource)]
-        return list(filter(self._can_fetch, usable))
+        return ancestry.batches_taken(self.ops)
 
     def gradients(self) -> list[Tensor]:
         """A few numbers that stand for this worker's own gradients."""

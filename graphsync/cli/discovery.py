@@ -77,7 +77,7 @@ class Discovery:
             raise SetupError(
                 f"the discovery script has exited with {status}: {last_words.strip()!r}"
             )
-        slots = hosts.from_bytes(output, "the discovery script's output")
+        slots = hosts.from_bytes(output, "the discovery script's output", adds_repeats=False)
         counts = {h: self._slots_per_host if n is None else n for h, n in slots.items()}
         return {host: count for host, count in counts.items() if count}
 

@@ -36,13 +36,14 @@ def from_file(path: str) -> Slots:
     return from_bytes(data, path)
 
 
-def from_bytes(data: bytes, source: str) -> Slots:
+def from_bytes(data: bytes, source: str, adds_repeats: bool = True) -> Slots:
     is_utf16 = data[:2] in (b"\xff\xfe", b"\xfe\xff")
     lines = data.decode("utf-16" if is_utf16 else "utf-8-sig", errors="replace").splitlines()
-    return _read((f"{source}, line {n}", line.split("#")[0]) for n, line in enumerate(lines, 1))
+    entries = [(f"{source}, line {n}", line.split("#")[0]) for n, line in enumerate(lines, 1)]
+    return _read(entries, adds_repeats)
 
 
-def _read(entries: Iterable[tuple[str, str]]) -> Slots:
+def _read(entries: Iterable[tuple[str, str]], adds_repeats: bool = True) -> Slots:
     slots: Slots = {}
     for where, entry in entries:
         if not entry.strip():
@@ -57,7 +58,7 @@ def _read(entries: Iterable[tuple[str, str]]) -> Slots:
             raise SetupError(f'{where}: {name} is no host. A count follows a colon: "host:{name}"')
         stated = match["slots"] or match["most"]  # As in Open MPI.
         host, count = user + at + name.lower(), int(stated) if stated else None
-        if host in slots:  # Schedulers list a host once for each slot.
+        if host in slots and adds_repeats:  # Schedulers list a host once for each slot.
             count = sum(1 if part is None else part for part in (slots[host], count))
         slots[host] = count
     if not any(count != 0 for count in slots.values()):

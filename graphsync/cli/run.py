@@ -9,12 +9,13 @@ import shlex
 import subprocess
 import sys
 
-from graphsync.cli import elastic, horovodrun, hosts, restarting, script, sizing
+from graphsync.cli import elastic, horovodrun, hosts, restarting, script, sizing, task
 from graphsync.cli.command import Commands
 from graphsync.cli.daemons import HERE
 from graphsync.cli.discovery import Discovery
 from graphsync.cli.messages import say
 from graphsync.cli.supervisor import Supervisor
+from graphsync.cli.task_count import TaskCount
 from graphsync.cluster import addresses, host_daemon
 from graphsync.cluster.mpirun import find_mpirun
 from graphsync.cluster.options import NUM_PS_VARIABLE
@@ -78,13 +79,20 @@ def _launch_once(args: argparse.Namespace, commands: Commands) -> tuple[int, int
         counts = _given_hosts(args)
     else:
         counts = sizing.choose(discovery.ask(), [], (), 0, elastic.limits(args).most)
+    if not args.dry_run:
+        commands.settings[task.COUNTED] = "1"
     command = commands.for_job(sum(counts.values()), None if HERE in counts else counts)
     if args.dry_run:
         words = [f"{name}={shlex.quote(value)}" for name, value in commands.settings.items()]
         print(" ".join(words + [shlex.quote(word) for word in command]))
         return 0, 0
     supervisor = Supervisor(commands.mpirun)
-    return supervisor.wait(supervisor.launch(command, commands.settings)), supervisor.signalled
+    with TaskCount() as count:
+        status = supervisor.wait(supervisor.launch(command, commands.settings, stderr=count.pipe))
+    if count.lost and not (status or supervisor.signalled):
+        say(f"mpirun has ended, but {count.lost} task(s) have not: it has lost their host")
+        status = 1
+    return status, supervisor.signalled
 
 
 def _keep_launching(args: argparse.Namespace, commands: Commands) -> tuple[int, int]:

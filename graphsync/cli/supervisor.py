@@ -60,11 +60,13 @@ class Supervisor:
         command: Sequence[str],
         settings: Mapping[str, str],
         watch: Callable[[], Any] = lambda: time.sleep(0.1),
+        stderr: int | None = None,
     ) -> subprocess.Popen[bytes]:
         """Returns when mpirun has ended, or a task has failed, or `watch` has seen enough."""
         with tempfile.TemporaryDirectory(prefix="graphsync-") as folder:
             flag = os.path.join(folder, "failed")
-            self._process = process = start(command, {**settings, task.FAILURE_FLAG: flag})
+            settings = {**settings, task.FAILURE_FLAG: flag}
+            self._process = process = start(command, settings, stderr=stderr)
             if self.signalled:
                 process.terminate()
             while process.poll() is None and not os.path.exists(flag) and not watch():

@@ -25,6 +25,10 @@ WARNINGS = (signal.SIGUSR1, signal.SIGUSR2)  # Of a scheduler. They go to the sc
 # A file that a failed task creates for `graphsync run`, if that is on the same host.
 FAILURE_FLAG = "GRAPHSYNC_FAILURE_FLAG"
 
+# If that is set, each task writes these to standard error. `graphsync run` counts and removes them.
+COUNTED = "GRAPHSYNC_COUNTED"
+STARTED, SUCCEEDED = b"\x1egraphsync:started\n", b"\x1egraphsync:success\n"
+
 RANK_VARIABLES = (
     "OMPI_COMM_WORLD_RANK PMI_RANK PMIX_RANK MV2_COMM_WORLD_RANK PMI_ID PALS_RANKID".split()
 )
@@ -104,6 +108,9 @@ def main() -> int:
         )
 
     watched = _watched()
+    is_counted = os.environ.pop(COUNTED, None)
+    if is_counted:
+        os.write(2, STARTED)
     script = start_afresh() if watched is None else watched.start(program, output, start_afresh)
     for number, relayed in RELAYED_AS.items():
         signal.signal(relayed, lambda *_, number=number: script.send_signal(number))
@@ -122,6 +129,8 @@ def main() -> int:
             open(os.environ[FAILURE_FLAG], "w").close()
     for copier in copiers:
         copier.join(2)  # A child of the script may still hold the pipe.
+    if is_counted and not status:
+        os.write(2, SUCCEEDED)
     is_own = status > 0 and style == "auto" and rank == 0  # The script's own status.
     if status and is_news and not is_own:
         how = f"exited with status {status}"

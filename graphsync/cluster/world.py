@@ -12,7 +12,6 @@ from graphsync.cluster import host_daemon
 from graphsync.cluster.launcher import Launcher
 from graphsync.util.base_errors import SetupError
 from graphsync.util.deadline import Deadline
-from graphsync.util.log import logger
 
 # Under another MPI's launcher, each process of Open MPI 4 would start a daemon. The one from pip
 # cannot find it, and aborts before we can say what is wrong.
@@ -65,9 +64,12 @@ def _check_launcher(launcher: Launcher, size: int, library: str) -> None:
             f"different MPIs: mpi4py uses {library}. Use that MPI's mpirun, or reinstall mpi4py "
             "for the launcher's. Under srun, add --mpi=pmix."
         )
-    if launcher.size is None and size == 1:  # If there are others, they have raised that error.
-        message = "graphsync: %s started this process (%s), but MPI sees no other, so it runs alone"
-        logger.warning(message, launcher.name, launcher.seen)
+    if launcher.size is None and size == 1:
+        raise SetupError(
+            f"{launcher.name} started this process ({launcher.seen}) and does not say how many "
+            f"others, but MPI sees none. If there are any, mpi4py's {library} does not fit that "
+            'launcher. To train alone, call init(backend="local"), or use no launcher.'
+        )
 
 
 class World:

@@ -9,6 +9,7 @@ import itertools
 import uuid
 from typing import Any, Callable, Iterator, Sequence
 
+import numpy as np
 import tensorflow.compat.v1 as tf
 from tensorflow.python.framework import op_def_registry
 from tensorflow.python.ops import script_ops
@@ -84,8 +85,8 @@ def record_on_tapes(
     tapes.record_operation(name, list(outputs), list(inputs), backward)
 
 
-def replace_input(op: Operation, tensor: Tensor) -> None:
-    op._update_input(0, tensor)
+def replace_input(op: Operation, tensor: Tensor, place: int = 0) -> None:
+    op._update_input(place, tensor)
 
 
 def add_control_inputs(op: Operation, before: Sequence[Operation]) -> None:
@@ -172,3 +173,21 @@ def op_def(op_type: str) -> Any:
 def python_function(token: str) -> Callable[..., Any]:
     """The function that a PyFunc op with this token calls."""
     return script_ops._py_funcs._funcs[token]
+
+
+def attr_value(value: Any) -> tf.AttrValue:
+    if isinstance(value, tf.DType):
+        return tf.AttrValue(type=value.as_datatype_enum)
+    if isinstance(value, np.ndarray):
+        return tf.AttrValue(tensor=tf.make_tensor_proto(value))
+    if isinstance(value, tf.TensorShape):
+        return tf.AttrValue(shape=value.as_proto())
+    if isinstance(value, (str, bytes)):
+        return tf.AttrValue(s=tf.compat.as_bytes(value))
+    if isinstance(value, (list, tuple)):
+        result = tf.AttrValue(list={})
+        for item in map(attr_value, value):
+            field = item.WhichOneof("value")
+            getattr(result.list, field).append(getattr(item, field))
+        return result
+    return tf.AttrValue(**{{bool: "b", int: "i", float: "f"}[type(value)]: value})

@@ -38,6 +38,8 @@ def has_state(optimizer: Any) -> bool:
 
 def state_of_optimizer(optimizer: Any) -> list[Variable]:
     """With the rates that the optimizers of Keras 2 keep apart."""
+    if isinstance(getattr(optimizer, "optimizer", None), tf.train.Optimizer):  # `compile` wraps it.
+        return [*optimizer.optimizer.variables(), *filter(is_variable, [optimizer.iterations])]
     state = getattr(optimizer, "variables", None) or optimizer.weights
     rates = [rate for _, rate in sorted(getattr(optimizer, "_hyper", {}).items())]
     return [*(state() if callable(state) else state), *filter(is_variable, rates)]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import gc
-from typing import Any, Callable, Sequence
+from typing import Any, Callable, Mapping, Sequence
 
 import tensorflow.compat.v1 as tf
 from tensorflow.core.protobuf import config_pb2
@@ -31,10 +31,16 @@ def callable_of(
     fetches: Sequence[str],
     targets: Sequence[str],
     run_options: Any,
+    stand_ins: Mapping[str, str] | None = None,
 ) -> Any:
-    """It goes by names, and so reaches nodes that the Session's Graph does not have."""
+    """It goes by names, and so reaches nodes that the Session's Graph does not have.
+
+    The readers of each tensor in `stand_ins` get the tensor that it maps to.
+    """
     options = config_pb2.CallableOptions(feed=feeds, fetch=fetches, target=targets)
     options.run_options.MergeFrom(run_options)
+    for replaced, stand_in in (stand_ins or {}).items():
+        options.tensor_connection.add(from_tensor=stand_in, to_tensor=replaced)
     sess._extend_graph()
     return _Callable(sess, options)
 

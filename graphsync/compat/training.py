@@ -117,3 +117,15 @@ def saving_methods() -> Any:
         ],
         estimator_export="_export_all_saved_models",
     )
+
+
+def sums_repeated_rows_first(optimizer: tf.train.Optimizer) -> bool:
+    """TensorFlow's own `apply_gradients` does, unless a subclass asks for the rows as they are."""
+    if (
+        getattr(optimizer.apply_gradients, "__func__", None)
+        is not tf.train.Optimizer.apply_gradients
+    ):
+        return False
+    plain = tf.train.Optimizer, tf.train.GradientDescentOptimizer
+    names = "_apply_sparse_duplicate_indices", "_resource_apply_sparse_duplicate_indices"
+    return all(getattr(type(optimizer), n) in [getattr(cls, n) for cls in plain] for n in names)

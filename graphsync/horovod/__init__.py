@@ -4,6 +4,10 @@ import importlib
 from typing import Any
 
 from graphsync.horovod import absent, compression, elastic, functions, mpi_ops, util
+from graphsync.horovod.aggregation import (
+    LocalGradientAggregationHelper,
+    LocalGradientAggregationHelperEager,
+)
 from graphsync.horovod.basics import *  # noqa: F403
 from graphsync.horovod.compression import Compression
 from graphsync.horovod.functions import (
@@ -40,6 +44,7 @@ from graphsync.horovod.reduce import (
     grouped_reducescatter,
     reducescatter,
 )
+from graphsync.horovod.runner import run
 from graphsync.horovod.tape import DistributedGradientTape, PartialDistributedGradientTape
 from graphsync.horovod.util import _executing_eagerly, check_num_rank_power_of_2, gpu_available
 

@@ -5,10 +5,7 @@ from __future__ import annotations
 from typing import NoReturn
 
 _INSTEAD = {
-    "LocalGradientAggregationHelper gradient_aggregation gradient_aggregation_eager": (
-        "Use hvd.DistributedOptimizer(optimizer, backward_passes_per_step=N)."
-    ),
-    "run runner": "Start the script with `graphsync run -n N --as-horovod`.",
+    "spark ray": "Start the script with `graphsync run -n N --as-horovod`, or see graphsync.ray.",
     "callbacks": "They are in horovod.tensorflow.keras.",
 }
 

@@ -22,7 +22,6 @@ class HorovodSync(GradientSync):
     """It takes Horovod's keywords. Those that only tune its speed are ignored."""
 
     trusts_doubtful = counts_passes = True
-    guards_saves = False  # Scripts for Horovod save at any pass.
 
     def __init__(
         self,
@@ -53,6 +52,7 @@ class HorovodSync(GradientSync):
             compression=_KNOWN_COMPRESSION.get(compression),
             sparse_as_dense=sparse_as_dense or passes > 1,
             accumulate=passes,
+            averages_statistics=False,  # That is what SyncBatchNormalization is for.
         )
         super().__init__(options)
         self.op, self.process_set, self.op_name = op, process_set, op_name

@@ -38,7 +38,7 @@ class Definition:
         proto = tf.NodeDef()
         proto.CopyFrom(self.proto)
         for name, value in attrs.items():
-            proto.attr[name].CopyFrom(attr_value(value))
+            proto.attr[name].CopyFrom(compat.attr_value(value))
         return Definition(proto, self.dtypes, self.op_def)
 
 
@@ -62,24 +62,6 @@ def of_op(op: Operation, proto: tf.NodeDef) -> Definition:
     return found
 
 
-def attr_value(value: Any) -> tf.AttrValue:
-    if isinstance(value, tf.DType):
-        return tf.AttrValue(type=value.as_datatype_enum)
-    if isinstance(value, np.ndarray):
-        return tf.AttrValue(tensor=tf.make_tensor_proto(value))
-    if isinstance(value, tf.TensorShape):
-        return tf.AttrValue(shape=value.as_proto())
-    if isinstance(value, (str, bytes)):
-        return tf.AttrValue(s=tf.compat.as_bytes(value))
-    if isinstance(value, (list, tuple)):
-        result = tf.AttrValue(list={})
-        for item in map(attr_value, value):
-            field = item.WhichOneof("value")
-            getattr(result.list, field).append(getattr(item, field))
-        return result
-    return tf.AttrValue(**{{bool: "b", int: "i", float: "f"}[type(value)]: value})
-
-
 def constant(value: Any, dtype: tf.DType) -> Definition:
     array = np.array(value, dtype.as_numpy_dtype)
     return define("Const", (), dtype=dtype).changed(value=array)
@@ -100,7 +82,9 @@ def define(op_type: str, given: tuple[tf.DType, ...], **attrs: Any) -> Definitio
             attrs[arg.type_list_attr] = own
         if arg.type_attr:
             attrs.setdefault(arg.type_attr, own[0])
-    proto = tf.NodeDef(op=op_type, attr={name: attr_value(value) for name, value in attrs.items()})
+    proto = tf.NodeDef(
+        op=op_type, attr={name: compat.attr_value(value) for name, value in attrs.items()}
+    )
     for attr in op_def.attr:
         if attr.name not in attrs and attr.HasField("default_value"):
             proto.attr[attr.name].CopyFrom(attr.default_value)

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import os
 import signal
 import threading
+import time
 from typing import Any, Callable, NamedTuple
 
 # Schedulers give their warning by the last two, as `sbatch --signal` and LSF do.
 SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2)
+# A signal to all processes of a host arrives directly, and again from each that passes it on.
+_REPEAT_SECS = 2.0
 
 
 class Stop(NamedTuple):
@@ -33,7 +37,7 @@ class Stop(NamedTuple):
 
 
 class StopSignals:
-    """The first signal of a kind calls `on_stop`. A second has its usual effect.
+    """The first signal of a kind calls `on_stop`. A later one has its usual effect.
 
     A signal that the script handles or ignores itself is left to the script.
     """
@@ -41,6 +45,7 @@ class StopSignals:
     def __init__(self, on_stop: Callable[[int], None]) -> None:
         self._on_stop = on_stop
         self._previous: dict[int, Any] = {}
+        self._first_at: dict[int, float] = {}
 
     def install(self) -> None:
         if threading.current_thread() is threading.main_thread():
@@ -56,5 +61,9 @@ class StopSignals:
                     signal.signal(number, previous)
 
     def _handle(self, number: int, _: Any) -> None:
-        signal.signal(number, self._previous.pop(number))
-        self._on_stop(number)
+        if number not in self._first_at:
+            self._first_at[number] = time.monotonic()
+            self._on_stop(number)
+        elif time.monotonic() - self._first_at[number] > _REPEAT_SECS:
+            signal.signal(number, self._previous.pop(number))
+            os.kill(os.getpid(), number)

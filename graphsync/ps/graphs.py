@@ -10,7 +10,7 @@ from graphsync.analysis import ancestry
 from graphsync.compat import Graph, Operation, tf
 from graphsync.ops.lowering import runs
 from graphsync.ops.lowering.graph_state import GraphState
-from graphsync.ps import containers, limits, steps
+from graphsync.ps import containers, fresh_reads, limits, steps
 from graphsync.runtime.group import Group
 from graphsync.runtime.job import Job
 
@@ -42,8 +42,10 @@ class Placed(runs.Observer):
 
 def watch(job: Job, graph: Graph) -> Placed:
     placed = runs.observer(Placed, job.group, graph)
-    runs.observer(containers.Containers, job.group, graph).uses = job.resource_uses
+    runs.observer(containers.Containers, job.group, graph).job = job
     runs.observer(limits.SizeChecks, job.group, graph)
+    if job.layout.ps:
+        runs.observer(fresh_reads.FreshReads, job.group, graph)
     if job.layout.ps and job.group.size() > 1:
         runs.observer(steps.OnceAStep, job.group, graph)
     return placed

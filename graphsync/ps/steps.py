@@ -7,7 +7,9 @@ workers run a copy of the graph's end that lacks those writes, and all then wait
 from __future__ import annotations
 
 import functools
+import threading
 import uuid
+import weakref
 from typing import Any, Sequence
 
 from graphsync import compat
@@ -15,104 +17,105 @@ from graphsync.analysis import ancestry, provenance
 from graphsync.compat import Operation, Tensor, tf
 from graphsync.ops.allgather import gather_from_active
 from graphsync.ops.lowering import runs
+from graphsync.ops.lowering.extension import Extension
 from graphsync.ops.lowering.graph_state import GraphState
+from graphsync.ps import containers, copies, first_batches, lookups
+from graphsync.ps.limits import job_of
+from graphsync.ps.writes import SingleWrites
 from graphsync.runtime.group import Group
 from graphsync.util.errors import MismatchError
 
 _KIND = "the end of a step"
-_MOST_STEPS = 256  # Some scripts build a new op for every run.
 
 
 class OnceAStep(runs.Observer):
+    replaces_runs = True
+
     def __init__(self, group: Group, state: GraphState) -> None:
         super().__init__(group, state)
-        self._steps: dict[tuple[Any, ...], _Step] = {}
+        self.container = f"graphsync-copies-{uuid.uuid4().hex}"
+        self._steps = runs.Cache(functools.partial(_Step, state))
+        self._using_copies = threading.Lock()
 
     def reroute(self, run: compat.Run) -> compat.Run:
         return functools.partial(self._run, run)
 
     def _run(self, run: compat.Run, sess: Any, handle: Any, *given: Any) -> Any:
         targets, fetches, feeds, options, _ = given
-        key = (*map(id, targets), None, *map(id, fetches), *compat.feeds_by_name(feeds))
-        if key not in self._steps:
-            if len(self._steps) > _MOST_STEPS:
-                self._steps.clear()
-            self._steps[key] = _Step(self.state, targets, fetches, feeds)
-        step = self._steps[key]
+        step = self._steps.get(targets, fetches, list(map(compat.fed_tensor, feeds)))
         if not step.collectives or handle is not None:
             return run(sess, handle, *given)
         posts = [op.record.posts for op in step.collectives]
-        if step.writes and not step.collectives[0].group.is_chief:
-            results = step.run_without_writes(sess, feeds, options)
-        else:
+        if step.makes_writes and compat.asks_for_more(options):
             results = run(sess, handle, *given)
+        else:
+            results = self._run_with_copies(step, sess, feeds, options)
         for op, before in zip(step.collectives, posts):
             if op.record.posts != before:  # With accumulate=, most passes do not communicate.
                 return step.end(op, list(results))
         return results
 
+    def _run_with_copies(self, step: _Step, sess: Any, feeds: Any, options: Any) -> list[Any]:
+        loaded = vars(sess).setdefault("_graphsync_steps", {})
+        if step not in loaded:
+            loaded[step] = _Loaded(step, sess, self)
+        has_copies = self._using_copies.acquire(blocking=False)  # Another thread may have them.
+        try:
+            return compat.with_errors_of(sess, loaded[step].run, has_copies, feeds, options)
+        finally:
+            if has_copies:
+                self._using_copies.release()
+
 
 class _Step:
     """The runs with certain targets, fetches and feeds."""
 
-    def __init__(self, state: GraphState, targets: Any, fetches: Any, feeds: Any) -> None:
-        self._targets, self._fetches = list(targets), list(fetches)
-        self._fed = list(map(compat.fed_tensor, feeds))
-        self._ops = ancestry.ancestors([*targets, *fetches], ancestry.cut_by(self._fed))
+    def __init__(
+        self, state: GraphState, targets: Sequence[Any], fetches: Sequence[Any], fed: Sequence[Any]
+    ) -> None:
+        self.targets, self.fetches, self.fed = targets, fetches, fed
+        self.ops = ancestry.ancestors([*targets, *fetches], ancestry.cut_by(fed))
         marked = provenance.reductions_by_op(state.graph)
-        reductions = [marked[op] for op in self._ops & set(marked) if marked[op].by_hand is None]
+        reductions = {marked[op] for op in self.ops & set(marked) if marked[op].by_hand is None}
         collectives = {reduction.ops[0] for reduction in reductions if reduction.ops}
         self.collectives = sorted(collectives, key=lambda op: op.record.place)
+        if not collectives:
+            return
         saved = state.graph.get_collection(tf.GraphKeys.GLOBAL_VARIABLES)
-        on_ps = {v.op for v in saved if tf.DeviceSpec.from_string(v.device).job == "ps"}
-        writes = [op for op in self._ops if collectives and ancestry.is_write(op)]
-        writes = [op for op in writes if ancestry.written_by(op) in on_ps]
-        self.writes = set(writes) - _adding_own_data(writes)
-        self._names = {ancestry.written_by(op).name for op in self.writes}
-        self._changed = ancestry.descendants(self.writes, self._ops)
-        self._reads = {i: _read_by(t) for i, t in enumerate(fetches) if t.op in self._changed}
+        self.writes = SingleWrites(self.ops, {v.op for v in saved if job_of(v.op) == "ps"})
+        self.makes_writes = self.collectives[0].group.is_chief or not self.writes.ops
+        self.after_writes = ancestry.descendants(self.writes.ops, self.ops)
+        if not self.makes_writes:
+            self.writes.copy_without_them(self.after_writes)
+        self._reads = {i: _read_by(t) for i, t in enumerate(fetches) if t.op in self.after_writes}
+        self._state = state
+        self._plan_reads(reductions, {op for op in self.ops & set(marked) if marked[op].given})
 
-    def run_without_writes(self, sess: Any, feeds: Any, options: Any) -> list[Any]:
-        copies = vars(sess).setdefault("_graphsync_copies", {})
-        if self not in copies:
-            prefix = f"graphsync_step_{uuid.uuid4().hex}/"
-            compat.extend_session(sess, self._copy(prefix))
-            copies[self] = prefix, {}
-        prefix, callables = copies[self]
-        run_options = compat.run_options(options)
-        key = run_options.SerializeToString()
-        if key not in callables:
-            fed, fetched, targets = [
-                [prefix * (getattr(end, "op", end) in self._changed) + end.name for end in ends]
-                for ends in (self._fed, self._fetches, self._targets)
-            ]
-            callables[key] = compat.callable_of(sess, fed, fetched, targets, run_options)
-        return compat.with_errors_of(sess, callables[key], *feeds.values())
-
-    def _copy(self, prefix: str) -> tf.GraphDef:
-        graph_def, names = tf.GraphDef(), {op.name for op in self._changed}
-        for op in self._changed:
-            node = graph_def.node.add()
-            node.CopyFrom(op.node_def)
-            if op in self.writes:  # It only passes its variable on, once its value is there.
-                others = [*(tensor.op for tensor in list(op.inputs)[1:]), *op.control_inputs]
-                node.op, node.input[1:] = "Identity", [f"^{other.name}" for other in others]
-                node.device = ancestry.written_by(op).device
-                node.ClearField("attr")
-                node.attr["T"].type = op.inputs[0].dtype.base_dtype.as_datatype_enum
-            node.name = prefix + op.name
-            for index, name in enumerate(node.input):
-                if name.lstrip("^").partition(":")[0] in names:
-                    node.input[index] = "^" * name.startswith("^") + prefix + name.lstrip("^")
-        return graph_def
+    def _plan_reads(self, reductions: set[provenance.Reduction], results: set[Operation]) -> None:
+        """`results` are the ops that give the reduced gradients."""
+        updates = [end for reduction in reductions for end in reduction.update]
+        updates = [end for end in updates if end.graph is self._state.graph]
+        ops = ancestry.ancestors(
+            [*self.targets, *self.fetches, *updates], ancestry.cut_by(self.fed)
+        )
+        forward = ancestry.ancestors(results, ancestry.cut_by(self.fed))
+        ends = {getattr(end, "op", end) for end in [*self.targets, *self.fetches, *self.fed]}
+        on_ps = [op for op in ops if ancestry.is_write(op) and job_of(op) == "ps"]
+        changed = ancestry.descendants([*on_ps, *self.writes.ops], ops)
+        self.unchanged = self.ops - changed
+        self.copies = copies.plan(ops, forward, self.after_writes, ends)
+        self.lookups = lookups.find(ops, forward - self.after_writes, ends)
 
     def end(self, op: Any, results: list[Any]) -> list[Any]:
         """What is fetched after a write is the chief's, so all workers stop at the same count."""
         news = None
         if op.group.is_chief:
-            news = self._names, {name: results[i] for i, name in self._reads.items() if name}
-        for names, values in gather_from_active(op.group, news, _KIND, (_KIND, op.record.place)):
-            for name in sorted(self._names - names):
+            news = self.writes.names, {name: results[i] for i, name in self._reads.items() if name}
+        own = news, self._state.first_batches
+        said, batches = zip(*gather_from_active(op.group, own, _KIND, (_KIND, op.record.place)))
+        first_batches.refuse_equal(op.group, batches)
+        for names, values in filter(None, said):
+            for name in sorted(self.writes.names - names):
                 raise MismatchError(
                     f"this worker changes {name} in a synchronous step, and the chief does not. "
                     "Only the chief changes a ps in such a step: do it in a Session.run of its own."
@@ -122,32 +125,55 @@ class _Step:
         return results
 
 
-def _adding_own_data(writes: Sequence[Operation]) -> set[Operation]:
-    """Those that add a worker's own rows to a total, which one process would do for all rows."""
-    adding = [op for op in writes if op.type not in ("Assign", "AssignVariableOp")]
-    adding = [op for op in adding if "Assign" not in op.type or not ancestry.reads_itself(op)]
-    given = [(op, t) for op in adding for t in list(op.inputs)[1:] if t.dtype != tf.resource]
-    found = list(zip(given, provenance.of([tensor for _, tensor in given])))
-    reduced = {op for (op, _), each in found if each.reductions}
-    return {
-        op
-        for (op, tensor), each in found
-        if op not in reduced and ("Assign" not in op.type or _reads_input(tensor))
-    }
+class _Loaded:
+    """A step's nodes in one Session."""
 
+    def __init__(self, step: _Step, sess: Any, observer: OnceAStep) -> None:
+        self._step, self._sess = step, weakref.proxy(sess)
+        self._callables: dict[tuple[bytes, bool], Any] = {}
+        if not step.makes_writes:
+            compat.extend_session(sess, step.writes.nodes.graph_def)
+        device, nodes = observer.group.cpu_device, Extension()
+        self._stand_ins = {
+            result.name: lookups.add_distinct(nodes, gather, device)
+            for gather, result in step.lookups.items()
+        }
+        if self._stand_ins:
+            compat.extend_session(sess, nodes.graph_def)
+        self._copies = None
+        if step.copies is not None:
+            given = step.copies, device, observer.container, step.unchanged
+            self._copies = copies.Copies(self._sess, *given)
+            containers.note_resources(observer.state, self._copies.variables)
 
-def _reads_input(tensor: Tensor) -> bool:
-    seen, stack = set(), [tensor.op]
-    while stack:
-        op = stack.pop()
-        if op.type.startswith(("Placeholder", "PyFunc", "IteratorGetNext", "QueueDequeue")):
-            return True
-        if op not in seen and not op.type.endswith("Switch"):
-            stack += [source.op for source in op.inputs]
-        elif op not in seen:
-            stack.append(op.inputs[0].op)
-        seen.add(op)
-    return False
+    def run(self, may_use_copies: bool, feeds: Any, options: Any) -> list[Any]:
+        run_options = compat.run_options(options)
+        uses_copies = may_use_copies and self._are_copies_current()
+        key = run_options.SerializeToString(), uses_copies
+        if key not in self._callables:
+            self._callables[key] = self._make_callable(run_options, uses_copies)
+        return self._callables[key](*feeds.values())
+
+    def _are_copies_current(self) -> bool:
+        try:
+            return self._copies is not None and self._copies.make_current()
+        except (tf.errors.FailedPreconditionError, tf.errors.NotFoundError):
+            return False  # A variable has no value on the ps, as the step itself will say.
+
+    def _make_callable(self, run_options: tf.RunOptions, uses_copies: bool) -> Any:
+        step, stand_ins = self._step, dict(self._stand_ins)
+
+        def name_of(end: Any) -> str:
+            is_copied = not step.makes_writes and getattr(end, "op", end) in step.after_writes
+            return step.writes.nodes.prefix + end.name if is_copied else end.name
+
+        fed, fetched, targets = (
+            list(map(name_of, ends)) for ends in (step.fed, step.fetches, step.targets)
+        )
+        if uses_copies and self._copies is not None:
+            stand_ins.update(self._copies.stand_ins)
+            targets += self._copies.targets
+        return compat.callable_of(self._sess, fed, fetched, targets, run_options, stand_ins)
 
 
 def _read_by(tensor: Tensor) -> str | None:

@@ -17,6 +17,7 @@ from graphsync.ops.broadcast import send_object
 from graphsync.ops.lowering import runs
 from graphsync.ops.lowering.graph_state import GraphState
 from graphsync.restarts import commits
+from graphsync.restarts.iterators import Iterators
 from graphsync.restarts.values import SessionValues
 from graphsync.runtime import api
 from graphsync.runtime.group import Group
@@ -26,7 +27,6 @@ from graphsync.session.stopping import StopTogetherHook
 from graphsync.util import errors
 from graphsync.util.log import logger
 
-_MOST_RUNS = 256  # Some scripts build a new op for every run.
 _ASKING_SECS = 0.5  # How often the workers ask whether the job is to change its size.
 
 
@@ -51,19 +51,12 @@ class _Steps(runs.Observer):
         self.count_runs_of(set())
 
     def count_runs_of(self, ops: set[Operation]) -> None:
-        self.count, self._ops, self._thread = 0, ops, threading.get_ident()
+        self.count, self._thread = 0, threading.get_ident()
         self.before_next: Callable[[], None] | None = None
-        self._known: dict[tuple[int, ...], tuple[Any, bool]] = {}
+        self._known = runs.Cache(lambda ends: not ops.isdisjoint(ancestry.ancestors(ends)))
 
     def _is_step(self, ends: Sequence[Any]) -> bool:
-        if threading.get_ident() != self._thread:
-            return False
-        key = tuple(map(id, ends))
-        if key not in self._known:
-            if len(self._known) > _MOST_RUNS:
-                self._known.clear()
-            self._known[key] = ends, not self._ops.isdisjoint(ancestry.ancestors(ends))
-        return self._known[key][1]
+        return threading.get_ident() == self._thread and self._known.get(ends)
 
     def before(self, sess: Any, ends: Sequence[Any], feeds: Any) -> None:
         if self.before_next is not None and self._is_step(ends):
@@ -94,6 +87,7 @@ class _CommitHook(StopTogetherHook):
         super().begin()
         self._steps = runs.observer(_Steps, self._job.group)
         self._commits = commits.Commits(self._job)
+        runs.observer(Iterators, self._job.group).goes_on_after_reset = True
 
     def restore(self, session: Any, coord: Any) -> None:
         group = self._job.group

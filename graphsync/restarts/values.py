@@ -9,6 +9,9 @@ import numpy as np
 from graphsync import compat
 from graphsync.compat import Variable, tf
 from graphsync.ops import variables
+from graphsync.ops.broadcast import send_object
+from graphsync.ops.lowering import runs
+from graphsync.restarts.iterators import Iterators, Positions
 from graphsync.runtime.group import Group
 from graphsync.session import initialize, saveables
 from graphsync.training import slots
@@ -50,10 +53,15 @@ def write(sess: Any, var_list: Sequence[Variable], names: Sequence[str], records
 
 
 class SessionValues:
-    """What a Saver keeps by default, but for iterators: each worker's is in its own shard."""
+    """What a Saver keeps by default. Of iterators it keeps only how far they have been read."""
 
     def __init__(self, group: Group, sess: Any) -> None:
         self._group, self._sess = group, compat.raw_session(sess)
+        self._positions: Positions | None = None  # From a commit.
+
+    @property
+    def _iterators(self) -> Iterators:
+        return runs.observer(Iterators, self._group, self._sess.graph)
 
     def _variables(self) -> list[Variable]:
         found = self._sess.graph.get_collection(tf.GraphKeys.GLOBAL_VARIABLES)
@@ -65,6 +73,7 @@ class SessionValues:
 
     def prepare(self) -> None:
         """All workers call it together, before the chief reads."""
+        runs.observer(Iterators, self._group, self._sess.graph)  # From now on it counts.
         sharded = slots.of(self._sess.graph)
         if sharded is not None:
             sharded.gather(self._sess, keeps=self._group.is_chief)
@@ -73,15 +82,20 @@ class SessionValues:
         yield from read(self._sess, self._variables())
         for saveable in self._saveables():
             yield saveables.read(self._sess, saveable)
+        yield self._iterators.positions()
 
     def write(self, records: Iterator[Any]) -> None:
         """On the chief."""
         write(self._sess, self._variables(), next(records), records)
         for saveable in self._saveables():
             saveables.write(self._sess, saveable, next(records))
+        self._positions = next(records)
 
     def copy_from_chief(self) -> None:
         initialize.copy_from_chief(self._group, self._sess)
+        positions = send_object(self._group, self._positions)
+        if positions is not None:
+            self._iterators.resume(positions)
 
 
 def of_keras(model: Any, optimizer: Any) -> list[Variable]:

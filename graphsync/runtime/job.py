@@ -51,6 +51,7 @@ class Job:
         self.ends_with_its_chief = False  # However its script ends, the others only follow.
         self.shared: dict[Any, Any] = {}  # The shared objects that this task has opened.
         self.resource_uses: collections.Counter[str] = collections.Counter()  # By how many graphs.
+        self.resources: list[Any] = []  # What each graph has on the servers. See ps/containers.py.
         self.mailbox: Mailbox | None = None
         self.liveness: LivenessMonitor | None = None
         self.world: World | None = None

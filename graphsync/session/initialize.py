@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import os
-from typing import Any, Callable, Iterable
+from typing import Any, Callable, Iterable, Sequence
 
 import numpy as np
 
@@ -120,11 +120,13 @@ def copy_from_chief(
     graph, path = sess.graph, None
     state = runs.watch(group, graph).part(group)
     state_of(graph).shares_variables = True
+    unused = []
     if group.device:
         graphs.watch(api.current(), graph)
+        unused = containers.unused_on_ps(api.current(), graph)
 
     def announce(path: str | None, problem: str | None) -> tuple[Any, ...]:
-        news = path, problem, containers.chosen(graph)
+        news = path, problem, containers.chosen(graph), unused
         return send_object(group, news, 0, "initialize", timeout_secs=timeout_secs)
 
     try:
@@ -135,10 +137,12 @@ def copy_from_chief(
         with contextlib.suppress(errors.Error):
             announce(None, str(error) if is_ours else f"{type(error).__name__}: {error}")
         raise
-    path, problem, chosen = announce(path, None)
+    path, problem, chosen, unused = announce(path, None)
     if problem is not None:
         raise errors.SetupError(f"the chief could not initialize: {problem}")
     containers.follow_chief(graph, chosen)
+    if group.device:
+        _free_earlier_graphs(api.current(), sess, unused)
     # The workers now know that they hold the same graph, whatever others each has built.
     state.record.number = int(_largest(group, np.int64(next(group.graph_numbers))))
     group.graph_numbers = itertools.count(state.record.number + 1)
@@ -147,6 +151,13 @@ def copy_from_chief(
         if var_list is None:
             copy_saveables(group, sess, saver, was_restored=path is not None)
     return path
+
+
+def _free_earlier_graphs(job: Job, sess: Any, unused_by_chief: Sequence[Any]) -> None:
+    are_used: Any = containers.are_used(job, unused_by_chief)
+    if are_used:
+        are_used = _largest(job.group, np.array(are_used, np.uint8))
+    containers.free(job, sess, [key for key, used in zip(unused_by_chief, are_used) if not used])
 
 
 def _largest(group: Group, values: Any) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import threading
 from typing import Any, Sequence
@@ -9,10 +10,12 @@ from typing import Any, Sequence
 from graphsync import compat
 from graphsync.analysis import ancestry
 from graphsync.compat import Operation, tf
+from graphsync.ops import variables
 from graphsync.ops.lowering import runs
 from graphsync.ops.lowering.graph_state import GraphState, state_of
 from graphsync.runtime.group import Group
 from graphsync.training import slots
+from graphsync.training.accumulation import PassCount
 from graphsync.util.base_errors import SetupError
 
 
@@ -25,12 +28,18 @@ _thread = _Thread()
 
 def passes_pending(sess: Any) -> int:
     """How many have been accumulated since the last update."""
+    return max((passes for _, passes in _pending(sess)), default=0)
+
+
+def _pending(sess: Any) -> list[tuple[PassCount, int]]:
+    """The accumulations that are between two updates, with their passes so far."""
     counts = state_of(sess.graph).pass_counts
     try:
-        values = compat.raw_session(sess).run([count for count, _ in counts]) if counts else []
+        values = compat.raw_session(sess).run([each.variable for each in counts]) if counts else []
     except tf.errors.FailedPreconditionError:  # They have yet to be initialised.
-        return 0
-    return max((value % passes for value, (_, passes) in zip(values, counts)), default=0)
+        return []
+    found = [(count, value % count.passes) for count, value in zip(counts, values)]
+    return [(count, passes) for count, passes in found if passes]
 
 
 class SaveChecks(runs.Observer):
@@ -46,15 +55,30 @@ class SaveChecks(runs.Observer):
         if self.state.watches or self.state.pass_counts or slots.of(self.state.graph):
             _guard_saver_hooks()
 
-    def before(self, sess: Any, ends: Sequence[Any], feeds: Any) -> None:
-        if self.state.pass_counts and any(getattr(end, "op", end) in self._saves for end in ends):
-            pending = 0 if _thread.is_ending else passes_pending(sess)
-            if pending:
+    def reroute(self, run: compat.Run) -> compat.Run:
+        return functools.partial(self._run, run) if self.state.pass_counts else run
+
+    def _run(self, run: compat.Run, sess: Any, handle: Any, *given: Any) -> Any:
+        """If the step counts every pass, it is saved as of the last update, like the weights.
+
+        A job that resumes then makes those passes again.
+        """
+        is_save = any(getattr(end, "op", end) in self._saves for end in [*given[0], *given[1]])
+        pending = _pending(sess) if is_save and not _thread.is_ending else []
+        for count, passes in pending:
+            if not count.may_be_saved:
                 raise SetupError(
-                    f"this checkpoint would lose {pending} pass(es) that accumulate= has added up "
+                    f"this checkpoint would lose {passes} pass(es) that accumulate= has added up "
                     "and not yet applied, so it has not been written. Save right after an update: "
                     "when the runs of the train op are a multiple of accumulate."
                 )
+        ahead = [(step, passes) for count, passes in pending for step in count.steps]
+        with contextlib.ExitStack() as afterwards:
+            for step, passes in ahead:
+                value = variables.read(sess, [step])[0].copy()
+                variables.write(sess, [step], [value - passes])
+                afterwards.callback(variables.write, sess, [step], [value])
+            return run(sess, handle, *given)
 
 
 runs.STANDARD.append(SaveChecks)

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Any, Callable, List, Sequence
+from typing import Any, Callable, List, NamedTuple, Sequence
 
 from graphsync import compat
 from graphsync.analysis.provenance import Reduction
 from graphsync.compat import Tensor, Variable, tf
 from graphsync.ops import variables
-from graphsync.ops.lowering import runs
 from graphsync.runtime.group import Group
 from graphsync.training import weights
 from graphsync.training.gradients import reductions_of, stamp
@@ -17,12 +16,23 @@ from graphsync.training.gradients import reductions_of, stamp
 Reduce = Callable[[Sequence[Any], Any], List[Any]]
 
 
+class PassCount(NamedTuple):
+    """What a save needs to know of one accumulation in a Session's graph."""
+
+    variable: Variable
+    passes: int  # Of each update.
+    is_due: Tensor
+    may_be_saved: bool  # Between two updates, as Horovod allows.
+    steps: list[Variable]  # Those that count every pass.
+
+
 class Accumulator:
     """Its variables are local ones, on this worker, so no checkpoint holds them."""
 
     def __init__(self, passes: int) -> None:
         self._passes = passes
         self._stores: dict[Any, Any] = {}
+        self.last_count: Variable = None  # That of the passes, for the latest `add`.
 
     def variables(self) -> list[Variable]:
         return [
@@ -38,7 +48,6 @@ class Accumulator:
         owners: Sequence[Variable],
         reduce: Reduce,
         weight: Any = None,
-        guards_saves: bool = False,
     ) -> tuple[list[Any], Tensor]:
         """On the last pass the reduced totals, and on others the pass's own; and which it is."""
         if tf.distribute.has_strategy():
@@ -56,9 +65,8 @@ class Accumulator:
             with tf.init_scope(), compat.placed_on(group.device), tf.name_scope("aggregation"):
                 totals = [_Total(g, owners[index]) for g, index in zip(given, present)]
                 self._stores[key] = _zeros([], tf.int64), _zeros([], tf.float64), totals
-            if guards_saves and not compat.is_eager_outside():
-                runs.watch(group).pass_counts.append((self._stores[key][0], self._passes))
         count, weight_total, stores = self._stores[key]
+        self.last_count = count
         added, sums = given, []
         if weight is not None:
             weight = weights.as_weight(weight)

@@ -17,6 +17,7 @@ from graphsync.ops.allgather import gather_from_active
 from graphsync.ops.allreduce import Allreduce
 from graphsync.ops.lowering import lower
 from graphsync.ops.lowering.graph_state import state_of
+from graphsync.ps import first_batches
 from graphsync.runtime import api
 from graphsync.runtime.group import Group
 from graphsync.util.errors import MismatchError
@@ -99,16 +100,20 @@ def differing(tables: Sequence[dict[Any, Any]], absent: str | None = None) -> di
     return found
 
 
-def _tables(group: Group, own: dict[Any, Any], key: Any, updates: int = 0) -> list[dict[Any, Any]]:
+def _tables(
+    group: Group, own: dict[Any, Any], key: Any, updates: int = 0, batches: int | None = None
+) -> list[dict[Any, Any]]:
     """Those of all workers, unless a digest shows that they are equal.
 
     If the workers have applied different numbers of `updates`, their next reduction will say why.
     """
     summary = digest([(name, checksum) for name, (_, checksum) in own.items()])
-    summaries, counts = map(set, zip(*gather_from_active(group, (summary, updates), _KIND, key)))
-    return (
-        [] if len(summaries) == 1 or len(counts) > 1 else gather_from_active(group, own, _KIND, key)
-    )
+    said = gather_from_active(group, (summary, updates, batches), _KIND, key)
+    summaries, counts, everyones_batches = zip(*said)
+    first_batches.refuse_equal(group, everyones_batches)
+    if len(set(summaries)) == 1 or len(set(counts)) > 1:
+        return []
+    return gather_from_active(group, own, _KIND, key)
 
 
 class Schedule:
@@ -235,7 +240,8 @@ def _compare(
     except tf.errors.FailedPreconditionError:  # One is not initialised.
         own = {}
     by_key = dict(zip(own, chosen))
-    for each, (name, views) in differing(_tables(group, own, key, updates)).items():
+    batches = None if sess is None else state_of(sess.graph).first_batches
+    for each, (name, views) in differing(_tables(group, own, key, updates, batches)).items():
         is_alike = len({view.partition(", checksum")[0] for view in views}) == 1
         if not (is_alike and _even_out(group, sess, by_key[each], key)):
             stop_job(group, name)

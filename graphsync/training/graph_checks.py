@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import Any, Sequence
 
 from graphsync import compat
@@ -13,6 +14,8 @@ from graphsync.ops.lowering.graph_state import GraphState
 from graphsync.runtime.group import Group
 from graphsync.training import drift
 from graphsync.util.base_errors import SetupError
+
+_GRADIENT = re.compile(r"_grad/|(^|/)gradient_tape/")
 
 
 def trainable_by_op(graph: Any) -> dict[Operation, Variable]:
@@ -34,12 +37,27 @@ def trace_updates(graph: Any, ops: Sequence[Operation]) -> list[tuple[Variable, 
 def unaveraged(updates: Sequence[tuple[Variable, Operation, Any]]) -> dict[Operation, Variable]:
     """An optimizer's ops that apply a worker's own gradient to a variable that is to be shared."""
     shared = {id(variable) for variable, _, found in updates if found.reductions}
-    return {
+    own = {
         op: variable
         for variable, op, found in updates
-        if "Apply" in op.type and found.is_from_model and id(variable) not in shared
-        if drift.is_compared(variable)
+        if found.is_from_model and id(variable) not in shared and drift.is_compared(variable)
     }
+    by_hand = _following_gradients([op for op in own if "Apply" not in op.type])
+    return {op: variable for op, variable in own.items() if "Apply" in op.type or op in by_hand}
+
+
+def _following_gradients(writes: Sequence[Operation]) -> set[Operation]:
+    """Those whose values come from `tf.gradients`, which marks its ops only by their names.
+
+    Clipping a weight, or moving a target network, may wait for a gradient, but does not use one.
+    """
+    ops = sorted(ancestry.ancestors(writes), key=compat.serial_number)
+    found: set[Operation] = set()
+    for op in ops:
+        values = [tensor.op for tensor in op.inputs if not ancestry.is_write(tensor.op)]
+        if _GRADIENT.search(op.name) or not found.isdisjoint(values):
+            found.add(op)
+    return found
 
 
 class UpdateChecks(runs.Observer):

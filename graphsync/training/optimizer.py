@@ -129,7 +129,8 @@ class DistributedOptimizer(compat.CrossReplicaOptimizer):
             )
             own = backpressure.own_gradients(self._sync.group, args, kwargs)
             with own if self._sync.options.shard and is_hidden else contextlib.nullcontext():
-                return super().minimize(*args, **kwargs)
+                with self._sync.summing_repeats(is_hidden and self._sums_repeats_first()):
+                    return super().minimize(*args, **kwargs)
         if core is not self._wrapped:
             return self._wrapped.minimize(*args, **kwargs)
         return self._call_own("minimize", *args, **kwargs)
@@ -161,7 +162,15 @@ class DistributedOptimizer(compat.CrossReplicaOptimizer):
             return self._wrapped.apply_gradients(grads_and_vars, *args, **kwargs)
         self._check_caller()
         apply = self._wrapped.apply_gradients
-        return self._apply(apply, grads_and_vars, *args, reduced=reduced, **kwargs)
+        with self._sync.summing_repeats(self._sums_repeats_first()):
+            return self._apply(apply, grads_and_vars, *args, reduced=reduced, **kwargs)
+
+    def _sums_repeats_first(self) -> bool:
+        """Whether nothing sees a sparse gradient before the optimizer has summed its rows."""
+        methods = self.compute_gradients, self.apply_gradients
+        own = DistributedOptimizer.compute_gradients, DistributedOptimizer.apply_gradients
+        is_plain = tuple(getattr(method, "__func__", None) for method in methods) == own
+        return is_plain and compat.sums_repeated_rows_first(self._wrapped)
 
     def _compute(self, compute: Method, *args: Any, **kwargs: Any) -> list[tuple[Any, Variable]]:
         self._adopt_caller()

@@ -76,9 +76,13 @@ class ShardedUpdate:
     def _is_new(self, op: Operation) -> bool:
         return compat.serial_number(op) > self._version
 
+    def _is_shared_out(self, shape: tf.TensorShape) -> bool:
+        """Whether each worker gets some of its elements. A smaller weight is updated whole."""
+        return (shape.num_elements() or 0) >= self._group.size()
+
     def _shard_slots(self, writes: Sequence[Operation]) -> dict[Any, Tensor]:
         """A slot is what the optimizer has made in a weight's shape, and changes densely."""
-        shapes = {variables.shape_of(v) for v in self._trained if (v.shape.num_elements() or 0) > 1}
+        shapes = {variables.shape_of(v) for v in self._trained if self._is_shared_out(v.shape)}
         known = self._observer.slots
         found = {
             v.op: v
@@ -186,7 +190,7 @@ class ShardedUpdate:
             raise _refusal(op, "is part of a cond or a loop")
         has_share = any(_key(tensor) in self._shares for tensor in op.inputs)
         with compat.placed_on(op.device):
-            if has_share and op.type in op_types.UPDATES and _is_elementwise(op):
+            if has_share and op.type in op_types.UPDATES and self._updates_shares(op):
                 return self._update(op)
             if has_share and self._stays_sharded(op):
                 self._note(op, self._clone(op, list(map(self._share, op.inputs))), self._shares)
@@ -197,6 +201,11 @@ class ShardedUpdate:
             if all(tensor is not None for tensor in inputs):
                 self._note(op, self._clone(op, inputs), self._wholes)
             return op in self._copies
+
+    def _updates_shares(self, op: Operation) -> bool:
+        own_slots = filter(_is_link, list(op.inputs)[1:])
+        are_sharded = all(_key(slot) in self._shares for slot in own_slots)
+        return are_sharded and _is_elementwise(op) and self._is_shared_out(_shape(op.inputs[0]))
 
     def _stays_sharded(self, op: Operation) -> bool:
         if op.type in op_types.ASSIGNMENTS:

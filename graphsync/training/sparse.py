@@ -1,4 +1,4 @@
-"""Reduces IndexedSlices over the workers, sending each row that a worker has touched once."""
+"""Reduces IndexedSlices over the workers."""
 
 from __future__ import annotations
 
@@ -14,20 +14,49 @@ from graphsync.ops.lowering.gradient import with_gradient
 from graphsync.runtime.group import Group
 
 
+def join_rows(
+    new_allgather: Callable[[], Allgather],
+    slices: Sequence[tf.IndexedSlices],
+    divisor: int,
+    wire_dtype: Callable[[tf.DType], tf.DType],
+) -> list[tf.IndexedSlices]:
+    """Gives the rows that one process would have, with their repeats."""
+    allgather = new_allgather()
+    group, allgather.feeds_a_mean = allgather.group, divisor > 1
+    with compat.placed_on(group.cpu_device):
+        indices = [tf.cast(gradient.indices, tf.int64) for gradient in slices]
+    values = [tf.cast(gradient.values, wire_dtype(gradient.dtype)) for gradient in slices]
+    if any(gpu.takes(group, each) for each in values):  # The indices stay on the host.
+        with compat.placed_on(group.cpu_device):
+            indices = lower.lower(new_allgather(), indices)
+        values = lower.differentiable(allgather, values)
+    else:
+        with compat.placed_on(group.cpu_device):
+            gathered = lower.differentiable(allgather, [*indices, *values])
+        indices, values = gathered[: len(slices)], gathered[len(slices) :]
+    return [
+        tf.IndexedSlices(
+            tf.cast(rows, gradient.dtype) / divisor,
+            tf.cast(places, gradient.indices.dtype),
+            gradient.dense_shape,
+        )
+        for gradient, places, rows in zip(slices, indices, values)
+    ]
+
+
 def reduce_sparse(
     allgather: Allgather,
     slices: Sequence[tf.IndexedSlices],
     divisor: int,
     wire_dtype: Callable[[tf.DType], tf.DType],
 ) -> list[tf.IndexedSlices]:
-    """Build it on the CPU, where the order of a segment sum is fixed."""
+    """Sends each of a worker's rows once. Build it on the CPU, where sums have a fixed order."""
     sent, group, allgather.feeds_a_mean = [], allgather.group, divisor > 1
     for gradient in slices:
         indices, values = _sum_repeats(group, tf.cast(gradient.indices, tf.int64), gradient.values)
         sent += [indices, tf.cast(values, wire_dtype(values.dtype))]
     gathered, results = lower.differentiable(allgather, sent), []
     for gradient, indices, values in zip(slices, gathered[::2], gathered[1::2]):
-        # Summed again, so that a norm of the values is the gradient's, whatever the job's size.
         indices, values = _sum_repeats(group, indices, tf.cast(values, gradient.dtype), divisor)
         indices = tf.cast(indices, gradient.indices.dtype)
         results.append(tf.IndexedSlices(values, indices, gradient.dense_shape))

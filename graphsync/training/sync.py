@@ -15,6 +15,7 @@ from graphsync import compat
 from graphsync.analysis.provenance import REDUCED, Provenance
 from graphsync.compat import Tensor, Variable, tf
 from graphsync.ops import variables
+from graphsync.ops.lowering import runs
 from graphsync.ops.lowering.graph_state import state_of
 from graphsync.runtime import api
 from graphsync.runtime.group import Group
@@ -22,15 +23,17 @@ from graphsync.training import (
     drift,
     graph_checks,  # noqa: F401 (it enters its observer)
     replicas,
+    statistics,  # noqa: F401 (likewise)
     updates,
     weights,
     workers,
 )
-from graphsync.training.accumulation import Accumulator
+from graphsync.training.accumulation import Accumulator, PassCount
 from graphsync.training.gradients import provenances, reductions_of, restamped, scaled
 from graphsync.util.checks import check_choice, check_name, check_whole
 
 _COMPRESSION = {None: None, "fp16": tf.float16, "bf16": tf.bfloat16}
+_NO_KEYWORDS = ("sums_repeats", "averages_statistics")
 
 
 class Options(NamedTuple):
@@ -44,6 +47,9 @@ class Options(NamedTuple):
     group: Group | None = None
     name: str | None = None
     shard: bool = False
+    # These are no keywords.
+    sums_repeats: bool = False  # See `GradientSync.summing_repeats`.
+    averages_statistics: bool = True  # See statistics.py.
 
     def check(self) -> None:
         if self.weight is not None and self.op != "mean":
@@ -63,7 +69,7 @@ class Options(NamedTuple):
 
 
 class _Thread(threading.local):
-    is_inside = False
+    is_inside = sums_repeats = False
 
 
 class GradientSync:
@@ -72,7 +78,6 @@ class GradientSync:
     averages_passes = True  # Or else it sums them.
     trusts_doubtful = False  # Whether it passes on what may be reduced already, or refuses that.
     counts_passes = False  # Whether the step counts those that do not update, too.
-    guards_saves = True  # Whether a save between two updates is refused.
 
     def __init__(self, options: Options) -> None:
         options.check()
@@ -99,6 +104,22 @@ class GradientSync:
         finally:
             self._thread.is_inside = was_inside
 
+    @contextlib.contextmanager
+    def summing_repeats(self, is_unseen: bool) -> Iterator[None]:
+        """Sums the repeated rows of sparse gradients before they are sent, if that `is_unseen`.
+
+        One process has a row for each use of an id, and a norm or a clip goes by those.
+        """
+        before, self._thread.sums_repeats = self._thread.sums_repeats, is_unseen
+        try:
+            yield
+        finally:
+            self._thread.sums_repeats = before
+
+    def is_due_for(self, owner: Variable) -> Tensor | None:
+        """Whether the pass that has just been accumulated for that variable is the last."""
+        return self._latest.get(id(owner))
+
     # What has just been computed.
 
     def reduce(self, gradients: Sequence[Any], owners: Sequence[Variable]) -> list[Any]:
@@ -113,7 +134,7 @@ class GradientSync:
         self, gradients: Sequence[Any], owners: Sequence[Variable], pending: set[int]
     ) -> list[Any]:
         """Those that are not `pending` are the same on all replicas and workers."""
-        options = self.options
+        options = self.options._replace(sums_repeats=self._thread.sums_repeats)
         if options.accumulate == 1:
             return self._reduce(gradients, owners, pending, options)
 
@@ -128,9 +149,10 @@ class GradientSync:
         if options.sparse_as_dense:
             gradients = [None if g is None else tf.convert_to_tensor(g) for g in gradients]
         weight = options.weight if pending else None
-        results, is_due = self.accumulator.add(
-            self.group, gradients, owners, reduce_totals, weight, self.guards_saves
-        )
+        results, is_due = self.accumulator.add(self.group, gradients, owners, reduce_totals, weight)
+        if not compat.is_eager_outside():
+            count = self.accumulator.last_count, options.accumulate, is_due, self.counts_passes
+            runs.watch(self.group).pass_counts.append(PassCount(*count, steps=[]))
         self._latest.update(dict.fromkeys(map(id, owners), is_due))
         return results
 
@@ -177,6 +199,11 @@ class GradientSync:
         group = self.group if is_innermost else self.group.alone()
         if self.options.shard and group.size() > 1:
             return updates.apply_sharded(group, update, gradients, owners, is_due)
+
+        if self.counts_passes and step is not None:
+            for count in state_of().pass_counts:
+                if count.is_due is is_due:
+                    count.steps.append(step)
 
         def apply() -> Any:
             return updates.apply(group, update, gradients, owners)
@@ -271,7 +298,7 @@ def _doubt(owner: Variable, is_accumulated: bool) -> ValueError:
 
 
 def options_of(function: str, op: str, given: dict[str, Any], *lacks: str) -> Options:
-    for keyword in sorted(set(given) - (set(Options._fields) - set(lacks))):
+    for keyword in sorted(set(given) - (set(Options._fields) - {*lacks, *_NO_KEYWORDS})):
         raise TypeError(f"{function}() got an unexpected keyword argument {keyword!r}")
     return Options(op, **given)
 

@@ -42,8 +42,10 @@ def apply(
     built = update(list(gradients))  # On a ps too all workers build it, as they need its slots.
     ends = tf.nest.flatten(built)
     if is_on_ps:
+        meeting = provenance.Reduction(group)
+        meeting.update = ends
         with tf.control_dependencies(ends if group.is_chief else [all_in]):
-            ends = [barrier_op(group, _UPDATE, provenance.Reduction(group))]
+            ends = [barrier_op(group, _UPDATE, meeting)]
     return _in_place_of(built, _count(group, ends, reductions))
 
 

@@ -43,6 +43,12 @@ def reduce(
     reduced = [tf.cast(r, given.dtype.base_dtype) for r, given in zip(reduced, dense.values())]
     backward = Allreduce(group, options.op, options.name).gradient
     results = dict(zip(dense, with_gradient(list(dense.values()), reduced, backward, apart=True)))
+    divisor = group.size() if options.op == "mean" else 1
+    if rows and not options.sums_repeats:
+        given = list(rows.values())
+        joined = sparse.join_rows(lambda: new(Allgather), given, divisor, options.wire_dtype)
+        results.update(zip(rows, joined))
+        rows = {}
     on_gpu = {i: rows.pop(i) for i in list(rows) if gpu.takes(group, rows[i].values)}
     if on_gpu:
         collectives = new(Allgather), new(Allreduce, options.op)
@@ -50,7 +56,7 @@ def reduce(
         results.update(zip(on_gpu, tables))
     if rows:
         with compat.placed_on(group.cpu_device):
-            divisor, given = group.size() if options.op == "mean" else 1, list(rows.values())
+            given = list(rows.values())
             results.update(
                 zip(rows, sparse.reduce_sparse(new(Allgather), given, divisor, options.wire_dtype))
             )

@@ -11,7 +11,7 @@ from graphsync.compat import tf
 from graphsync.horovod import mpi_ops, names
 from graphsync.horovod.compression import Compression
 from graphsync.horovod.gradients import HorovodSync
-from graphsync.horovod.keras import backend
+from graphsync.horovod.keras import backend, copying
 from graphsync.horovod.process_sets import global_process_set
 from graphsync.ops import variables
 
@@ -152,7 +152,7 @@ def distribute(optimizer: Any, name: str | None, **given: Any) -> Any:
         )
     options: Any = dict(given, op_name=functools.partial(_op_name, name))
     if not compat.has_state(optimizer):
-        return _distributed(optimizer.__class__, options).from_config(optimizer.get_config())
+        return copying.copy_as(_distributed(optimizer.__class__, options), optimizer)
     twin = object.__new__(type(optimizer))  # It shares the step count and the slots.
     vars(twin).update(vars(optimizer))
     return _distribute_in_place(twin, options, HorovodSync(**options))

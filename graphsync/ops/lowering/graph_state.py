@@ -43,7 +43,8 @@ class GraphState:
         self.unweighable: list[Operation | int] = []
         self.own_ops_after: tuple[int, int] | None = None
         self.reduced_shapes: set[tuple[int | None, ...] | None] = set()
-        self.pass_counts: list[tuple[Variable, int]] = []
+        self.pass_counts: list[Any] = []
+        self.first_batches: int | None = None  # A digest. See ps/first_batches.py.
         self.watches: dict[Any, Any] = {}
 
         # Ops that are built once.

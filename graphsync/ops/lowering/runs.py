@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import threading
 import time
-from typing import Any, Sequence, TypeVar
+from typing import Any, Callable, Generic, Sequence, TypeVar
 
 from graphsync import compat
 from graphsync.analysis import ancestry
@@ -18,11 +18,15 @@ from graphsync.ops.lowering.graph_state import GraphState, state_of
 from graphsync.runtime.group import Group
 from graphsync.util.errors import MismatchError
 
+_MOST_KINDS_OF_RUN = 256  # Some scripts build a new op for every run.
+Found = TypeVar("Found")
+
 
 class Observer:
     """Of one graph. `ends` are a run's targets and fetches."""
 
     serves_one_worker = False
+    replaces_runs = False  # Its `reroute` does not pass them on, and so has to come last.
 
     def __init__(self, group: Group, state: GraphState) -> None:
         self.group, self.state = group, state
@@ -38,6 +42,24 @@ class Observer:
 
     def after(self, sess: Any, ends: Sequence[Any], has_failed: bool) -> None:
         pass
+
+
+class Cache(Generic[Found]):
+    """What `look_at` has found out about each kind of run, from lists of its ops and tensors."""
+
+    def __init__(self, look_at: Callable[..., Found]) -> None:
+        self._look_at = look_at
+        self._found: dict[Any, tuple[Any, Found]] = {}
+
+    def get(self, *lists: Sequence[Any]) -> Found:
+        key = tuple([tuple(map(id, each)) for each in lists])
+        entry = self._found.get(key)
+        if entry is None:
+            if len(self._found) > _MOST_KINDS_OF_RUN:
+                self._found.clear()
+            kept = list(map(list, lists))  # So that their ids stay theirs.
+            entry = self._found[key] = kept, self._look_at(*kept)
+        return entry[1]
 
 
 Kind = TypeVar("Kind", bound=Observer)
@@ -59,7 +81,8 @@ def watch(group: Group, graph: Graph | None = None) -> GraphState:
 def observer(kind: type[Kind], group: Group, graph: Graph | None = None) -> Kind:
     state = watch(group, graph)
     if kind not in state.observers:
-        state.observers = {**state.observers, kind: kind(group.job_group, state)}
+        new, old = {kind: kind(group.job_group, state)}, state.observers
+        state.observers = {**new, **old} if kind.replaces_runs else {**old, **new}
     return state.observers[kind]
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from graphsync.horovod.absent import explain_absence as __getattr__
 from graphsync.horovod.absent import explanation
+from graphsync.horovod.runner import run
 
 __version__ = "0.28.1"  # Scripts compare it, as three integers.
 
@@ -23,7 +24,10 @@ _OURS = {
     "keras": ".keras.standalone",
     "keras.callbacks": ".keras.callbacks",
     "keras.elastic": ".keras.elastic",
+    "runner": ".runner",
     "tensorflow": "",
+    "tensorflow.gradient_aggregation": ".aggregation",
+    "tensorflow.gradient_aggregation_eager": ".aggregation",
     **{f"tensorflow.{name}": f".{name}" for name in _SUBMODULES},
 }
 

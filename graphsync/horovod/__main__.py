@@ -1,0 +1,5 @@
+"""A worker of horovod.run."""
+
+from graphsync.horovod import runner
+
+runner.work()

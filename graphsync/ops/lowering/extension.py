@@ -1,0 +1,76 @@
+"""Builds nodes for a Session that its Graph never has, so that the script exports none."""
+
+from __future__ import annotations
+
+import uuid
+from typing import Any, Callable, Sequence
+
+import numpy as np
+
+from graphsync import compat
+from graphsync.compat import Operation, tf
+
+
+class Extension:
+    """Nodes go by their names. One may take any tensor of the script's graph."""
+
+    def __init__(self) -> None:
+        self.prefix, self.graph_def = f"graphsync_{uuid.uuid4().hex}/", tf.GraphDef()
+
+    def add(self, op_type: str, inputs: Sequence[str], device: str, **attrs: Any) -> str:
+        name = f"{self.prefix}{op_type}_{len(self.graph_def.node)}"
+        values = {key: compat.attr_value(value) for key, value in attrs.items()}
+        self.graph_def.node.add(name=name, op=op_type, input=inputs, device=device, attr=values)
+        return name
+
+    def copy(self, op: Operation, rename: Callable[[str], str] = str) -> tf.NodeDef:
+        """Its name gets the prefix. `rename` gives the name of each node that it takes."""
+        node = self.graph_def.node.add()
+        node.CopyFrom(op.node_def)
+        node.name = self.prefix + op.name
+        for index, given in enumerate(node.input):
+            source, colon, port = given.lstrip("^").partition(":")
+            mark = "^" if given.startswith("^") else ""
+            node.input[index] = mark + rename(source) + colon + port
+        return node
+
+    def constant(self, value: Any, device: str, dtype: tf.DType = tf.int32) -> str:
+        array = np.array(value, dtype.as_numpy_dtype)
+        return self.add("Const", [], device, dtype=dtype, value=array)
+
+    def reshape(self, tensor: str, dtype: tf.DType, shape: Sequence[int], device: str) -> str:
+        return self.add("Reshape", [tensor, self.constant(shape, device)], device, T=dtype)
+
+    def concat(self, tensors: Sequence[str], dtype: tf.DType, device: str) -> str:
+        if len(tensors) == 1:
+            return tensors[0]
+        inputs = [*tensors, self.constant(0, device)]
+        return self.add("ConcatV2", inputs, device, T=dtype, N=len(tensors))
+
+    def read(self, variable: tf.NodeDef) -> str:
+        dtype = dtype_of(variable)
+        if variable.op == "VarHandleOp":
+            return self.add("ReadVariableOp", [variable.name], variable.device, dtype=dtype)
+        return self.add("Identity", [variable.name], variable.device, T=dtype)
+
+    def assign(self, variable: tf.NodeDef, value: str) -> str:
+        inputs, dtype = [variable.name, value], dtype_of(variable)
+        if variable.op == "VarHandleOp":
+            return self.add("AssignVariableOp", inputs, variable.device, dtype=dtype)
+        return self.add("Assign", inputs, variable.device, T=dtype, validate_shape=False)
+
+
+def dtype_of(variable: tf.NodeDef) -> tf.DType:
+    return tf.as_dtype(variable.attr["dtype"].type)
+
+
+def shape_of(variable: tf.NodeDef) -> tf.TensorShape:
+    return tf.TensorShape(variable.attr["shape"].shape)
+
+
+def callable_of(
+    sess: Any, feeds: Sequence[str] = (), fetches: Sequence[str] = (), targets: Sequence[str] = ()
+) -> Callable[..., Any]:
+    """For the first outputs of these nodes."""
+    fed, fetched = ([f"{name}:0" for name in names] for names in (feeds, fetches))
+    return compat.callable_of(sess, fed, fetched, targets, tf.RunOptions())

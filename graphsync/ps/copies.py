@@ -1,0 +1,219 @@
+"""Keeps a copy of the dense variables on each worker, so that a step need not read them from a ps.
+
+The ps has the true values, and the chief updates them in every step. Each worker repeats that
+update on its copies, from the same reduced gradients. Before a step it compares their fingerprints
+with the ps's, and reads again what differs. So a write from anywhere reaches it, and a wrong
+repeat costs only time.
+"""
+
+from __future__ import annotations
+
+from typing import Any, Collection, NamedTuple, Sequence
+
+import numpy as np
+
+from graphsync import compat
+from graphsync.analysis import ancestry
+from graphsync.compat import Operation, Tensor, tf
+from graphsync.ops import variables
+from graphsync.ops.lowering import extension
+from graphsync.ops.lowering.extension import Extension
+from graphsync.ps import limits
+from graphsync.ps.limits import job_of
+
+_SMALL_BYTES = 256  # A counter or a rate, which scripts set between steps.
+_MOST_MISSES = 4  # After so many steps in a row, the repeated update is taken to be wrong.
+
+
+class Plan(NamedTuple):
+    reads: Sequence[Tensor]  # The step's reads of a ps for which a copy stands in.
+    held: Sequence[Operation]  # The variables that have copies: those, and their optimizer's.
+    update: Collection[Operation]  # The ops that a worker repeats.
+
+
+def plan(
+    ops: set[Operation], forward: set[Operation], after_writes: set[Operation], ends: set[Operation]
+) -> Plan | None:
+    """`forward` leads to the reductions. `ends` are fed or fetched, and so stay as they are."""
+    writes: dict[Operation, list[Operation]] = {}
+    for op in filter(ancestry.is_write, ops):
+        writes.setdefault(ancestry.written_by(op), []).append(op)
+    candidates = sorted(forward - after_writes - ends, key=compat.serial_number)
+    reads = [op.outputs[0] for op in candidates if _is_sent_whole(op, ops, writes)]
+    on_ps = {op for op in ops if job_of(op) == "ps"}
+    from_ps = ancestry.descendants(on_ps - forward | on_ps & writes.keys(), ops - forward)
+    wanted = {ancestry.origin(tensor) for tensor in reads}
+    update = _find_update(wanted, writes, from_ps, forward)
+    if not reads or update is None:
+        return None
+    held = sorted((op for op in update if op.type in ancestry.VARIABLES), key=compat.serial_number)
+    return Plan(reads, held, update.difference(held))
+
+
+def _can_be_copied(variable: Operation, writes: dict[Operation, list[Operation]]) -> bool:
+    dtype, shape = variable.get_attr("dtype"), tf.TensorShape(variable.get_attr("shape"))
+    if any("Sparse" in op.type or "Scatter" in op.type for op in writes.get(variable, ())):
+        return False
+    is_number = dtype.is_floating or dtype.is_integer
+    return is_number and 0 < variables.bytes_of(dtype, shape) < limits.MESSAGE_BYTES
+
+
+def _is_read(op: Operation) -> bool:
+    if op.type not in ("Identity", "ReadVariableOp") or op.outputs[0].dtype == tf.resource:
+        return False
+    return op.inputs[0].op.type in ancestry.VARIABLES and job_of(op.inputs[0].op) == "ps"
+
+
+def _is_sent_whole(op: Operation, ops: set[Operation], writes: dict[Any, Any]) -> bool:
+    """Whether it reads a dense variable on a ps, for this worker's use alone."""
+    if not _is_read(op) or op.control_inputs or not _can_be_copied(op.inputs[0].op, writes):
+        return False
+    return all(job_of(user) != "ps" for user in op.outputs[0].consumers() if user in ops)
+
+
+def _find_update(
+    wanted: set[Operation],
+    writes: dict[Operation, list[Operation]],
+    from_ps: set[Operation],
+    forward: set[Operation],
+) -> set[Operation] | None:
+    """Those variables, and what a worker must repeat to keep them current. None if it cannot."""
+    found: set[Operation] = set()
+    stack = list(wanted)
+    while stack:
+        op = stack.pop()
+        if op in found:
+            continue
+        found.add(op)
+        if op.type in ancestry.VARIABLES:
+            if job_of(op) != "ps" or not _can_be_copied(op, writes):
+                return None
+            stack += writes.get(op, ())
+            continue
+        has_state = op.op_def.is_stateful and op.type != "ReadVariableOp"
+        if op.type.endswith("Enter") or (has_state and not ancestry.is_write(op)):
+            return None
+        # A cond's constants wait for its pivot. Any other wait is only a matter of order.
+        pivots = [each for each in op.control_inputs if _is_pivot(each)]
+        for source in [*(tensor.op for tensor in op.inputs), *pivots]:
+            is_variable = source.type in ancestry.VARIABLES and job_of(source) == "ps"
+            if is_variable or _is_read(source) or (source in from_ps and source not in forward):
+                stack.append(source)
+    return found
+
+
+def _is_pivot(op: Operation) -> bool:
+    return op.type == "Identity" and op.inputs[0].op.type == "Switch"
+
+
+class Copies:
+    """The nodes for one plan, in one Session."""
+
+    def __init__(self, sess: Any, wanted: Plan, device: str, container: str, ops: set[Any]) -> None:
+        """`ops` are those that this worker may run as they are."""
+        self.stand_ins: dict[str, str] = {}  # For a tensor of the script's, the one to use.
+        self.variables: list[tf.NodeDef] = []
+        self._device, self._nodes, self._misses = device, Extension(), 0
+        self._has_values = False
+        copies = {op: self._copy_variable(op, container) for op in wanted.held}
+        read = {ancestry.origin(tensor) for tensor in wanted.reads}
+        snapshots = {op: self._snapshot(copies[op]) for op in wanted.held if op in read}
+        for tensor in wanted.reads:
+            self.stand_ins[tensor.name] = snapshots[ancestry.origin(tensor)] + ":0"
+        self.targets = self._repeat(wanted, snapshots, ops)
+        small = [op for op in wanted.held if _bytes_of(op) <= _SMALL_BYTES]
+        checked = [op for op in wanted.held if op in read or op in small]
+        self._is_small = np.array([op in small for op in checked])
+        prints = [self._fingerprints([op.node_def for op in checked])]
+        prints.append(self._fingerprints([copies[op] for op in checked]))
+        loads = {op: self._nodes.assign(copies[op], self._nodes.read(op.node_def)) for op in copies}
+        compat.extend_session(sess, self._nodes.graph_def)
+        self._check = extension.callable_of(sess, fetches=prints)
+        self._load_all = extension.callable_of(sess, targets=list(loads.values()))
+        self._load_small = extension.callable_of(sess, targets=[loads[op] for op in small or loads])
+
+    def _copy_variable(self, op: Operation, container: str) -> tf.NodeDef:
+        """By its shared name, every kind of step finds the same memory."""
+        node = self._nodes.copy(op)
+        _place(node, self._device)
+        node.attr["container"].s, node.attr["shared_name"].s = container.encode(), op.name.encode()
+        self.variables.append(node)
+        return node
+
+    def _snapshot(self, copy: tf.NodeDef) -> str:
+        """The read of a ref variable would change with its update."""
+        read = self._nodes.read(copy)
+        if copy.op == "VarHandleOp":
+            return read
+        return self._nodes.add("DeepCopy", [read], self._device, T=extension.dtype_of(copy))
+
+    def _repeat(self, wanted: Plan, snapshots: dict[Operation, str], ops: set[Any]) -> list[str]:
+        """Returns the writes."""
+        prefix, writes = self._nodes.prefix, []
+        copied = {op.name for op in [*wanted.update, *wanted.held]}
+        for op in wanted.update:
+            node = self._nodes.copy(op, lambda name: prefix + name if name in copied else name)
+            _place(node, self._device if job_of(op) == "ps" else op.device)
+            del node.input[len(op.inputs) :]
+            node.input.extend(f"^{name}" for name in self._awaited(op, wanted.update, ops))
+            if ancestry.is_write(op):
+                writes.append(node.name)
+                if ancestry.written_by(op) in snapshots:
+                    node.input.append("^" + snapshots[ancestry.written_by(op)])
+        return writes
+
+    def _awaited(self, op: Operation, update: Collection[Operation], ops: set[Any]) -> list[str]:
+        """Its control inputs. In place of one that must not run here, what that one waits for."""
+        found, seen, stack = [], set(), list(op.control_inputs)
+        while stack:
+            before = stack.pop()
+            if before in update:
+                found.append(self._nodes.prefix + before.name)
+            elif before in ops or _is_pivot(before):
+                found.append(before.name)
+            elif before not in seen:
+                seen.add(before)
+                stack += before.control_inputs
+        return list(dict.fromkeys(found))
+
+    def _fingerprints(self, held: Sequence[tf.NodeDef]) -> str:
+        """Each tensor that leaves a ps costs a call, so its fingerprints are joined there."""
+        nodes, by_device = self._nodes, {}  # type: Extension, dict[str, dict[int, str]]
+        for place, variable in enumerate(held):
+            device, dtype = variable.device, extension.dtype_of(variable)
+            row = nodes.reshape(nodes.read(variable), dtype, [1, -1], device)
+            method = nodes.constant("farmhash64", device, tf.string)
+            mark = nodes.add("Fingerprint", [row, method], device, T=dtype)
+            by_device.setdefault(device, {})[place] = mark
+        parts = [nodes.concat(list(own.values()), tf.uint8, at) for at, own in by_device.items()]
+        order = np.argsort([place for own in by_device.values() for place in own])
+        inputs = [nodes.concat(parts, tf.uint8, self._device), nodes.constant(order, self._device)]
+        return nodes.add("Gather", inputs, self._device, Tparams=tf.uint8, Tindices=tf.int32)
+
+    def make_current(self) -> bool:
+        """Returns whether they are still worth using."""
+        if self._misses >= _MOST_MISSES:
+            return False
+        if not self._has_values:
+            self._load_all()
+            self._has_values = True
+            return True
+        differs = np.not_equal(*self._check()).any(axis=1)
+        if differs[~self._is_small].any():
+            self._misses += 1
+            self._load_all()
+            return True
+        self._misses = 0
+        if differs.any():
+            self._load_small()
+        return True
+
+
+def _bytes_of(variable: Operation) -> int:
+    return variables.bytes_of(variable.get_attr("dtype"), variable.get_attr("shape"))
+
+
+def _place(node: tf.NodeDef, device: str) -> None:
+    node.device = device
+    if compat.COLOCATION in node.attr:
+        del node.attr[compat.COLOCATION]

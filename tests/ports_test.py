@@ -1,0 +1,176 @@
+"""What a port by hand gets by default: one process's result, or an error that says why not."""
+
+import os
+from unittest import mock
+
+import models
+import numpy as np
+import support
+import tensorflow.compat.v1 as tf
+from absl.testing import parameterized
+from sharding_test import HandWritten, lamb
+
+import graphsync as gs
+import graphsync.horovod as hvd
+from graphsync import testing
+from graphsync.testing import multiprocess
+
+SGD = tf.train.GradientDescentOptimizer
+
+
+class SparseTest(support.TestCase):
+    @parameterized.parameters(0, 1)
+    def test_a_clip_sees_the_repeated_rows_of_one_process(self, ps):
+        multiprocess(2, ps)(SparseTest.clip)(self)
+
+    def clip(self):
+        for way in ("optimizer", "reduce_gradients"):
+
+            def build(x, ids, wrap, way=way):
+                optimizer, loss = wrap(SGD(1.0)), models.embedding(x, ids % 3)
+                pairs = (optimizer if way == "optimizer" else SGD(1.0)).compute_gradients(loss)
+                if way == "reduce_gradients" and wrap is gs.DistributedOptimizer:
+                    pairs = gs.reduce_gradients(pairs)
+                gradients, owners = zip(*pairs)
+                clipped, _ = tf.clip_by_global_norm(gradients, 0.01)
+                return optimizer.apply_gradients(zip(clipped, owners))
+
+            models.assert_equals_one_process(build)
+
+
+def by_hand(x, mean, variance):
+    found = tf.nn.moments(x, [0])
+    moves = [tf.assign(v, 0.5 * v + 0.5 * new) for v, new in zip((mean, variance), found)]
+    return (x - found[0]) * tf.rsqrt(found[1] + 1e-3), moves
+
+
+def fused(x, mean, variance):
+    given = x[:, None, None], tf.ones([5]), tf.zeros([5])
+    y, *found = tf.nn.fused_batch_norm(*given)
+    return y[:, 0, 0], [v.assign_sub((v - new) * 0.5) for v, new in zip((mean, variance), found)]
+
+
+class StatisticsTest(support.TestCase):
+    @parameterized.parameters("by_hand", "fused")
+    @multiprocess()
+    def test_moving_statistics_cover_all_rows_and_other_state_stays_apart(self, name):
+        x = tf.placeholder(tf.float32, [None, 5])
+        mean, variance, state = (tf.Variable(tf.zeros([5]), trainable=False) for _ in range(3))
+        y, moves = globals()[name](x, mean, variance)
+        moves.append(state.assign(0.5 * state + x[0]))
+        loss = tf.reduce_mean(y * tf.Variable(1.0) + state)
+        train = [gs.DistributedOptimizer(SGD(0.1)).minimize(loss), *moves]
+        wanted, own = np.zeros(5), np.zeros(5)
+        with gs.Session() as sess:
+            gs.initialize(sess)
+            for step in range(3):
+                rows = models.batch(step)[0]
+                sess.run(train, {x: support.mine(rows)})
+                wanted, own = (wanted + rows.mean(0)) / 2, own / 2 + support.mine(rows)[0]
+                self.assertClose(sess.run([mean, state]), [wanted, own])
+            self.assertSameEverywhere(sess.run(variance))
+
+
+class HandWrittenTest(support.TestCase):
+    @multiprocess()
+    def test_one_that_is_not_wrapped_is_refused(self):
+        x, ids = models.inputs()
+        train = HandWritten(lamb).minimize(models.perceptron(x, ids))
+        with tf.control_dependencies(
+            [tf.gradients(tf.Variable(1.0) ** 2, tf.global_variables())[-1]]
+        ):
+            weight = tf.trainable_variables()[0]
+            clip = weight.assign(tf.clip_by_value(weight, -1, 1))
+        with gs.Session() as sess:
+            gs.initialize(sess)
+            sess.run(clip)
+            with self.assertRaisesRegex(gs.SetupError, "never averaged over the workers"):
+                sess.run(train, dict(zip((x, ids), models.batch(gs.rank()))))
+
+
+class SameRowsTest(support.TestCase):
+    def train(self, batch, take=lambda x: x):
+        with tf.Graph().as_default(), tf.device(gs.replica_device_setter()):
+            x = tf.placeholder(tf.float32, [None, 5])
+            loss = tf.reduce_mean(tf.nn.dropout(take(x), rate=0.5) * tf.Variable(1.0))
+            train = gs.DistributedOptimizer(SGD(0.1)).minimize(loss)
+            with gs.Session() as sess:
+                gs.initialize(sess)
+                for step in range(5):
+                    sess.run(train, {x: batch(step)})
+
+    @parameterized.product(source=["feed", "dataset"], ps=[0, 1])
+    def test_it_stops_the_job(self, source, ps):
+        multiprocess(2, ps)(getattr(SameRowsTest, f"from_a_{source}"))(self)
+
+    def from_a_feed(self):
+        with self.assertRaisesRegex(gs.MismatchError, "every worker has read the same rows"):
+            self.train(lambda step: models.batch(step)[0])
+
+    def from_a_dataset(self):
+        def take(_):
+            batches = tf.data.Dataset.range(100).batch(4)
+            return tf.cast(tf.data.make_one_shot_iterator(batches).get_next(), tf.float32)
+
+        with self.assertRaisesRegex(gs.MismatchError, "every worker has read the same rows"):
+            self.train(lambda _: np.zeros([1, 5]), take)
+
+    @multiprocess()
+    def test_what_only_looks_like_it_trains_on(self):
+        self.train(lambda _: models.batch(0)[0])
+        self.train(lambda step: models.batch(step)[0], support.mine)
+        with mock.patch.dict(os.environ, GRAPHSYNC_CHECK_ROWS="0"):
+            self.train(lambda step: models.batch(step)[0])
+        self.assertEqual(gs.allreduce(1, "sum"), 2)
+
+
+class AccumulationTest(support.TestCase):
+    @multiprocess()
+    def test_the_stand_in_resumes_from_a_save_between_two_updates_and_loses_nothing(self):
+        def train(until, restores=False):
+            with tf.Graph().as_default(), tf.Session() as sess:
+                w, step = tf.Variable(0.0), tf.train.get_or_create_global_step()
+                slope, saver = tf.placeholder(tf.float32, []), tf.train.Saver()
+                optimizer = hvd.DistributedOptimizer(SGD(1.0), backward_passes_per_step=3)
+                update = optimizer.minimize(-w * slope, step)
+                sess.run([tf.global_variables_initializer(), tf.local_variables_initializer()])
+                if restores:
+                    saver.restore(sess, path)
+                for number in range(sess.run(step), until):
+                    sess.run(update, {slope: 2**number})
+                saver.save(sess, path)
+                return sess.run([w, step])
+
+        path = self.create_tempdir().full_path + "/model"
+        self.assertEqual(train(5), [7, 5])
+        self.assertEqual(train(9, restores=True), [511, 9])
+
+    @parameterized.parameters(False, True)
+    @multiprocess()
+    def test_horovods_aggregation_helpers(self, is_eager):
+        def reduce(gradients, _):
+            return list(map(hvd.allreduce, gradients))
+
+        def build(helper):
+            gradients = helper.compute_gradients([tf.constant(1.0 + gs.rank()), None], [w, w])
+            apply = lambda: SGD(1.0).apply_gradients([(gradients[0], w)], step)  # noqa: E731
+            return helper.apply_gradients(apply, None, [], global_step=step)
+
+        with support.eager_mode() if is_eager else tf.Graph().as_default():
+            w, step = tf.Variable(0.0, use_resource=True), tf.Variable(0, use_resource=True)
+            if is_eager:
+                helper = hvd.LocalGradientAggregationHelperEager(2, reduce, True, False)
+                for _ in range(5):
+                    build(helper)
+                return self.assertEqual([w.numpy(), step.numpy()], [-6, 5])
+            kind = hvd.LocalGradientAggregationHelper
+            train = build(kind(2, reduce, True, False, gs.rank(), kind._OPTIMIZER_TYPE_LEGACY))
+            with gs.Session() as sess:
+                gs.initialize(sess)
+                for _ in range(5):
+                    sess.run(train)
+                self.assertEqual(sess.run([w, step]), [-6, 5])
+
+
+if __name__ == "__main__":
+    testing.main()
