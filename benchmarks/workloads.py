@@ -121,6 +121,21 @@ def embedding(rank: int, wrap: Wrap) -> tf.Operation:
     return wrap(SGD(0.1)).minimize(tf.reduce_sum(tf.square(rows)))
 
 
+def recommender(rank: int, wrap: Wrap, megabytes: int = 1000) -> tf.Operation:
+    """Four tables of width 64, and a tower of 0.4 M weights, on 256 rows a rank.
+
+    Each row has 20 ids for each table. They follow Zipf's law, as words and products do.
+    """
+    count, pooled = megabytes * 10**6 // (4 * 64 * 4), []
+    for number in range(4):
+        table = tf.Variable(tf.fill([count, 64], 0.01))
+        ranks = tf.exp(tf.random_uniform([256, 20], 0, np.log(count), seed=4 * rank + number + 1))
+        ids = tf.minimum(tf.cast(ranks, tf.int64) - 1, count - 1)
+        pooled.append(tf.reduce_mean(tf.nn.embedding_lookup(table, ids), 1))
+    hidden = tf.nn.relu(_dense(tf.nn.relu(_dense(tf.concat(pooled, 1), 512)), 512))
+    return _classify(_dense(hidden, 2), rank, wrap, tf.train.AdagradOptimizer(0.01))
+
+
 MODELS = {
     "MNIST": mnist,
     "deep MLP": deep_mlp,

@@ -17,6 +17,7 @@ from absl.testing import parameterized
 import graphsync as gs
 from graphsync import testing
 from graphsync.cli import examination, hosts, task
+from graphsync.cli.discovery import Discovery
 from graphsync.cli.main import main
 from graphsync.transport import segment
 
@@ -185,6 +186,23 @@ class HostsTest(support.TestCase):
         self.assertEqual(hosts.from_text("Me@node,Me@NODE"), {"Me@node": 2})
         self.assertEqual(hosts.spread(hosts.from_text("a, b"), 5), {"a": 3, "b": 2})
         self.assertEqual(hosts.spread(hosts.from_text("a:4,b:4,c:4"), 5), {"a": 4, "b": 1})
+
+
+class SchedulersTest(support.TestCase):
+    def test_a_host_that_a_discovery_script_prints_twice_counts_once(self):
+        script = Path(self.create_tempdir(), "hosts.sh")
+        script.write_text("printf 'a:2\\nb\\na:2\\nb\\n'")
+        script.chmod(0o755)
+        self.assertEqual(Discovery(str(script), 3).ask(), {"a": 2, "b": 3})
+
+    @parameterized.parameters(("4", " --cpus-per-task=4 "), ("", "pmix --kill"))
+    def test_the_slurm_script_passes_the_cores_on(self, cores, wanted):
+        srun = Path(self.create_tempdir(), "srun")
+        srun.write_text('#!/bin/sh\necho "$@"\n')
+        srun.chmod(0o755)
+        env = {"PATH": f"{srun.parent}:/usr/bin:/bin", "SLURM_CPUS_PER_TASK": cores}
+        job = support.run([support.ROOT / "launchers" / "slurm.sh", "train.py"], env=env)
+        self.assertIn(wanted, job.succeeded())
 
 
 class StartTest(support.TestCase):

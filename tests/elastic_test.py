@@ -42,7 +42,9 @@ class OneHostTest(support.TestCase):
         self.assertIn("worker 0 was killed by SIGKILL", job.told)
 
         done = len(job.steps)
-        os.kill(workers[1].pid, signal.SIGTERM)
+        # As when a host shuts down: the worker gets it directly, and from its wrapper too.
+        for pid in elastic_jobs.tasks_among(support.descendants(job.process.popen.pid)):
+            os.kill(pid, signal.SIGTERM)
         job.next_launch(2)
         job.list(["localhost slots=8"])
         job.next_launch(3)

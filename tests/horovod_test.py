@@ -84,6 +84,13 @@ class StandInTest(support.TestCase):
             self.assertFalse(hasattr(hvd, name))
         self.assertRaisesRegex(ValueError, "only one", hvd.allreduce, 1, average=True, op=hvd.Sum)
 
+    @support.slow
+    def test_horovod_run(self):
+        program = support.PROGRAMS / "horovod_run.py"
+        command = support.python("-m", "graphsync", "exec", "--as-horovod", program)
+        output = support.run(command, 300).succeeded()
+        self.assertRegex(output, r"(?s)from worker 1.*results: \[\(0, 6\), \(1, 6\)\].*raised")
+
     @testing.multiprocess()
     def test_join_is_an_op_in_a_graph(self):
         total, join = hvd.allreduce(tf.constant(4.0)), hvd.join()

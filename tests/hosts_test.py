@@ -2,6 +2,7 @@
 
 import ipaddress
 import os
+import signal
 import time
 import unittest
 from pathlib import Path
@@ -74,6 +75,19 @@ class PlacementTest(support.TestCase):
             output = support.run(hosts.on(0) + command, env=hosts.mpi_environment).succeeded()
             for rank, host in enumerate([0] * counts[0] + [1] * counts[1]):
                 self.assertIn(f"[worker {rank}] on host{host}", output)
+
+    def test_a_job_that_loses_a_hosts_agent_has_failed(self):
+        hosts = self.enter_context(namespaces.Hosts(2))
+        script = self.create_tempfile("wait.py", "import time; print('up'); time.sleep(100)")
+        listing = ",".join(f"{address}:1" for address in hosts.addresses)
+        command = support.python("-m", "graphsync", "run", "-H", listing, script.full_path)
+        with support.Process(hosts.on(0) + command, hosts.mpi_environment) as job:
+            job.wait_for("up", 2)
+            for pid in hosts.processes(1):
+                if Path(f"/proc/{pid}/comm").read_text().startswith(("prted", "orted", "hydra")):
+                    os.kill(pid, signal.SIGKILL)
+            self.assertNotEqual(job.wait(60).status, 0, job.output)
+        self.assertNotIn("graphsync:started", job.output)
 
 
 class AddressTest(support.TestCase):

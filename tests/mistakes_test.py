@@ -14,7 +14,7 @@ from absl.testing import parameterized
 import graphsync as gs
 import graphsync.horovod as hvd
 from graphsync import compat, testing
-from graphsync.cluster import firewall, host, launcher, mailbox, server
+from graphsync.cluster import firewall, host, launcher, mailbox, server, world
 from graphsync.ps import limits
 from graphsync.runtime import api
 from graphsync.testing import multiprocess
@@ -401,6 +401,11 @@ class AloneTest(support.TestCase):
             self.assertEqual(gs.allreduce(1, "sum"), 2)
             with mock.patch.dict(os.environ, {variable: "2"}):
                 self.assertRaisesRegex(gs.SetupError, f"train alone .{variable}=2", support.rejoin)
+
+    def test_a_launcher_that_gives_no_size_is_refused_if_mpi_sees_one_process(self):
+        with mock.patch.dict(os.environ, PALS_RANKID="0"):
+            with self.assertRaisesRegex(gs.SetupError, "PALS.*but MPI sees none"):
+                world._check_launcher(launcher.find_launcher(), 1, "Some MPI")
 
     def test_a_launcher_of_one_task_yields_to_tf_config(self):
         with mock.patch.dict(os.environ, PMI_RANK="0", PMI_SIZE="1"):

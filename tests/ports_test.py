@@ -1,6 +1,7 @@
 """What a port by hand gets by default: one process's result, or an error that says why not."""
 
 import os
+import time
 from unittest import mock
 
 import models
@@ -99,15 +100,18 @@ class SameRowsTest(support.TestCase):
                 for step in range(5):
                     sess.run(train, {x: batch(step)})
 
-    @parameterized.product(source=["feed", "dataset"], ps=[0, 1])
-    def test_it_stops_the_job(self, source, ps):
-        multiprocess(2, ps)(getattr(SameRowsTest, f"from_a_{source}"))(self)
-
-    def from_a_feed(self):
+    @multiprocess(2, 1, block_ps=False)
+    def test_feeds_stop_a_job_with_a_ps(self):
+        if gs.is_ps():
+            with self.assertRaisesRegex(gs.PeerFailedError, "the same rows"):
+                while not gs.workers_done():
+                    time.sleep(0.05)
+            return
         with self.assertRaisesRegex(gs.MismatchError, "every worker has read the same rows"):
             self.train(lambda step: models.batch(step)[0])
 
-    def from_a_dataset(self):
+    @multiprocess()
+    def test_a_dataset_stops_the_job(self):
         def take(_):
             batches = tf.data.Dataset.range(100).batch(4)
             return tf.cast(tf.data.make_one_shot_iterator(batches).get_next(), tf.float32)

@@ -4,7 +4,6 @@ import gc
 from unittest import mock
 
 import models
-import numpy as np
 import support
 import tensorflow.compat.v1 as tf
 from absl.testing import parameterized
@@ -12,20 +11,14 @@ from sharding_test import OPTIMIZERS
 
 import graphsync as gs
 from graphsync import compat, testing
+from graphsync.ps.copies import Copies
 from graphsync.testing import multiprocess
 
 SGD = tf.train.GradientDescentOptimizer
 
 
-def loopback_bytes():
-    with open("/proc/net/dev") as table:
-        return next(int(line.split()[1]) for line in table if line.split()[0] == "lo:")
-
-
 def counting_loads():
     """Counts how often this worker reads its larger copies from the ps."""
-    from graphsync.ps.copies import Copies
-
     counts, original = [], Copies.make_current
 
     def make_current(self):
@@ -48,7 +41,10 @@ class CopiesTest(support.TestCase):
                 step = tf.train.get_or_create_global_step()
                 is_ours = wrap is gs.DistributedOptimizer
                 optimizer = wrap(OPTIMIZERS[name](), accumulate=passes if is_ours else 1)
-                with tf.control_dependencies([optimizer.minimize(loss, step)]):
+                average = tf.Variable(0.0, trainable=False)
+                with tf.control_dependencies([average.assign_add(1.0)] if passes == 1 else []):
+                    update = optimizer.minimize(loss, step)
+                with tf.control_dependencies([update]):
                     if passes > 1:
                         return tf.no_op()
                     return tf.train.ExponentialMovingAverage(0.5).apply(tf.trainable_variables())
@@ -113,11 +109,11 @@ class CopiesTest(support.TestCase):
             gs.initialize(sess)
             counts = []
             for _ in range(6):
-                before = loopback_bytes()
+                before = support.tcp_bytes()
                 sess.run(train)
-                counts.append(loopback_bytes() - before)
-        # Either tensor has 1 MB. What reaches a ps crosses loopback twice, because of its guard.
-        self.assertLess(sorted(counts)[1], 2.6e6)
+                counts.append(support.tcp_bytes() - before)
+        # Either tensor has 1 MB. What a task sends counts three times, as it passes its guard.
+        self.assertLess(max(counts[1:]), 3.1e6 if gs.is_chief() else 5e4)
 
 
 @support.everywhere(workers=2, ps=1)

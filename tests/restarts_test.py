@@ -22,7 +22,9 @@ from graphsync.cli import discovery, elastic, main, run, sizing
 from graphsync.cli.launch import Ending, cause_among
 from graphsync.cluster import host_daemon
 from graphsync.cluster.host_daemon import EXITED, FAILED, KILLED, LOST_PEER
+from graphsync.ops.lowering import runs
 from graphsync.restarts import commits, daemon, values
+from graphsync.restarts.iterators import Iterators
 from graphsync.runtime import api
 
 
@@ -227,6 +229,39 @@ class StateTest(support.TestCase):
             ]:
                 with self.assertRaisesRegex(gs.SetupError, message):
                     values.write(sess, given, names, iter(records))
+
+
+class IteratorsTest(support.TestCase):
+    def launch(self, positions=None, batch=4, skip=0, goes_on_after_reset=None):
+        """Takes three batches. Returns their first rows, and the positions to commit."""
+        with tf.Graph().as_default(), tf.Session() as sess:
+            rows = tf.data.Dataset.range(100).skip(skip).batch(batch)
+            if goes_on_after_reset is None:
+                iterator = tf.data.make_one_shot_iterator(rows)
+            else:
+                iterator = tf.data.make_initializable_iterator(rows)
+            weight = tf.Variable(0.0)
+            first = iterator.get_next()[0]
+            train = weight.assign_add(tf.cast(first, tf.float32))
+            sess.run(weight.initializer)
+            iterators = runs.observer(Iterators, api.current().group)
+            iterators.goes_on_after_reset = bool(goes_on_after_reset)
+            if positions is not None:
+                iterators.resume(positions)
+            if goes_on_after_reset is not None:
+                sess.run(iterator.initializer)
+            return [sess.run([first, train])[0] for _ in range(3)], iterators.positions()
+
+    @testing.multiprocess(1)
+    def test_they_go_on_unless_the_script_finds_its_own_place(self):
+        _, positions = self.launch()
+        rows, later = self.launch(positions)
+        self.assertEqual((rows, self.launch(later)[0]), ([12, 16, 20], [24, 28, 32]))
+        self.assertEqual(self.launch(positions, batch=6)[0], [12, 18, 24])
+        self.assertEqual(self.launch(positions, skip=12)[0], [12, 16, 20])
+        for goes_on, first in [(True, 12), (False, 0)]:
+            _, positions = self.launch(goes_on_after_reset=goes_on)
+            self.assertEqual(self.launch(positions, goes_on_after_reset=goes_on)[0][0], first)
 
 
 class RowSamplerTest(support.TestCase):

@@ -6,6 +6,8 @@ import importlib.util
 import os
 import re
 import signal
+import socket
+import struct
 import subprocess
 import sys
 import tempfile
@@ -213,3 +215,14 @@ def python(*words):
 
 def mpirun(count, *words):
     return find_mpirun().command(count) + python(*words)
+
+
+def tcp_bytes():
+    """What this process has sent and received on the TCP connections that it has now."""
+    total = 0
+    for descriptor in os.listdir("/proc/self/fd"):
+        with contextlib.suppress(OSError, struct.error):
+            with socket.fromfd(int(descriptor), socket.AF_INET, socket.SOCK_STREAM) as connection:
+                info = connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 136)
+            total += sum(struct.unpack_from("QQ", info, 120))  # Acknowledged, and received.
+    return total

@@ -8,17 +8,18 @@ repeat costs only time.
 
 from __future__ import annotations
 
-from typing import Any, Collection, NamedTuple, Sequence
+from typing import Any, Callable, Collection, Mapping, NamedTuple, Sequence
 
 import numpy as np
 
 from graphsync import compat
 from graphsync.analysis import ancestry
-from graphsync.compat import Operation, Tensor, tf
+from graphsync.compat import Operation, tf
 from graphsync.ops import variables
 from graphsync.ops.lowering import extension
 from graphsync.ops.lowering.extension import Extension
 from graphsync.ps import limits
+from graphsync.ps.arrivals import is_read
 from graphsync.ps.limits import job_of
 
 _SMALL_BYTES = 256  # A counter or a rate, which scripts set between steps.
@@ -26,28 +27,31 @@ _MOST_MISSES = 4  # After so many steps in a row, the repeated update is taken t
 
 
 class Plan(NamedTuple):
-    reads: Sequence[Tensor]  # The step's reads of a ps for which a copy stands in.
+    reads: Mapping[Operation, Operation]  # For an op in which a variable arrives, that variable.
     held: Sequence[Operation]  # The variables that have copies: those, and their optimizer's.
     update: Collection[Operation]  # The ops that a worker repeats.
+    unchanged: Collection[Operation]  # Those that follow no write, and so may run as they are.
 
 
 def plan(
-    ops: set[Operation], forward: set[Operation], after_writes: set[Operation], ends: set[Operation]
+    ops: set[Operation], forward: set[Operation], arrivals: Mapping[Operation, Operation]
 ) -> Plan | None:
-    """`forward` leads to the reductions. `ends` are fed or fetched, and so stay as they are."""
+    """`ops` are the chief's. Of those, `forward` lead to the reduced gradients."""
     writes: dict[Operation, list[Operation]] = {}
-    for op in filter(ancestry.is_write, ops):
+    for op in sorted(filter(ancestry.is_write, ops), key=compat.serial_number):
         writes.setdefault(ancestry.written_by(op), []).append(op)
-    candidates = sorted(forward - after_writes - ends, key=compat.serial_number)
-    reads = [op.outputs[0] for op in candidates if _is_sent_whole(op, ops, writes)]
+    reads = {op: source.inputs[0].op for op, source in arrivals.items() if is_read(source)}
+    reads = {op: variable for op, variable in reads.items() if _can_be_copied(variable, writes)}
     on_ps = {op for op in ops if job_of(op) == "ps"}
-    from_ps = ancestry.descendants(on_ps - forward | on_ps & writes.keys(), ops - forward)
-    wanted = {ancestry.origin(tensor) for tensor in reads}
-    update = _find_update(wanted, writes, from_ps, forward)
+    changing = [op for op in on_ps if ancestry.is_write(op)]
+    changing += [op for op in ops if ancestry.calls_functions(op.type) and op.op_def.is_stateful]
+    changed = ancestry.descendants(changing, ops)
+    from_ps = ancestry.descendants(on_ps - forward, ops) | changed
+    update = _find_update(set(reads.values()), writes, from_ps - forward)
     if not reads or update is None:
         return None
     held = sorted((op for op in update if op.type in ancestry.VARIABLES), key=compat.serial_number)
-    return Plan(reads, held, update.difference(held))
+    return Plan(reads, held, update.difference(held), ops - changed)
 
 
 def _can_be_copied(variable: Operation, writes: dict[Operation, list[Operation]]) -> bool:
@@ -58,24 +62,8 @@ def _can_be_copied(variable: Operation, writes: dict[Operation, list[Operation]]
     return is_number and 0 < variables.bytes_of(dtype, shape) < limits.MESSAGE_BYTES
 
 
-def _is_read(op: Operation) -> bool:
-    if op.type not in ("Identity", "ReadVariableOp") or op.outputs[0].dtype == tf.resource:
-        return False
-    return op.inputs[0].op.type in ancestry.VARIABLES and job_of(op.inputs[0].op) == "ps"
-
-
-def _is_sent_whole(op: Operation, ops: set[Operation], writes: dict[Any, Any]) -> bool:
-    """Whether it reads a dense variable on a ps, for this worker's use alone."""
-    if not _is_read(op) or op.control_inputs or not _can_be_copied(op.inputs[0].op, writes):
-        return False
-    return all(job_of(user) != "ps" for user in op.outputs[0].consumers() if user in ops)
-
-
 def _find_update(
-    wanted: set[Operation],
-    writes: dict[Operation, list[Operation]],
-    from_ps: set[Operation],
-    forward: set[Operation],
+    wanted: set[Operation], writes: dict[Operation, list[Operation]], from_ps: set[Operation]
 ) -> set[Operation] | None:
     """Those variables, and what a worker must repeat to keep them current. None if it cannot."""
     found: set[Operation] = set()
@@ -97,7 +85,7 @@ def _find_update(
         pivots = [each for each in op.control_inputs if _is_pivot(each)]
         for source in [*(tensor.op for tensor in op.inputs), *pivots]:
             is_variable = source.type in ancestry.VARIABLES and job_of(source) == "ps"
-            if is_variable or _is_read(source) or (source in from_ps and source not in forward):
+            if is_variable or is_read(source) or source in from_ps:
                 stack.append(source)
     return found
 
@@ -109,18 +97,20 @@ def _is_pivot(op: Operation) -> bool:
 class Copies:
     """The nodes for one plan, in one Session."""
 
-    def __init__(self, sess: Any, wanted: Plan, device: str, container: str, ops: set[Any]) -> None:
-        """`ops` are those that this worker may run as they are."""
+    def __init__(
+        self, sess: Any, wanted: Plan, device: str, container: str, rename: Callable[[str], str]
+    ) -> None:
+        """`rename` gives the name under which this worker runs an op of the forward pass."""
         self.stand_ins: dict[str, str] = {}  # For a tensor of the script's, the one to use.
         self.variables: list[tf.NodeDef] = []
         self._device, self._nodes, self._misses = device, Extension(), 0
         self._has_values = False
         copies = {op: self._copy_variable(op, container) for op in wanted.held}
-        read = {ancestry.origin(tensor) for tensor in wanted.reads}
+        read = set(wanted.reads.values())
         snapshots = {op: self._snapshot(copies[op]) for op in wanted.held if op in read}
-        for tensor in wanted.reads:
-            self.stand_ins[tensor.name] = snapshots[ancestry.origin(tensor)] + ":0"
-        self.targets = self._repeat(wanted, snapshots, ops)
+        for arrival, variable in wanted.reads.items():
+            self.stand_ins[f"{arrival.name}:0"] = f"{snapshots[variable]}:0"
+        self.targets = self._repeat(wanted, snapshots, rename)
         small = [op for op in wanted.held if _bytes_of(op) <= _SMALL_BYTES]
         checked = [op for op in wanted.held if op in read or op in small]
         self._is_small = np.array([op in small for op in checked])
@@ -147,34 +137,25 @@ class Copies:
             return read
         return self._nodes.add("DeepCopy", [read], self._device, T=extension.dtype_of(copy))
 
-    def _repeat(self, wanted: Plan, snapshots: dict[Operation, str], ops: set[Any]) -> list[str]:
+    def _repeat(
+        self, wanted: Plan, snapshots: dict[Operation, str], rename: Callable[[str], str]
+    ) -> list[str]:
         """Returns the writes."""
-        prefix, writes = self._nodes.prefix, []
-        copied = {op.name for op in [*wanted.update, *wanted.held]}
+        copied, writes = {op.name for op in [*wanted.update, *wanted.held]}, []
+
+        def name_here(name: str) -> str:
+            return self._nodes.prefix + name if name in copied else rename(name)
+
         for op in wanted.update:
-            node = self._nodes.copy(op, lambda name: prefix + name if name in copied else name)
+            node = self._nodes.copy(op, name_here)
             _place(node, self._device if job_of(op) == "ps" else op.device)
             del node.input[len(op.inputs) :]
-            node.input.extend(f"^{name}" for name in self._awaited(op, wanted.update, ops))
+            node.input.extend(f"^{name_here(before.name)}" for before in _awaited(op, wanted))
             if ancestry.is_write(op):
                 writes.append(node.name)
                 if ancestry.written_by(op) in snapshots:
                     node.input.append("^" + snapshots[ancestry.written_by(op)])
         return writes
-
-    def _awaited(self, op: Operation, update: Collection[Operation], ops: set[Any]) -> list[str]:
-        """Its control inputs. In place of one that must not run here, what that one waits for."""
-        found, seen, stack = [], set(), list(op.control_inputs)
-        while stack:
-            before = stack.pop()
-            if before in update:
-                found.append(self._nodes.prefix + before.name)
-            elif before in ops or _is_pivot(before):
-                found.append(before.name)
-            elif before not in seen:
-                seen.add(before)
-                stack += before.control_inputs
-        return list(dict.fromkeys(found))
 
     def _fingerprints(self, held: Sequence[tf.NodeDef]) -> str:
         """Each tensor that leaves a ps costs a call, so its fingerprints are joined there."""
@@ -207,6 +188,22 @@ class Copies:
         if differs.any():
             self._load_small()
         return True
+
+
+def _awaited(op: Operation, wanted: Plan) -> list[Operation]:
+    """Its control inputs. In place of one that must not run here, what that one waits for."""
+    found, seen, stack = [], set(), list(op.control_inputs)
+    while stack:
+        before = stack.pop()
+        if before in seen:
+            continue
+        seen.add(before)
+        is_here = before in wanted.unchanged and job_of(before) != "ps"
+        if is_here or before in wanted.update or _is_pivot(before):
+            found.append(before)
+        else:
+            stack += before.control_inputs
+    return found
 
 
 def _bytes_of(variable: Operation) -> int:

@@ -10,7 +10,7 @@ from graphsync.analysis import ancestry
 from graphsync.compat import Graph, Operation, tf
 from graphsync.ops.lowering import runs
 from graphsync.ops.lowering.graph_state import GraphState
-from graphsync.ps import containers, fresh_reads, limits, steps
+from graphsync.ps import arrivals, containers, fresh_reads, limits, steps
 from graphsync.runtime.group import Group
 from graphsync.runtime.job import Job
 
@@ -47,5 +47,6 @@ def watch(job: Job, graph: Graph) -> Placed:
     if job.layout.ps:
         runs.observer(fresh_reads.FreshReads, job.group, graph)
     if job.layout.ps and job.group.size() > 1:
+        runs.observer(arrivals.Arrivals, job.group, graph)
         runs.observer(steps.OnceAStep, job.group, graph)
     return placed

@@ -60,9 +60,13 @@ class SizeChecks(runs.Observer):
 
 
 def job_of(op: Operation) -> str | None:
-    """An initializer has the worker's device, but is colocated with its variable."""
+    """An op may have the worker's device, and yet be placed with its variable."""
     partners = [
         op.graph.get_operation_by_name(name[5:].decode()) for name in op.colocation_groups()
     ]
+    if ancestry.is_write(op):
+        partners.append(ancestry.written_by(op))
+    elif not ancestry.calls_functions(op.type):
+        partners += [ancestry.origin(tensor) for tensor in op.inputs if tensor.dtype == tf.resource]
     jobs = [tf.DeviceSpec.from_string(each.device).job for each in [op, *partners]]
     return "ps" if "ps" in jobs else jobs[0]

@@ -2,39 +2,20 @@
 
 from __future__ import annotations
 
-from typing import Collection
-
-from graphsync import compat
 from graphsync.analysis import ancestry
-from graphsync.compat import Operation, Tensor, tf
+from graphsync.compat import Operation, tf
 from graphsync.ops.lowering.extension import Extension
+from graphsync.ps.arrivals import GATHERS
 from graphsync.ps.limits import job_of
 
 
-def find(
-    ops: set[Operation], candidates: Collection[Operation], ends: set[Operation]
-) -> dict[Operation, Tensor]:
-    """The candidates that gather rows for this worker, with the tensors that leave the ps."""
-    found = {}
-    for op in filter(_gathers_rows, candidates):
-        chain, users = [op], [user for user in op.outputs[0].consumers() if user in ops]
-        while len(users) == 1 and users[0].type == "Identity" and job_of(users[0]) == "ps":
-            chain.append(users[0])
-            users = [user for user in chain[-1].outputs[0].consumers() if user in ops]
-        is_plain = not any(each.control_inputs or each in ends for each in chain)
-        if is_plain and all(job_of(user) != "ps" for user in users):
-            found[op] = chain[-1].outputs[0]
-    return found
-
-
-def _gathers_rows(op: Operation) -> bool:
-    if op.type not in ("GatherV2", "ResourceGather") or job_of(op) != "ps":
+def gathers_rows(op: Operation) -> bool:
+    """Whether this op of a ps takes rows of a variable, by ids that come from the worker."""
+    if op.type not in GATHERS or op.node_def.attr["batch_dims"].i:
         return False
     is_by_rows = op.type == "ResourceGather" or tf.get_static_value(op.inputs[2]) == 0
     is_table = ancestry.origin(op.inputs[0]).type in ancestry.VARIABLES
-    if not (is_by_rows and is_table) or op.node_def.attr["batch_dims"].i:
-        return False
-    return job_of(op.inputs[1].op) != "ps" and not compat.is_in_control_flow(op)
+    return is_by_rows and is_table and job_of(op.inputs[1].op) != "ps"
 
 
 def add_distinct(nodes: Extension, gather: Operation, device: str) -> str:

@@ -20,6 +20,7 @@ from graphsync.ops.lowering import runs
 from graphsync.ops.lowering.extension import Extension
 from graphsync.ops.lowering.graph_state import GraphState
 from graphsync.ps import containers, copies, first_batches, lookups
+from graphsync.ps.arrivals import Arrivals
 from graphsync.ps.limits import job_of
 from graphsync.ps.writes import SingleWrites
 from graphsync.runtime.group import Group
@@ -88,7 +89,7 @@ class _Step:
         if not self.makes_writes:
             self.writes.copy_without_them(self.after_writes)
         self._reads = {i: _read_by(t) for i, t in enumerate(fetches) if t.op in self.after_writes}
-        self._state = state
+        self._state, self._copied = state, {op.name for op in self.after_writes}
         self._plan_reads(reductions, {op for op in self.ops & set(marked) if marked[op].given})
 
     def _plan_reads(self, reductions: set[provenance.Reduction], results: set[Operation]) -> None:
@@ -99,12 +100,17 @@ class _Step:
             [*self.targets, *self.fetches, *updates], ancestry.cut_by(self.fed)
         )
         forward = ancestry.ancestors(results, ancestry.cut_by(self.fed))
-        ends = {getattr(end, "op", end) for end in [*self.targets, *self.fetches, *self.fed]}
-        on_ps = [op for op in ops if ancestry.is_write(op) and job_of(op) == "ps"]
-        changed = ancestry.descendants([*on_ps, *self.writes.ops], ops)
-        self.unchanged = self.ops - changed
-        self.copies = copies.plan(ops, forward, self.after_writes, ends)
-        self.lookups = lookups.find(ops, forward - self.after_writes, ends)
+        sources = self._state.observers[Arrivals].sources
+        arrivals = {op: sources[op] for op in forward - self.after_writes if op in sources}
+        fed = {tensor.op for tensor in self.fed}
+        arrivals = {op: each for op, each in arrivals.items() if fed.isdisjoint(_way(op, each))}
+        self.copies = copies.plan(ops, forward, arrivals)
+        self.lookups = {op: each for op, each in arrivals.items() if lookups.gathers_rows(each)}
+
+    def name_here(self, name: str) -> str:
+        """That under which this worker runs the op, or has the tensor."""
+        is_copied = not self.makes_writes and name.partition(":")[0] in self._copied
+        return self.writes.nodes.prefix + name if is_copied else name
 
     def end(self, op: Any, results: list[Any]) -> list[Any]:
         """What is fetched after a write is the chief's, so all workers stop at the same count."""
@@ -135,14 +141,14 @@ class _Loaded:
             compat.extend_session(sess, step.writes.nodes.graph_def)
         device, nodes = observer.group.cpu_device, Extension()
         self._stand_ins = {
-            result.name: lookups.add_distinct(nodes, gather, device)
-            for gather, result in step.lookups.items()
+            f"{arrival.name}:0": lookups.add_distinct(nodes, gather, device)
+            for arrival, gather in step.lookups.items()
         }
         if self._stand_ins:
             compat.extend_session(sess, nodes.graph_def)
         self._copies = None
         if step.copies is not None:
-            given = step.copies, device, observer.container, step.unchanged
+            given = step.copies, device, observer.container, step.name_here
             self._copies = copies.Copies(self._sess, *given)
             containers.note_resources(observer.state, self._copies.variables)
 
@@ -162,18 +168,22 @@ class _Loaded:
 
     def _make_callable(self, run_options: tf.RunOptions, uses_copies: bool) -> Any:
         step, stand_ins = self._step, dict(self._stand_ins)
-
-        def name_of(end: Any) -> str:
-            is_copied = not step.makes_writes and getattr(end, "op", end) in step.after_writes
-            return step.writes.nodes.prefix + end.name if is_copied else end.name
-
         fed, fetched, targets = (
-            list(map(name_of, ends)) for ends in (step.fed, step.fetches, step.targets)
+            [step.name_here(end.name) for end in ends]
+            for ends in (step.fed, step.fetches, step.targets)
         )
         if uses_copies and self._copies is not None:
             stand_ins.update(self._copies.stand_ins)
             targets += self._copies.targets
         return compat.callable_of(self._sess, fed, fetched, targets, run_options, stand_ins)
+
+
+def _way(arrival: Operation, source: Operation) -> list[Operation]:
+    """The ops by which a value comes from its variable."""
+    found = [arrival]
+    while found[-1] is not source:
+        found.append(found[-1].inputs[0].op)
+    return [*found, source.inputs[0].op]
 
 
 def _read_by(tensor: Tensor) -> str | None:

@@ -134,6 +134,13 @@ class ControlFlowTest(GraphsCase):
 
         self.assertIn("Sin", self.compare(build, tolerance=2e-3).split_types())
 
+    @parameterized.parameters(3, 5)
+    def test_the_gradient_of_a_loop_around_a_branch_that_the_sizes_rule_out(self, limit):
+        def turn(total, _):
+            return tf.cond(tf.shape(total)[1] > limit, lambda: tf.sin(total), lambda: total + 1)
+
+        self.compare(lambda h: with_gradient(growing(turn, h)), optimizes=False)
+
     def test_a_merge_has_no_input_twice(self):
         """TensorFlow would warn of it in every step. The sizes show which branch is taken."""
 

@@ -38,8 +38,15 @@ class Steps(tf.train.SessionRunHook):
         print(f"\nsteps: {self.name} {self.start} to {session.run(self.step)}", flush=True)
 
 
-def build():
-    loss = tf.square(tf.Variable(1.0))
+def build(follows_rows=False):
+    """With `follows_rows`, a step fails unless it has the batch after the last step's."""
+    rows = tf.data.Dataset.range(1000).shard(gs.size(), gs.rank()).batch(3)
+    first = tf.data.make_one_shot_iterator(rows).get_next()[0]
+    step = tf.train.get_or_create_global_step()
+    checks = [tf.assert_equal(first, 3 * gs.size() * step + gs.rank())] if follows_rows else []
+    weight = tf.Variable(1.0)
+    with tf.control_dependencies(checks):
+        loss = tf.square(weight * 1)
     optimizer = gs.DistributedOptimizer(tf.train.MomentumOptimizer(0.1, 0.9))
     return loss, optimizer.minimize(loss, tf.train.get_or_create_global_step())
 
@@ -53,7 +60,7 @@ def train(steps, hook, **options):
 
 
 def model_fn(features, mode):
-    loss, train_op = build()
+    loss, train_op = build(follows_rows=True)
     return tf.estimator.EstimatorSpec(mode, loss=loss, train_op=train_op)
 
 

@@ -210,7 +210,9 @@ class _Inference:
         return {container: len(dims) for container, dims in found.items() if dims is not None}
 
     def _is_taken(self, node: Node) -> bool:
-        if any(source not in self.found for source in nodes.sources(node)):
+        if any(given.node not in self.found for given in node.inputs):
+            return False
+        if nodes.is_dead_by_controls(node, lambda control: control not in self.found):
             return False
         return self.untaken.isdisjoint(node.inputs)
 

@@ -69,7 +69,8 @@ def _follow(order: Sequence[Node], known: Mapping[Node, bool]) -> tuple[set[Node
     for node in order:
         given = [each for each in node.inputs if each.node.type not in NEXTS]
         lost = [each in dead or each.node in gone for each in given]
-        if all(lost) if node.type in MERGES else any(lost) or gone.intersection(node.controls):
+        is_dead = any(lost) or nodes.is_dead_by_controls(node, gone.__contains__)
+        if all(lost) if node.type in MERGES else is_dead:
             gone.add(node)
         elif node.type in SWITCHES and given[1].node in known:
             live_ports[node] = int(known[given[1].node])

@@ -202,6 +202,16 @@ class Reader:
                 node.controls = [self.op(name[1:]) for name in names if name[0] == "^"]
 
 
+def is_dead_by_controls(node: Node, is_dead: Callable[[Node], bool]) -> bool:
+    """A ControlTrigger runs even if what it waits for is dead. Loops' gradients count on that.
+
+    So it counts as dead only if it has nothing left to wait for, and that does not spread.
+    """
+    if node.type == "ControlTrigger":
+        return bool(node.controls) and all(map(is_dead, node.controls))
+    return any(is_dead(each) and each.type != "ControlTrigger" for each in node.controls)
+
+
 def sources(node: Node) -> list[Node]:
     found = [given.node for given in node.inputs]
     found += node.controls
