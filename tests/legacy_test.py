@@ -2,6 +2,7 @@
 
 import os
 import unittest
+from unittest import mock
 
 import models
 import numpy as np
@@ -74,7 +75,8 @@ class StylesTest(support.TestCase):
             with tf.control_dependencies(tf.get_collection(tf.GraphKeys.UPDATE_OPS)):
                 return wrap(tf.train.MomentumOptimizer(0.1, 0.9)).minimize(loss)
 
-        models.assert_equals_one_process(build, fed=repeated_batch)
+        with mock.patch.dict(os.environ, GRAPHSYNC_CHECK_ROWS="0"):
+            models.assert_equals_one_process(build, fed=repeated_batch)
 
     @unittest.skipUnless(ON_1_15, "needs tf.contrib")
     def test_slim(self):

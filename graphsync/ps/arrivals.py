@@ -1,4 +1,4 @@
-"""Gives each value that a worker reads from a ps an Identity on that worker, in which it arrives.
+"""Gives each value that a synchronous step reads from a ps an Identity on the worker.
 
 A callable can put another tensor in the place of one of the graph's, but TensorFlow then sends it
 through the device of the tensor that it replaces.
@@ -26,9 +26,9 @@ class Arrivals(runs.Observer):
         self._identities: dict[str, Tensor] = {}
 
     def prepare(self, sess: Any, ops: Sequence[Operation]) -> None:
-        if not provenance.reductions_by_op(self.state.graph):
-            return  # Its training is asynchronous.
-        for op in ops:
+        marked = provenance.reductions_by_op(self.state.graph)
+        forward = ancestry.ancestors(op for op in ops if op in marked and marked[op].given)
+        for op in filter(forward.__contains__, ops):
             for place, tensor in enumerate(list(op.inputs)):
                 source = None if op in self.sources else _source_of(tensor)
                 if source is not None and job_of(op) != "ps":

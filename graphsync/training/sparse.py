@@ -12,6 +12,7 @@ from graphsync.ops.allreduce import Allreduce
 from graphsync.ops.lowering import gpu, lower, native
 from graphsync.ops.lowering.gradient import with_gradient
 from graphsync.runtime.group import Group
+from graphsync.training.gradients import scaled
 
 
 def join_rows(
@@ -34,14 +35,13 @@ def join_rows(
         with compat.placed_on(group.cpu_device):
             gathered = lower.differentiable(allgather, [*indices, *values])
         indices, values = gathered[: len(slices)], gathered[len(slices) :]
-    return [
-        tf.IndexedSlices(
-            tf.cast(rows, gradient.dtype) / divisor,
-            tf.cast(places, gradient.indices.dtype),
-            gradient.dense_shape,
-        )
-        for gradient, places, rows in zip(slices, indices, values)
-    ]
+    results = []
+    for gradient, places, rows in zip(slices, indices, values):
+        with compat.placed_on(group.cpu_device):
+            places = tf.cast(places, gradient.indices.dtype)
+        joined = tf.IndexedSlices(tf.cast(rows, gradient.dtype), places, gradient.dense_shape)
+        results.append(scaled(joined, divisor))
+    return results
 
 
 def reduce_sparse(

@@ -19,6 +19,7 @@ from graphsync import testing
 from graphsync.runtime import api, gpu_kernels
 from graphsync.testing import multiprocess
 from graphsync.training import buckets
+from graphsync.training.sync import GradientSync, Options
 from graphsync.transport import cuda
 
 REFERENCE = {"sum": np.sum, "mean": np.mean, "min": np.min, "max": np.max}
@@ -305,12 +306,14 @@ class GraphsTest(GpuCase):
         """`ArithmeticTest` checks the values, for which a simulated GPU has no kernel."""
         rows, downloads = tf.placeholder(tf.float32, [3, 2000]), len(logged("download"))
         sparse = tf.IndexedSlices(computed(rows), tf.constant([0, gs.rank() + 1, 0]), [9, 2000])
-        (sparse,) = gs.reduce_gradients([sparse], "sum")
+        (joined,) = gs.reduce_gradients([sparse], "sum")
+        sync = GradientSync(Options("sum"))
+        with sync.summing_repeats(True):
+            (summed,) = sync.reduce([sparse], [None])
         with tf.Session() as sess:
-            indices, _ = sess.run(
-                [sparse.indices, computed(sparse.values).op], {rows: np.ones((3, 2000))}
-            )
-        self.assertSame(indices, [0, 1, 2])
+            for each, wanted in [(joined, [0, 1, 0, 0, 2, 0]), (summed, [0, 1, 2])]:
+                fetches = [each.indices, computed(each.values).op]
+                self.assertSame(sess.run(fetches, {rows: np.ones((3, 2000))})[0], wanted)
         self.assertEqual([entry["count"] for entry in self.launches()], ["6000"])
         self.assertLen(logged("download"), downloads)
 

@@ -18,7 +18,7 @@ class Extension:
         self.prefix, self.graph_def = f"graphsync_{uuid.uuid4().hex}/", tf.GraphDef()
 
     def add(self, op_type: str, inputs: Sequence[str], device: str, **attrs: Any) -> str:
-        name = f"{self.prefix}{op_type}_{len(self.graph_def.node)}"
+        name = f"{self.prefix[:-1]}_{op_type}_{len(self.graph_def.node)}"  # No copy's name.
         values = {key: compat.attr_value(value) for key, value in attrs.items()}
         self.graph_def.node.add(name=name, op=op_type, input=inputs, device=device, attr=values)
         return name
