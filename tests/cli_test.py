@@ -206,6 +206,20 @@ class SchedulersTest(support.TestCase):
 
 
 class StartTest(support.TestCase):
+    @parameterized.parameters((2, 0), (1, 1))
+    def test_an_mpirun_that_exits_with_0_is_believed_only_if_every_task_did(self, ended, status):
+        marks = [r"started 0", r"started 1", *(f"succeeded {rank}" for rank in range(ended))]
+        text = "".join(rf"a\036graphsync:{mark}\n" for mark in marks)
+        fake = Path(self.create_tempdir(), "mpirun")
+        fake.write_text(
+            f'#!/bin/sh\n[ "$1" = --version ] && exec echo HYDRA 4.0\nprintf "{text}" >&2'
+        )
+        fake.chmod(0o755)
+        job = support.run(support.python("-m", "graphsync", "run", "-n", 2, "--mpirun", fake, ECHO))
+        self.assertEqual(
+            (job.status, job.output.partition("graphsync")[0]), (status, "a" * len(marks))
+        )
+
     def test_the_launcher_does_not_import_tensorflow(self):
         words = ["-X", "importtime", "-m", "graphsync", "run", "-n", 2, "--dry-run", ECHO]
         self.assertNotIn("tensorflow", support.run(support.python(*words)).succeeded())

@@ -71,6 +71,20 @@ class StatisticsTest(support.TestCase):
                 self.assertClose(sess.run([mean, state]), [wanted, own])
             self.assertSameEverywhere(sess.run(variance))
 
+    @multiprocess()
+    def test_a_worker_with_no_rows_or_that_has_joined_does_not_count(self):
+        x = tf.placeholder(tf.float32, [None, 5])
+        mean, variance = (tf.Variable(tf.zeros([5]), trainable=False) for _ in range(2))
+        y, moves = by_hand(x, mean, variance)
+        optimizer = gs.DistributedOptimizer(SGD(0.1), weight=tf.shape(x)[0])
+        train = [optimizer.minimize(tf.reduce_mean(y * tf.Variable(1.0))), *moves]
+        with gs.Session() as sess:
+            gs.initialize(sess)
+            for rows in [3, 3] if gs.is_chief() else [0]:
+                sess.run(train, {x: np.ones([rows, 5])})
+            gs.join(sess)
+            self.assertClose(sess.run(mean), [0.75] * 5)
+
 
 class HandWrittenTest(support.TestCase):
     @multiprocess()

@@ -3,6 +3,7 @@
 import contextlib
 import importlib
 import itertools
+import types
 import unittest
 
 import numpy as np
@@ -125,6 +126,21 @@ class PairsTest(support.TestCase):
 
 
 class SettingsTest(support.TestCase):
+    @unittest.skipUnless(IN_EAGER_FIT, "needs Keras in eager mode")
+    def test_the_momentum_is_corrected_when_the_rate_changes(self):
+        keras = tensorflow.keras
+        callbacks = importlib.import_module("graphsync.horovod.keras.callbacks")
+        with support.eager_mode():
+            weight, optimizer = tensorflow.Variable([0.0]), keras.optimizers.SGD(1.0, 0.5)
+            schedule = callbacks.LearningRateScheduleCallback(1.0, 0.25)
+            schedule.set_model(types.SimpleNamespace(optimizer=optimizer))
+            for epoch in range(2):
+                schedule.on_epoch_begin(epoch)
+                schedule.on_batch_begin(0)
+                optimizer.apply_gradients([(tf.ones([1]), weight)])
+                schedule.on_batch_end(0)
+            self.assertClose(weight.numpy(), [-1 - 0.25 * (0.5 + 1)])
+
     @unittest.skipIf(compat.VERSION < (2, 11), "it has no weight decay")
     def test_what_was_set_on_an_optimizer_holds_once_it_is_wrapped(self):
         keras = tensorflow.keras

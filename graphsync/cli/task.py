@@ -25,9 +25,9 @@ WARNINGS = (signal.SIGUSR1, signal.SIGUSR2)  # Of a scheduler. They go to the sc
 # A file that a failed task creates for `graphsync run`, if that is on the same host.
 FAILURE_FLAG = "GRAPHSYNC_FAILURE_FLAG"
 
-# If that is set, each task writes these to standard error. `graphsync run` counts and removes them.
+# If that is set, a task marks its start and its success in its standard error. See task_count.py.
 COUNTED = "GRAPHSYNC_COUNTED"
-STARTED, SUCCEEDED = b"\x1egraphsync:started\n", b"\x1egraphsync:success\n"
+MARK = b"\x1egraphsync:"
 
 RANK_VARIABLES = (
     "OMPI_COMM_WORLD_RANK PMI_RANK PMIX_RANK MV2_COMM_WORLD_RANK PMI_ID PALS_RANKID".split()
@@ -73,6 +73,11 @@ def _copy_tagged(source: IO[bytes], descriptor: int, tag: bytes) -> None:
             out.flush()
 
 
+def _mark(event: bytes, rank: int) -> None:
+    """Twice, as mpirun may put another task's output into the middle of one."""
+    os.write(2, 2 * (MARK + b"%s %d\n" % (event, rank)))
+
+
 def _watched() -> Any:
     """In a job that may be launched again, this task's line to the host's daemon."""
     if not os.environ.get("GRAPHSYNC_LAUNCH"):
@@ -110,7 +115,7 @@ def main() -> int:
     watched = _watched()
     is_counted = os.environ.pop(COUNTED, None)
     if is_counted:
-        os.write(2, STARTED)
+        _mark(b"started", rank)
     script = start_afresh() if watched is None else watched.start(program, output, start_afresh)
     for number, relayed in RELAYED_AS.items():
         signal.signal(relayed, lambda *_, number=number: script.send_signal(number))
@@ -130,7 +135,7 @@ def main() -> int:
     for copier in copiers:
         copier.join(2)  # A child of the script may still hold the pipe.
     if is_counted and not status:
-        os.write(2, SUCCEEDED)
+        _mark(b"succeeded", rank)
     is_own = status > 0 and style == "auto" and rank == 0  # The script's own status.
     if status and is_news and not is_own:
         how = f"exited with status {status}"

@@ -45,6 +45,13 @@ def state_of_optimizer(optimizer: Any) -> list[Variable]:
     return [*(state() if callable(state) else state), *filter(is_variable, rates)]
 
 
+def velocities_of(optimizer: Any) -> list[Variable]:
+    """What the momentum of a newer SGD or RMSprop multiplies, once it has been built."""
+    inner = getattr(optimizer, "inner_optimizer", optimizer)
+    found = getattr(inner, "momentums", None) or getattr(inner, "_momentums", [])
+    return [velocity for velocity in found if velocity is not None]
+
+
 def build_slots(optimizer: Any, var_list: Sequence[Variable]) -> None:
     """Before a cond, in which no variable can be made."""
     if not (is_keras_3(type(optimizer)) and optimizer.built):

@@ -8,7 +8,7 @@ import threading
 from typing import Any, NamedTuple, Sequence
 
 from graphsync import compat
-from graphsync.analysis import ancestry
+from graphsync.analysis import ancestry, provenance
 from graphsync.compat import Graph, Operation, tf
 from graphsync.ops.lowering import runs
 from graphsync.ops.lowering.graph_state import GraphState
@@ -43,7 +43,10 @@ class Iterators(runs.Observer):
         self._skipping = threading.local()
 
     def positions(self) -> Positions:
-        taken, rows = self._taken + collections.Counter(self._to_skip), self._rows_of_a_step()
+        taken = self._taken + collections.Counter(self._to_skip)
+        if not taken:
+            return Positions({}, None)
+        rows = self._rows_of_a_step()
         return Positions({name: taken[name] * rows for name in taken}, _skips(self.state.graph))
 
     def resume(self, positions: Positions) -> None:
@@ -67,6 +70,7 @@ class Iterators(runs.Observer):
         ops = ancestry.ancestors(ends)
         trained = {v.op for v in self.state.graph.get_collection(tf.GraphKeys.TRAINABLE_VARIABLES)}
         trains = any(ancestry.is_write(op) and ancestry.written_by(op) in trained for op in ops)
+        trains |= not ops.isdisjoint(provenance.reductions_by_op(self.state.graph))
         takes = [op for op in ops if op.type.startswith("IteratorGetNext")]
         takes = [op for op in takes if not compat.is_in_control_flow(op)]
         if not trains:  # A fed handle may then be that of the test data.

@@ -38,12 +38,14 @@ class MovingStatistics(runs.Observer):
         writes = [op for op in ops if op.type.startswith("Assign")]
         saved = self.state.graph.get_collection(tf.GraphKeys.GLOBAL_VARIABLES) if writes else []
         plain = [v for v in saved if len(compat.components(v)) == 1 and drift.is_compared(v)]
-        untrained = {v.op for v in plain if not v.trainable and v.shape.ndims}
-        for op in writes:
-            variable = ancestry.written_by(op)
-            found = _statistics_in(op, variable) if variable in untrained else set()
-            if found and not provenance.of([op.inputs[1]])[0].reductions:
-                self._sources.setdefault(variable, set()).update(found)
+        plain = [v for v in plain if v.shape.ndims and v.shape.is_fully_defined()]
+        untrained = {v.op for v in plain if not v.trainable}
+        writes = [op for op in writes if ancestry.written_by(op) in untrained]
+        found = {op: _statistics_in(op, ancestry.written_by(op)) for op in writes}
+        moves = [op for op in writes if found[op]]
+        for op, origin in zip(moves, provenance.of([op.inputs[1] for op in moves])):
+            if not origin.reductions:  # Or they are those of all workers already.
+                self._sources.setdefault(ancestry.written_by(op), set()).update(found[op])
 
     def _look_at(self, ends: Sequence[Any]) -> list[_Average]:
         ops, marked = ancestry.ancestors(ends), provenance.reductions_by_op(self.state.graph)
@@ -115,8 +117,12 @@ class _Average:
         if self not in loaded:
             loaded[self] = self._load(weakref.proxy(sess))
         read, write = loaded[self]
-        mean = Allreduce(self.collective.group, "mean", None, _KIND)
-        write(*lower.now(mean, read(), key=(_KIND, self.collective.record.place)))
+        (own,) = read()
+        counts = np.isfinite(own)  # A worker that has had no rows has NaNs.
+        sent = [np.where(counts, own, 0), counts.astype(np.float64)]
+        adding = Allreduce(self.collective.group, "sum", None, _KIND)
+        total, count = lower.now(adding, sent, key=(_KIND, self.collective.record.place))
+        write(np.divide(total, count, out=np.array(own), where=count > 0))
 
     def _load(self, sess: Any) -> tuple[Any, Any]:
         nodes, device = Extension(), self.collective.group.cpu_device

@@ -121,12 +121,18 @@ class LearningRateScheduleCallback(Callback):
             epoch if self.staircase else epoch + batch / self.steps_per_epoch
         )
         backend.write(self._rate, new)
-        # For one step, so that the past gradients count as if they had had the new rate. In newer
-        # optimizers the momentum is a plain number, which a traced step would not read again.
+        if self.momentum_correction and old and new != old:
+            self._correct_momentum(new / old)
+
+    def _correct_momentum(self, factor: float) -> None:
+        """For one step, so that the past gradients count as if they had had the new rate."""
         momentum = getattr(self.model.optimizer, "momentum", None)
-        if self.momentum_correction and hasattr(momentum, "assign") and old:
+        if hasattr(momentum, "assign"):
             self._momentum = backend.read(momentum)
-            backend.write(momentum, self._momentum * new / old)
+            backend.write(momentum, self._momentum * factor)
+        elif momentum:  # A traced step would not read a plain number again.
+            for velocity in compat.velocities_of(self.model.optimizer):
+                velocity.assign(velocity * factor)
 
     def on_batch_end(self, batch: int, logs: Any = None) -> None:
         if self._momentum is not None:

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import copy
 import inspect
+import numbers
 import re
 from typing import Any, Mapping, MutableSet
 
-_PLAIN = (type(None), bool, int, float, str, bytes, re.Pattern)
+_PLAIN = (type(None), numbers.Number, str, bytes, re.Pattern)
 
 
 def copy_as(cls: Any, optimizer: Any) -> Any:
@@ -22,9 +22,11 @@ def _copy_settings(source: Any, target: Any) -> None:
         present = vars(target).get(name)
         if hasattr(value, "apply_gradients") and type(present) is type(value):
             _copy_settings(value, present)  # The optimizer inside a LossScaleOptimizer.
-        elif name.startswith("_self_") or not _is_setting(value):
+        elif name.startswith("_self_") or inspect.ismethod(value):
             continue  # Those names are TensorFlow's, for tracking variables.
-        elif name not in vars(target) or not _is_setting(present) or present != value:
+        elif name not in vars(target):
+            vars(target)[name] = _copied(value)
+        elif _is_setting(value) and not (_is_setting(present) and present == value):
             vars(target)[name] = _copied(value)
 
 
@@ -33,7 +35,8 @@ def _is_setting(value: Any) -> bool:
         return _is_setting([*value, *value.values()])
     if isinstance(value, (list, tuple, frozenset, MutableSet)):
         return all(map(_is_setting, value))
-    return isinstance(value, _PLAIN) or inspect.isfunction(value)
+    is_function = callable(value) and not (hasattr(value, "get_config") or inspect.ismethod(value))
+    return isinstance(value, _PLAIN) or is_function
 
 
 def _copied(value: Any) -> Any:
@@ -42,4 +45,4 @@ def _copied(value: Any) -> Any:
         return dict(value)
     if isinstance(value, MutableSet):
         return set(value)
-    return list(value) if isinstance(value, list) else copy.copy(value)
+    return list(value) if isinstance(value, list) else value
