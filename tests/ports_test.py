@@ -1,7 +1,9 @@
 """What a port by hand gets by default: one process's result, or an error that says why not."""
 
+import itertools
 import os
 import time
+import unittest
 from unittest import mock
 
 import models
@@ -9,6 +11,7 @@ import numpy as np
 import support
 import tensorflow.compat.v1 as tf
 from absl.testing import parameterized
+from legacy_test import HAS_LAYERS
 from sharding_test import HandWritten, lamb
 
 import graphsync as gs
@@ -70,6 +73,25 @@ class StatisticsTest(support.TestCase):
                 wanted, own = (wanted + rows.mean(0)) / 2, own / 2 + support.mine(rows)[0]
                 self.assertClose(sess.run([mean, state]), [wanted, own])
             self.assertSameEverywhere(sess.run(variance))
+
+    @unittest.skipUnless(HAS_LAYERS, "needs tf-keras")
+    @multiprocess()
+    def test_tensorflows_own_layers(self):
+        for is_resource, is_fused, is_fed in itertools.product((False, True), repeat=3):
+            with tf.Graph().as_default(), tf.variable_scope("", use_resource=is_resource):
+                rows = np.random.RandomState(0).normal(size=(8, 2, 2, 3)).astype(np.float32)
+                training = tf.placeholder_with_default(True, []) if is_fed else True
+                y = tf.layers.batch_normalization(
+                    tf.constant(support.mine(rows)), momentum=0.5, training=training, fused=is_fused
+                )
+                with tf.control_dependencies(tf.get_collection(tf.GraphKeys.UPDATE_OPS)):
+                    train = gs.DistributedOptimizer(SGD(0.1)).minimize(tf.nn.l2_loss(y))
+                with gs.Session() as sess:
+                    gs.initialize(sess)
+                    sess.run(train)
+                    mean, variance = sess.run(tf.global_variables()[2:])
+                self.assertClose(mean, rows.mean((0, 1, 2)) / 2)
+                self.assertSameEverywhere(variance)
 
     @multiprocess()
     def test_a_worker_with_no_rows_or_that_has_joined_does_not_count(self):

@@ -18,7 +18,7 @@ SGD = tf.train.GradientDescentOptimizer
 
 
 def counting_loads():
-    """Counts how often this worker reads its larger copies from the ps."""
+    """For each step: how many in a row have had to read the copies, or None if it has used none."""
     counts, original = [], Copies.make_current
 
     def make_current(self):
@@ -61,10 +61,11 @@ class CopiesTest(support.TestCase):
     def test_the_ps_has_each_step_and_its_writes_reach_every_worker(self, is_resource):
         with tf.device(gs.replica_device_setter()):
             w = tf.Variable(tf.ones([100]), name="w", use_resource=is_resource)
-            turn, double = gs.shared_variable("turn", 0), w.assign(2 * w).op
-            loss, count = tf.reduce_sum(w * 1), turn.assign_add(1)
+            turn, grow = gs.shared_variable("turn", 0), w.assign(64 * w).op
+            seen, count = w * 1, turn.assign_add(1)
             if not gs.is_ps():
-                train = gs.DistributedOptimizer(tf.train.MomentumOptimizer(1.0, 0.0)).minimize(loss)
+                optimizer = gs.DistributedOptimizer(tf.train.MomentumOptimizer(0.5, 0.0))
+                train = optimizer.minimize(tf.nn.l2_loss(seen))
         with gs.Session() as sess:
 
             def wait_for(wanted):
@@ -73,37 +74,41 @@ class CopiesTest(support.TestCase):
 
             if gs.is_ps():
                 wait_for(2)
-                self.assertSame(sess.run(w), [-2] * 100)
-                sess.run(double)
+                self.assertSame(sess.run(w), [1 / 8] * 100)
+                sess.run(grow)
                 sess.run(count)
                 return
             gs.initialize(sess)
-            self.assertEqual([sess.run([loss, train])[0] for _ in range(3)], [100, 0, -100])
-            sess.run(count)
-            wait_for(3)
-            self.assertEqual([sess.run([loss, train])[0] for _ in range(2)], [-400, -500])
+            misses, counting = counting_loads()
+            with counting:
+                found = [sess.run([seen, train])[0][0] for _ in range(3)]
+                sess.run(count)
+                wait_for(3)
+                found += [sess.run([seen, train])[0][0] for _ in range(2)]
+            self.assertEqual((found, misses), ([1, 0.5, 0.25, 8, 4], [0, 0, 0, 1, 0]))
 
     @multiprocess(2, 1)
     def test_an_update_that_cannot_be_repeated_is_still_right(self):
         with tf.device(gs.replica_device_setter()):
-            w = tf.Variable(tf.zeros([100]))
-            loss = tf.reduce_sum(w * 1)
-            ((gradient, _),) = gs.reduce_gradients(SGD(1.0).compute_gradients(loss))
+            w = tf.Variable(tf.ones([100]))
+            seen = w * 1
+            ((gradient, _),) = gs.reduce_gradients(SGD(1.0).compute_gradients(tf.nn.l2_loss(seen)))
             train = w.assign_sub(gradient * tf.random_uniform([]))
-        with gs.Session() as sess:
+        misses, counting = counting_loads()
+        with gs.Session() as sess, counting:
             gs.initialize(sess)
             for _ in range(8):
-                before = sess.run(loss)
+                before = sess.run(w)
                 gs.barrier()
-                self.assertEqual(sess.run([loss, train.op])[0], before)
-        self.assertLess(before, 0)
+                self.assertSame(sess.run([seen, train.op])[0], before)
+        self.assertEqual(misses, [0] * 8 if gs.is_chief() else [0, 1, 2, 3, 4, None, None, None])
 
     @multiprocess(3, 1, mpi=True)
     def test_a_step_sends_one_dense_gradient_and_the_distinct_rows(self):
         with tf.device(gs.replica_device_setter()):
             dense, table = tf.Variable(tf.ones([1000, 250])), tf.Variable(tf.ones([5000, 250]))
             rows = tf.nn.embedding_lookup(table, tf.reshape(tf.range(1000) % 4, [20, 50]))
-            loss = tf.reduce_sum(tf.reshape(rows, [1000, 250]) * dense) / 1e6
+            loss = tf.nn.l2_loss(tf.matmul(tf.reduce_mean(rows, 1), dense, False, True)) / 1e9
             train = gs.DistributedOptimizer(SGD(1.0)).minimize(loss)
         with gs.Session() as sess:
             gs.initialize(sess)

@@ -146,7 +146,7 @@ class InThreadsTest(support.TestCase):
         makers = [*OPTIMIZERS.values(), *MORE_OPTIMIZERS]
         shapes = [[1], [], [2], [1, 1], [3], [1, 2], [4], [2, 3], [7], [5, 1], [0], [2, 1, 2]]
         chosen = [shapes[i] for i in [seed % 4, *numbers.choice(len(shapes), 3)]]
-        is_resource, sizes = numbers.rand() < 0.5, numbers.randint(2, 5, 2)
+        is_resource, sizes = numbers.rand() < 0.5, numbers.randint(2, 5, 2).tolist()
 
         def work(shard, restores, group):
             with tf.variable_scope("", use_resource=is_resource):

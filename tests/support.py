@@ -222,6 +222,8 @@ def tcp_bytes():
     total = 0
     for descriptor in os.listdir("/proc/self/fd"):
         with contextlib.suppress(OSError, struct.error):
+            if not os.readlink(f"/proc/self/fd/{descriptor}").startswith("socket:"):
+                continue
             with socket.fromfd(int(descriptor), socket.AF_INET, socket.SOCK_STREAM) as connection:
                 info = connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 136)
             total += sum(struct.unpack_from("QQ", info, 120))  # Acknowledged, and received.

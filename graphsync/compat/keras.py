@@ -28,6 +28,13 @@ def is_keras_3(cls: type) -> bool:
     return hasattr(cls, "stateless_apply")
 
 
+def packages_that_convert(cls: type) -> list[Any]:
+    """Those around this class of optimizer that can turn it into a legacy one, as from 2.11 on."""
+    names = {base.__module__.partition(".optimizers.")[0] + ".optimizers" for base in cls.__mro__}
+    found = [sys.modules[name] for name in names if name in sys.modules]
+    return [package for package in found if hasattr(package, "convert_to_legacy_optimizer")]
+
+
 def has_state(optimizer: Any) -> bool:
     return bool(
         getattr(optimizer, "built", None)

@@ -22,10 +22,6 @@ from graphsync.runtime.group import Group
 from graphsync.training import drift
 
 _KIND = "the moving statistics"
-_ARITHMETIC = frozenset(
-    """Add AddV2 Cast Identity Merge Mul ReadVariableOp RealDiv RefSwitch Reshape Squeeze
-    StopGradient Sub Switch""".split()
-)
 
 
 class MovingStatistics(runs.Observer):
@@ -77,17 +73,18 @@ def _averages(reduction: provenance.Reduction) -> bool:
 
 
 def _statistics_in(write: Operation, variable: Operation) -> set[Operation]:
-    """The ops that give a batch's statistics, if it moves the variable towards those."""
+    """The ops that give a batch's statistics, if the write takes nothing else from the batch."""
     found, seen, stack = set(), set(), [write.inputs[1]]
     while stack:
         tensor = stack.pop()
         op = tensor.op
-        if op in seen or tensor.shape.ndims == 0 or op.type == "Const":
+        is_scalar = tensor.shape.ndims == 0 and tensor.dtype != tf.resource
+        if op in seen or is_scalar or op.type == "Const":
             continue
         seen.add(op)
         if _is_statistic(tensor, variable):
             found.add(op)
-        elif op.type in _ARITHMETIC:
+        elif op.inputs and (op.type == "ReadVariableOp" or not op.op_def.is_stateful):
             stack += op.inputs
         elif op is not variable:
             return set()

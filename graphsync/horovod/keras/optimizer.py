@@ -109,6 +109,8 @@ def _distributed(cls: Any, options: dict[str, Any]) -> Any:
             and _Distributed not in sibling.__mro__
         ):
             _adopt_loss_scalers(sibling)
+    for package in compat.packages_that_convert(cls):
+        _adopt_conversions(package)
     members: dict[str, Any] = {"__module__": cls.__module__, "_graphsync_options": options}
     if isinstance(getattr(cls, "variables", None), property):
         members["variables"] = property(lambda self: _CallableList(cls.variables.fget(self)))
@@ -132,6 +134,19 @@ def _adopt_loss_scalers(cls: Any) -> None:
             _distribute_in_place(self, type(inner)._graphsync_options, inner._graphsync)
 
     compat.patch(cls, "__init__", initialize)
+
+
+@functools.lru_cache(maxsize=None)
+def _adopt_conversions(package: Any) -> None:
+    """Without v2 behaviour, `compile` makes a legacy optimizer from the name and config of ours."""
+
+    def convert(original: Any, optimizer: Any) -> Any:
+        legacy = original(optimizer)
+        if isinstance(optimizer, _Distributed) and not isinstance(legacy, _Distributed):
+            _distribute_in_place(legacy, type(optimizer)._graphsync_options, optimizer._graphsync)
+        return legacy
+
+    compat.patch(package, "convert_to_legacy_optimizer", convert)
 
 
 def _op_name(name: str | None) -> str:
