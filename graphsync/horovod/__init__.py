@@ -3,7 +3,7 @@
 import importlib
 from typing import Any
 
-from graphsync.horovod import absent, compression, elastic, functions, mpi_ops, util
+from graphsync.horovod import absent, aggregation, compression, elastic, functions, mpi_ops, util
 from graphsync.horovod.aggregation import (
     LocalGradientAggregationHelper,
     LocalGradientAggregationHelperEager,
@@ -47,6 +47,8 @@ from graphsync.horovod.reduce import (
 from graphsync.horovod.runner import run
 from graphsync.horovod.tape import DistributedGradientTape, PartialDistributedGradientTape
 from graphsync.horovod.util import _executing_eagerly, check_num_rank_power_of_2, gpu_available
+
+gradient_aggregation = gradient_aggregation_eager = aggregation
 
 
 def __getattr__(name: str) -> Any:

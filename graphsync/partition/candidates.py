@@ -104,6 +104,8 @@ def cut_along(facts: NodeFacts, cut: Cut, present: Sequence[Layout]) -> Candidat
             return None
         else:
             layout = inputs[place] = _layout(axes, fact.dims, cut, REPLICATED)
+            if isinstance(layout, Split) and _contradicts(layout, fact.dims or ()):
+                return None
             own = present[place]
             if isinstance(layout, Split) and isinstance(own, Split) and layouts.common(layout, own):
                 inputs[place] = own  # The op makes sure that the lengths are equal.
@@ -114,6 +116,14 @@ def cut_along(facts: NodeFacts, cut: Cut, present: Sequence[Layout]) -> Candidat
     if None in inputs or None in outputs:
         return None
     return Candidate(inputs, outputs, cut, sized)  # type: ignore[arg-type]
+
+
+def _contradicts(layout: Split, dims: Sequence[Size]) -> bool:
+    """Whether the axis is proven to have another length. Such an op fails if it is ever run."""
+    if layout.outer is None or layout.inner is None:
+        return False
+    length, own = sizes.product([layout.outer, layout.factor, layout.inner]), dims[layout.axis]
+    return length != own and sizes.symbols_of(length) == sizes.symbols_of(own)
 
 
 def _layout(axes: Any, dims: Sequence[Size] | None, cut: Cut, otherwise: Layout) -> Layout | None:

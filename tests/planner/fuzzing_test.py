@@ -91,6 +91,10 @@ class RandomGraphsTest(support.TestCase):
         self.assertEqual([seed for seed in found if found[seed] == fuzzing.FAILED], [])
         self.assertGreater(list(found.values()).count(fuzzing.SPLIT), SEEDS_IN_A_TEST * 0.6)
 
+    @parameterized.parameters(2509, 2998, 9352, 13554)
+    def test_one_that_has_found_a_fault_agrees(self, seed):
+        self.assertIn(fuzzing.outcomes(seed)[0], [fuzzing.SPLIT, fuzzing.UNUSABLE])
+
     @parameterized.named_parameters((name, *fault) for name, fault in FAULTS.items())
     def test_a_planted_fault_is_found(self, plant, seed):
         self.assertTrue(finds(plant, seed))
