@@ -103,6 +103,17 @@ class CopiesTest(support.TestCase):
                 self.assertSame(sess.run([seen, train.op])[0], before)
         self.assertEqual(misses, [0] * 8 if gs.is_chief() else [0, 1, 2, 3, 4, None, None, None])
 
+    @multiprocess(2, 1)
+    def test_a_rate_that_only_the_chief_feeds(self):
+        with tf.device(gs.replica_device_setter()):
+            w, rate = tf.Variable(tf.ones([100])), tf.placeholder(tf.float32, [])
+            train = gs.DistributedOptimizer(SGD(rate)).minimize(tf.nn.l2_loss(w * 1))
+        with gs.Session() as sess:
+            gs.initialize(sess)
+            for _ in range(2):
+                sess.run(train, {rate: 0.5} if gs.is_chief() else {})
+            self.assertSame(sess.run(w), [0.25] * 100)
+
     @multiprocess(3, 1, mpi=True)
     def test_a_step_sends_one_dense_gradient_and_the_distinct_rows(self):
         with tf.device(gs.replica_device_setter()):

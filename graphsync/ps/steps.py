@@ -104,7 +104,8 @@ class _Step:
         arrivals = {op: sources[op] for op in forward - self.after_writes if op in sources}
         fed = {tensor.op for tensor in self.fed}
         arrivals = {op: each for op, each in arrivals.items() if fed.isdisjoint(_way(op, each))}
-        self.copies = copies.plan(ops, forward, arrivals)
+        is_chiefs_alone = any(map(_takes_input, ops - self.ops))
+        self.copies = None if is_chiefs_alone else copies.plan(ops, forward, arrivals)
         self.lookups = {op: each for op, each in arrivals.items() if lookups.gathers_rows(each)}
 
     def name_here(self, name: str) -> str:
@@ -176,6 +177,11 @@ class _Loaded:
             stand_ins.update(self._copies.stand_ins)
             targets += self._copies.targets
         return compat.callable_of(self._sess, fed, fetched, targets, run_options, stand_ins)
+
+
+def _takes_input(op: Operation) -> bool:
+    """Whether a worker that does not apply the update could not run this op of it unnoticed."""
+    return op.type == "Placeholder" or (op.op_def.is_stateful and job_of(op) != "ps")
 
 
 def _way(arrival: Operation, source: Operation) -> list[Operation]:

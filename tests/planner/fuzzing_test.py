@@ -45,7 +45,7 @@ FAULTS = {
         77,
     ),
     "a_mean_that_is_not_weighted": (lambda: rule_with("Mean", lambda f: f._replace(local={})), 176),
-    "equal_lengths_in_all_branches": (lambda: mock.patch.object(facts._Join, "_compare"), 5),
+    "equal_lengths_in_all_branches": (lambda: mock.patch.object(facts._Join, "_compare"), 68),
     "one_layout_for_all_lengths": (
         lambda: mock.patch.object(joins.Join, "offer", keeping_the_first_layout),
         9,
