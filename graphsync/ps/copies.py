@@ -55,11 +55,11 @@ def plan(
 
 
 def _can_be_copied(variable: Operation, writes: dict[Operation, list[Operation]]) -> bool:
-    dtype, shape = variable.get_attr("dtype"), tf.TensorShape(variable.get_attr("shape"))
+    dtype = variable.get_attr("dtype")
     if any("Sparse" in op.type or "Scatter" in op.type for op in writes.get(variable, ())):
         return False
     is_number = dtype.is_floating or dtype.is_integer
-    return is_number and 0 < variables.bytes_of(dtype, shape) < limits.MESSAGE_BYTES
+    return is_number and 0 < _bytes_of(variable) < limits.MESSAGE_BYTES
 
 
 def _find_update(

@@ -56,15 +56,14 @@ class FirstBatches(runs.Observer):
     def _run(
         self, run: compat.Run, sess: Any, handle: Any, targets: Any, fetches: Any, *rest: Any
     ) -> Any:
-        feeds = {compat.fed_tensor(key).name: (key, value) for key, value in rest[0].items()}
-        fed = [compat.fed_tensor(key) for key, _ in feeds.values()]
+        feeds, fed = compat.feeds_by_name(rest[0]), list(map(compat.fed_tensor, rest[0]))
         step = self._steps.get([*targets, *fetches], fed) if handle is None else None
         if step is None:
             return run(sess, handle, targets, fetches, *rest)
         more = [t for t in step.taken if t.name not in feeds and not any(t is f for f in fetches)]
         results = list(run(sess, handle, targets, [*fetches, *more], *rest))
         values = dict(zip([tensor.name for tensor in [*fetches, *more]], results))
-        used = [feeds[t.name][1] for t in fed if not step.forward.isdisjoint(t.consumers())]
+        used = [feeds[t.name] for t in fed if not step.forward.isdisjoint(t.consumers())]
         self._note(step, [*used, *(values[t.name] for t in step.taken if t.name in values)])
         return results[: len(fetches)]
 

@@ -92,9 +92,7 @@ class SingleWrites:
             sources = [known.get(name, set()) for name in inputs]
             known[node.name] = set().union(*sources)
             if node.op.startswith(_INPUTS):
-                is_ours = (
-                    node.attr["token"].s.startswith(b"graphsync") if "Py" in node.op else False
-                )
+                is_ours = "Py" in node.op and node.attr["token"].s.startswith(b"graphsync")
                 known[node.name] = {_Source.REDUCED if is_ours else _Source.OWN_DATA}
             elif ancestry.calls_functions(node.op):
                 has_changed |= self._edit_call(node, sources)
