@@ -75,10 +75,14 @@ class StatisticsTest(support.TestCase):
             self.assertSameEverywhere(sess.run(variance))
 
     @unittest.skipUnless(HAS_LAYERS, "needs tf-keras")
-    @multiprocess()
-    def test_tensorflows_own_layers(self):
+    @parameterized.parameters(0, 1)
+    def test_tensorflows_own_layers(self, ps):
+        multiprocess(2, ps)(StatisticsTest.layers)(self)
+
+    def layers(self):
         for is_resource, is_fused, is_fed in itertools.product((False, True), repeat=3):
-            with tf.Graph().as_default(), tf.variable_scope("", use_resource=is_resource):
+            with tf.Graph().as_default(), tf.device(gs.replica_device_setter()):
+                tf.get_variable_scope().set_use_resource(is_resource)
                 rows = np.random.RandomState(0).normal(size=(8, 2, 2, 3)).astype(np.float32)
                 training = tf.placeholder_with_default(True, []) if is_fed else True
                 y = tf.layers.batch_normalization(
@@ -92,6 +96,33 @@ class StatisticsTest(support.TestCase):
                     mean, variance = sess.run(tf.global_variables()[2:])
                 self.assertClose(mean, rows.mean((0, 1, 2)) / 2)
                 self.assertSameEverywhere(variance)
+
+    @parameterized.parameters(1, 2)
+    @multiprocess(2, 1)
+    def test_those_on_a_ps_cover_all_rows_of_every_pass(self, passes):
+        with tf.device(gs.replica_device_setter()):
+            x = tf.placeholder(tf.float32, [None, 5])
+            mean, variance = (tf.Variable(tf.zeros([5]), trainable=False) for _ in range(2))
+            y, moves = by_hand(x, mean, variance)
+            optimizer = gs.DistributedOptimizer(SGD(0.1), accumulate=passes)
+            train = [optimizer.minimize(tf.reduce_mean(y * tf.Variable(1.0))), *moves]
+            reset = mean.assign(tf.ones([5]))
+        wanted, trace = np.zeros(5), tf.RunMetadata()
+        with gs.Session() as sess:
+            gs.initialize(sess)
+            for step in range(6):
+                if step == 4:
+                    wanted = sess.run(reset)
+                    gs.barrier()
+                rows = models.batch(step)[0]
+                tracing = tf.RunOptions(trace_level=tf.RunOptions.FULL_TRACE), trace
+                sess.run(train, {x: support.mine(rows)}, *(tracing if step in (0, 3) else ()))
+                wanted = (wanted + rows.mean(0)) / 2
+                if step % 2:
+                    self.assertClose(sess.run(mean), wanted)
+                    gs.barrier()
+        if gs.is_chief():
+            self.assertNotEmpty(trace.step_stats.dev_stats)
 
     @multiprocess()
     def test_a_worker_with_no_rows_or_that_has_joined_does_not_count(self):
@@ -165,14 +196,25 @@ class SameRowsTest(support.TestCase):
 
 
 class AccumulationTest(support.TestCase):
+    @parameterized.parameters("optimizer", "helper")
     @multiprocess()
-    def test_the_stand_in_resumes_from_a_save_between_two_updates_and_loses_nothing(self):
+    def test_the_stand_in_resumes_from_a_save_between_two_updates_and_loses_nothing(self, way):
+        def minimize(loss, w, step):
+            if way == "optimizer":
+                optimizer = hvd.DistributedOptimizer(SGD(1.0), backward_passes_per_step=3)
+                return optimizer.minimize(loss, step)
+            kind = hvd.LocalGradientAggregationHelper
+            reduce = lambda gradients, _: list(map(hvd.allreduce, gradients))  # noqa: E731
+            helper = kind(3, reduce, True, False, gs.rank(), kind._OPTIMIZER_TYPE_LEGACY)
+            pairs = list(zip(helper.compute_gradients(tf.gradients(loss, [w]), [w]), [w]))
+            apply = lambda: SGD(1.0).apply_gradients(pairs, step)  # noqa: E731
+            return helper.apply_gradients(apply, None, [], global_step=step)
+
         def train(until, restores=False):
             with tf.Graph().as_default(), tf.Session() as sess:
                 w, step = tf.Variable(0.0), tf.train.get_or_create_global_step()
                 slope, saver = tf.placeholder(tf.float32, []), tf.train.Saver()
-                optimizer = hvd.DistributedOptimizer(SGD(1.0), backward_passes_per_step=3)
-                update = optimizer.minimize(-w * slope, step)
+                update = minimize(-w * slope, w, step)
                 sess.run([tf.global_variables_initializer(), tf.local_variables_initializer()])
                 if restores:
                     saver.restore(sess, path)

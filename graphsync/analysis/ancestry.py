@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from typing import Any, Iterable, Sequence
 
@@ -22,6 +23,12 @@ def is_write(op: Operation) -> bool:
 
 def is_write_type(op_type: str) -> bool:
     return bool(_WRITE.match(op_type))
+
+
+@functools.lru_cache(maxsize=None)
+def is_link(dtype: tf.DType) -> bool:
+    """Whether a tensor of this dtype can stand for a variable or a container."""
+    return dtype in (tf.resource, tf.variant) or dtype != dtype.base_dtype
 
 
 def calls_functions(op_type: str) -> bool:

@@ -90,6 +90,14 @@ def reductions_by_op(graph: Graph) -> dict[Operation, Reduction]:
     return {**found, **{op: reduction for (op, _), reduction in marks.reductions.items()}}
 
 
+def syncs_among(graph: Graph, ops: set[Operation]) -> list[Reduction]:
+    """The syncs of gradients that a run of these ops makes, in the order of their building."""
+    marked = reductions_by_op(graph)
+    found = {marked[op] for op in ops & set(marked)}
+    syncs = [each for each in found if each.by_hand is None and each.ops]
+    return sorted(syncs, key=lambda each: each.ops[0].record.place)
+
+
 def has_marks() -> bool:
     """Whether anything that is built here could be reduced."""
     return tf.executing_eagerly() or any(marks_of(g).reductions for g in compat.nested_graphs())

@@ -7,11 +7,11 @@ import sys
 from typing import Any, NoReturn
 
 from graphsync import compat
+from graphsync.analysis.ancestry import VARIABLES
 from graphsync.auto import commands, loading
 from graphsync.auto.settings import Settings
 from graphsync.compat import tf
 from graphsync.ops.lowering import waiting
-from graphsync.partition.step.handles import VARIABLES
 from graphsync.process.signals import SIGNALS
 from graphsync.runtime.job import Job
 from graphsync.util import errors

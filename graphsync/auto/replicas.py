@@ -9,13 +9,13 @@ from typing import Any, Container, Mapping, Sequence
 import numpy as np
 
 from graphsync import compat
+from graphsync.analysis.ancestry import VARIABLES
 from graphsync.auto import loading
 from graphsync.auto.journal import Callbacks
 from graphsync.auto.workers import Workers
 from graphsync.compat import Graph, tf
 from graphsync.ops import reducescatter, variables
 from graphsync.partition.lowering.lowered import NEW_BRANCH, Lowered, shared_proto
-from graphsync.partition.step.handles import VARIABLES
 from graphsync.partition.step.nodes import Node
 
 _SHARE_FOR_REFRESHING = 0.001

@@ -6,6 +6,7 @@ import weakref
 from typing import Any, Callable, Sequence
 
 from graphsync.analysis import ancestry
+from graphsync.analysis.ancestry import VARIABLES
 from graphsync.auto.journal import Callbacks
 from graphsync.auto.kinds import Kind
 from graphsync.auto.policy import Extent
@@ -15,7 +16,6 @@ from graphsync.auto.workers import Workers
 from graphsync.compat import Operation, Tensor, tf
 from graphsync.ops import variables
 from graphsync.partition.step import roles
-from graphsync.partition.step.handles import VARIABLES
 from graphsync.partition.step.step import Step
 
 _MOST_ENDS = 512  # Some scripts build a new op for every run.

@@ -8,7 +8,7 @@ from graphsync import compat
 from graphsync.compat import Tensor, Variable, tf
 from graphsync.horovod.gradients import HorovodSync
 from graphsync.horovod.process_sets import global_process_set
-from graphsync.training import updates
+from graphsync.training import accumulation, updates
 from graphsync.training.gradients import restamped
 
 Reduce = Callable[[Sequence[Any], Sequence[Variable]], Sequence[Any]]
@@ -71,9 +71,12 @@ class LocalGradientAggregationHelperEager:
         counters = [kwargs.get("global_step")]
         if hasattr(optimizer, "iterations"):
             counters.append(compat.pass_counter(optimizer))
+        steps = [each for each in counters if each is not None]
+        for step in steps:
+            accumulation.note_step(step, self._is_due)
 
         def count() -> Any:
-            return tf.group([each.assign_add(1) for each in counters if each is not None])
+            return tf.group([step.assign_add(1) for step in steps])
 
         return updates.on_last_pass(self._is_due, apply_grads_closure, count)
 

@@ -120,5 +120,5 @@ class HorovodSync(GradientSync):
 
         if self.options.accumulate == 1:
             return correct(changes)
-        results, is_due = self.accumulator.add(self.group, changes, owners, correct)
-        return [result * tf.cast(is_due, result.dtype) for result in results]
+        added = self.accumulator.add(self.group, changes, owners, correct)
+        return [result * tf.cast(added.is_due, result.dtype) for result in added.gradients]

@@ -10,7 +10,8 @@ from typing import Any, Callable, Iterable, Sequence
 import numpy as np
 
 from graphsync import compat
-from graphsync.compat import Tensor, Variable, tf
+from graphsync.analysis.ancestry import VARIABLES
+from graphsync.compat import Operation, Tensor, Variable, tf
 from graphsync.engine import reports
 from graphsync.engine.request import Context, digest
 from graphsync.ops.lowering.graph_state import state_of
@@ -58,6 +59,11 @@ def describe(value: Variable | Tensor) -> str:
 def bytes_of(dtype: tf.DType, shape: Any) -> int:
     """A guess, for strings and unknown shapes."""
     return (8 if dtype == tf.string else dtype.size) * (tf.TensorShape(shape).num_elements() or 0)
+
+
+def bytes_held_by(op: Operation) -> int:
+    """The size of the variable that the op stands for, or 0 if it is no variable."""
+    return bytes_of(op.get_attr("dtype"), op.get_attr("shape")) if op.type in VARIABLES else 0
 
 
 def is_on_ps(variable: Variable) -> bool:

@@ -34,16 +34,22 @@ class Plan(NamedTuple):
 
 
 def plan(
-    ops: set[Operation], forward: set[Operation], arrivals: Mapping[Operation, Operation]
+    ops: set[Operation],
+    forward: set[Operation],
+    arrivals: Mapping[Operation, Operation],
+    statistics: Collection[Operation],
 ) -> Plan | None:
-    """`ops` are the chief's. Of those, `forward` lead to the reduced gradients."""
+    """`ops` are the chief's. Of those, `forward` lead to the reduced gradients.
+
+    The variables in `statistics` have copies already, and so has all that follows them.
+    """
     writes: dict[Operation, list[Operation]] = {}
     for op in sorted(filter(ancestry.is_write, ops), key=compat.serial_number):
         writes.setdefault(ancestry.written_by(op), []).append(op)
     reads = {op: source.inputs[0].op for op, source in arrivals.items() if is_read(source)}
     reads = {op: variable for op, variable in reads.items() if _can_be_copied(variable, writes)}
     on_ps = {op for op in ops if job_of(op) == "ps"}
-    changing = [op for op in on_ps if ancestry.is_write(op)]
+    changing = [*statistics, *filter(ancestry.is_write, on_ps)]
     changing += [op for op in ops if ancestry.calls_functions(op.type) and op.op_def.is_stateful]
     changed = ancestry.descendants(changing, ops)
     from_ps = ancestry.descendants(on_ps - forward, ops) | changed
@@ -59,7 +65,7 @@ def _can_be_copied(variable: Operation, writes: dict[Operation, list[Operation]]
     if any("Sparse" in op.type or "Scatter" in op.type for op in writes.get(variable, ())):
         return False
     is_number = dtype.is_floating or dtype.is_integer
-    return is_number and 0 < _bytes_of(variable) < limits.MESSAGE_BYTES
+    return is_number and 0 < variables.bytes_held_by(variable) < limits.MESSAGE_BYTES
 
 
 def _find_update(
@@ -111,7 +117,7 @@ class Copies:
         for arrival, variable in wanted.reads.items():
             self.stand_ins[f"{arrival.name}:0"] = f"{snapshots[variable]}:0"
         self.targets = self._repeat(wanted, snapshots, rename)
-        small = [op for op in wanted.held if _bytes_of(op) <= _SMALL_BYTES]
+        small = [op for op in wanted.held if variables.bytes_held_by(op) <= _SMALL_BYTES]
         checked = [op for op in wanted.held if op in read or op in small]
         self._is_small = np.array([op in small for op in checked])
         prints = [self._fingerprints([op.node_def for op in checked])]
@@ -125,7 +131,7 @@ class Copies:
     def _copy_variable(self, op: Operation, container: str) -> tf.NodeDef:
         """By its shared name, every kind of step finds the same memory."""
         node = self._nodes.copy(op)
-        _place(node, self._device)
+        extension.place(node, self._device)
         node.attr["container"].s, node.attr["shared_name"].s = container.encode(), op.name.encode()
         self.variables.append(node)
         return node
@@ -148,7 +154,7 @@ class Copies:
 
         for op in wanted.update:
             node = self._nodes.copy(op, name_here)
-            _place(node, self._device if job_of(op) == "ps" else op.device)
+            extension.place(node, self._device if job_of(op) == "ps" else op.device)
             del node.input[len(op.inputs) :]
             node.input.extend(f"^{name_here(before.name)}" for before in _awaited(op, wanted))
             if ancestry.is_write(op):
@@ -204,13 +210,3 @@ def _awaited(op: Operation, wanted: Plan) -> list[Operation]:
         else:
             stack += before.control_inputs
     return found
-
-
-def _bytes_of(variable: Operation) -> int:
-    return variables.bytes_of(variable.get_attr("dtype"), variable.get_attr("shape"))
-
-
-def _place(node: tf.NodeDef, device: str) -> None:
-    node.device = device
-    if compat.COLOCATION in node.attr:
-        del node.attr[compat.COLOCATION]

@@ -40,11 +40,9 @@ class FirstBatches(runs.Observer):
 
     def _look_at(self, ends: Sequence[Any], fed: Sequence[Tensor]) -> _Step | None:
         ops = ancestry.ancestors(ends, ancestry.cut_by(fed))
-        marked = provenance.reductions_by_op(self.state.graph)
-        synced = {marked[op] for op in ops & set(marked) if marked[op].by_hand is None}
-        given = [
-            g for each in synced if each.ops for g in each.given if g.graph is self.state.graph
-        ]
+        syncs = provenance.syncs_among(self.state.graph, ops)
+        given = [tensor for each in syncs for tensor in each.given]
+        given = [tensor for tensor in given if tensor.graph is self.state.graph]
         if not given:
             return None
         forward = ancestry.ancestors(given, ancestry.cut_by(fed)) & ops

@@ -61,7 +61,7 @@ def replica_device_setter(
         else:
             task = min(range(count), key=placed.ps_bytes.__getitem__)
         placed.ops.append(op)
-        placed.ps_bytes[task] += max(1, _bytes(op))
+        placed.ps_bytes[task] += max(1, variables.bytes_held_by(op))
         return task
 
     def place(op: Operation) -> str:
@@ -79,12 +79,6 @@ def replica_device_setter(
         return tf.DeviceSpec.from_string(outer).make_merged_spec(inner).to_string()
 
     return place
-
-
-def _bytes(op: Operation) -> int:
-    if op.type not in VARIABLES:
-        return 0
-    return variables.bytes_of(op.get_attr("dtype"), op.get_attr("shape"))
 
 
 def keep_local_ops_here(me: Task, graph: Graph) -> None:
@@ -114,7 +108,7 @@ def describe_placement(graph: Graph | None = None) -> str:
         sizes[task.device] = []
     for op in (graph or tf.get_default_graph()).get_operations():
         if op.type in VARIABLES:
-            sizes[op.device or "this worker"].append(_bytes(op))
+            sizes[op.device or "this worker"].append(variables.bytes_held_by(op))
     total = sum(map(sum, sizes.values())) or 1
     rows: list[Any] = [("device", "variables", "bytes", "share")]
     rows += [(d, len(s), f"{sum(s):,}", f"{sum(s) / total:.1%}") for d, s in sorted(sizes.items())]

@@ -13,7 +13,7 @@ import weakref
 from typing import Any, Sequence
 
 from graphsync import compat
-from graphsync.analysis import ancestry, provenance
+from graphsync.analysis import ancestry, provenance, statistics
 from graphsync.compat import Operation, Tensor, tf
 from graphsync.ops.allgather import gather_from_active
 from graphsync.ops.lowering import runs
@@ -22,6 +22,7 @@ from graphsync.ops.lowering.graph_state import GraphState
 from graphsync.ps import containers, copies, first_batches, lookups
 from graphsync.ps.arrivals import Arrivals
 from graphsync.ps.limits import job_of
+from graphsync.ps.statistics import OwnStatistics, move_to_worker
 from graphsync.ps.writes import SingleWrites
 from graphsync.runtime.group import Group
 from graphsync.util.errors import MismatchError
@@ -35,7 +36,8 @@ class OnceAStep(runs.Observer):
     def __init__(self, group: Group, state: GraphState) -> None:
         super().__init__(group, state)
         self.container = f"graphsync-copies-{uuid.uuid4().hex}"
-        self._steps = runs.Cache(functools.partial(_Step, state))
+        self._steps = runs.Cache(functools.partial(_Step, self))
+        self.statistics_ahead: set[str] = set()  # See `OwnStatistics`.
         self._using_copies = threading.Lock()
 
     def reroute(self, run: compat.Run) -> compat.Run:
@@ -47,22 +49,34 @@ class OnceAStep(runs.Observer):
         if not step.collectives or handle is not None:
             return run(sess, handle, *given)
         posts = [op.record.posts for op in step.collectives]
-        if step.makes_writes and compat.asks_for_more(options):
+        loaded = self._loaded(step, sess)
+        own_statistics = loaded.statistics
+        if own_statistics is not None:
+            own_statistics.before_pass()
+        if not (step.makes_writes and compat.asks_for_more(options)):
+            results = self._run_with_copies(loaded, sess, feeds, options)
+        elif own_statistics is None:
             results = run(sess, handle, *given)
         else:
-            results = self._run_with_copies(step, sess, feeds, options)
+            with own_statistics.moved_on_the_ps():
+                results = run(sess, handle, *given)
         for op, before in zip(step.collectives, posts):
             if op.record.posts != before:  # With accumulate=, most passes do not communicate.
+                if own_statistics is not None:
+                    own_statistics.after_step()
                 return step.end(op, list(results))
         return results
 
-    def _run_with_copies(self, step: _Step, sess: Any, feeds: Any, options: Any) -> list[Any]:
+    def _loaded(self, step: _Step, sess: Any) -> _Loaded:
         loaded = vars(sess).setdefault("_graphsync_steps", {})
         if step not in loaded:
             loaded[step] = _Loaded(step, sess, self)
+        return loaded[step]
+
+    def _run_with_copies(self, loaded: _Loaded, sess: Any, feeds: Any, options: Any) -> list[Any]:
         has_copies = self._using_copies.acquire(blocking=False)  # Another thread may have them.
         try:
-            return compat.with_errors_of(sess, loaded[step].run, has_copies, feeds, options)
+            return compat.with_errors_of(sess, loaded.run, has_copies, feeds, options)
         finally:
             if has_copies:
                 self._using_copies.release()
@@ -72,27 +86,46 @@ class _Step:
     """The runs with certain targets, fetches and feeds."""
 
     def __init__(
-        self, state: GraphState, targets: Sequence[Any], fetches: Sequence[Any], fed: Sequence[Any]
+        self,
+        observer: OnceAStep,
+        targets: Sequence[Any],
+        fetches: Sequence[Any],
+        fed: Sequence[Any],
     ) -> None:
+        self._state = state = observer.state
         self.targets, self.fetches, self.fed = targets, fetches, fed
         self.ops = ancestry.ancestors([*targets, *fetches], ancestry.cut_by(fed))
-        marked = provenance.reductions_by_op(state.graph)
-        reductions = {marked[op] for op in self.ops & set(marked) if marked[op].by_hand is None}
-        collectives = {reduction.ops[0] for reduction in reductions if reduction.ops}
-        self.collectives = sorted(collectives, key=lambda op: op.record.place)
-        if not collectives:
+        reductions = provenance.syncs_among(state.graph, self.ops)
+        self.collectives = list(dict.fromkeys(reduction.ops[0] for reduction in reductions))
+        if not self.collectives:
             return
         saved = state.graph.get_collection(tf.GraphKeys.GLOBAL_VARIABLES)
-        self.writes = SingleWrites(self.ops, {v.op for v in saved if job_of(v.op) == "ps"})
-        self.makes_writes = self.collectives[0].group.is_chief or not self.writes.ops
-        self.after_writes = ancestry.descendants(self.writes.ops, self.ops)
-        if not self.makes_writes:
-            self.writes.copy_without_them(self.after_writes)
+        on_ps = [variable for variable in saved if job_of(variable.op) == "ps"]
+        self.statistics = sorted(statistics.find(self.ops, on_ps), key=compat.serial_number)
+        self.writes = SingleWrites(self.ops, {v.op for v in on_ps}.difference(self.statistics))
+        self.after_writes = ancestry.descendants([*self.writes.ops, *self.statistics], self.ops)
+        self._copy_ops(observer)
         self._reads = {i: _read_by(t) for i, t in enumerate(fetches) if t.op in self.after_writes}
-        self._state, self._copied = state, {op.name for op in self.after_writes}
+        marked = provenance.reductions_by_op(state.graph)
         self._plan_reads(reductions, {op for op in self.ops & set(marked) if marked[op].given})
 
-    def _plan_reads(self, reductions: set[provenance.Reduction], results: set[Operation]) -> None:
+    def _copy_ops(self, observer: OnceAStep) -> None:
+        """Those that this worker cannot run as the script has built them."""
+        nodes, is_chief = self.writes.nodes, self.collectives[0].group.is_chief
+        ops = ancestry.descendants(self.statistics, self.ops) if is_chief else self.after_writes
+        self.copied = {op.name for op in ops}
+        self.makes_writes = is_chief or not ops
+        self.writes.copy(ops, keeps_writes=is_chief)
+        move_to_worker(nodes, ops, self.statistics, observer.group.device)
+        by_name = {node.name: node for node in nodes.graph_def.node}
+        self.own_statistics = [by_name[nodes.prefix + op.name] for op in self.statistics]
+        for op, node in zip(self.statistics, self.own_statistics):
+            node.attr["container"].s = observer.container.encode()
+            node.attr["shared_name"].s = f"{op.name}/own".encode()
+
+    def _plan_reads(
+        self, reductions: Sequence[provenance.Reduction], results: set[Operation]
+    ) -> None:
         """`results` are the ops that give the reduced gradients."""
         updates = [end for reduction in reductions for end in reduction.update]
         updates = [end for end in updates if end.graph is self._state.graph]
@@ -105,12 +138,14 @@ class _Step:
         fed = {tensor.op for tensor in self.fed}
         arrivals = {op: each for op, each in arrivals.items() if fed.isdisjoint(_way(op, each))}
         is_chiefs_alone = any(map(_takes_input, ops - self.ops))
-        self.copies = None if is_chiefs_alone else copies.plan(ops, forward, arrivals)
+        self.copies = None
+        if not is_chiefs_alone:
+            self.copies = copies.plan(ops, forward, arrivals, self.statistics)
         self.lookups = {op: each for op, each in arrivals.items() if lookups.gathers_rows(each)}
 
     def name_here(self, name: str) -> str:
         """That under which this worker runs the op, or has the tensor."""
-        is_copied = not self.makes_writes and name.partition(":")[0] in self._copied
+        is_copied = name.partition(":")[0] in self.copied
         return self.writes.nodes.prefix + name if is_copied else name
 
     def end(self, op: Any, results: list[Any]) -> list[Any]:
@@ -138,8 +173,15 @@ class _Loaded:
     def __init__(self, step: _Step, sess: Any, observer: OnceAStep) -> None:
         self._step, self._sess = step, weakref.proxy(sess)
         self._callables: dict[tuple[bytes, bool], Any] = {}
-        if not step.makes_writes:
+        if step.copied:
             compat.extend_session(sess, step.writes.nodes.graph_def)
+        self.statistics = None
+        if step.statistics:
+            on_ps, own = [op.node_def for op in step.statistics], step.own_statistics
+            self.statistics = OwnStatistics(
+                self._sess, step.collectives[0], on_ps, own, observer.statistics_ahead
+            )
+            containers.note_resources(observer.state, own)
         device, nodes = observer.group.cpu_device, Extension()
         self._stand_ins = {
             f"{arrival.name}:0": lookups.add_distinct(nodes, gather, device)

@@ -35,11 +35,13 @@ class SingleWrites:
                 self._look_into(op, on_ps)
         self.ops.update(self._callers)
 
-    def copy_without_them(self, ops: set[Operation]) -> None:
-        """Adds these to the `nodes`. They are the writes and all that follows them."""
+    def copy(self, ops: set[Operation], keeps_writes: bool) -> None:
+        """Adds these to the `nodes`. With any op, they include all that follows it."""
         prefix, names = self.nodes.prefix, {op.name for op in ops}
         for op in ops:
             node = self.nodes.copy(op, lambda name: prefix + name if name in names else name)
+            if keeps_writes:
+                continue
             if op in self._callers:
                 for key, value in self._callers[op].attr.items():
                     node.attr[key].CopyFrom(value)

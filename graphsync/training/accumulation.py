@@ -8,6 +8,7 @@ from graphsync import compat
 from graphsync.analysis.provenance import Reduction
 from graphsync.compat import Tensor, Variable, tf
 from graphsync.ops import variables
+from graphsync.ops.lowering.graph_state import state_of
 from graphsync.runtime.group import Group
 from graphsync.training import weights
 from graphsync.training.gradients import reductions_of, stamp
@@ -26,13 +27,25 @@ class PassCount(NamedTuple):
     steps: list[Variable]  # Those that count every pass.
 
 
+def note_step(step: Variable, is_due: Tensor | None) -> None:
+    """Tells saves that this variable counts every pass of the accumulation that has `is_due`."""
+    for count in state_of().pass_counts:
+        if count.is_due is is_due:
+            count.steps.append(step)
+
+
+class Accumulated(NamedTuple):
+    gradients: list[Any]  # On the last pass the reduced totals, and on the others the pass's own.
+    is_due: Tensor  # Whether this pass is the last.
+    passes: Variable  # It counts them.
+
+
 class Accumulator:
     """Its variables are local ones, on this worker, so no checkpoint holds them."""
 
     def __init__(self, passes: int) -> None:
         self._passes = passes
         self._stores: dict[Any, Any] = {}
-        self.last_count: Variable = None  # That of the passes, for the latest `add`.
 
     def variables(self) -> list[Variable]:
         return [
@@ -48,8 +61,7 @@ class Accumulator:
         owners: Sequence[Variable],
         reduce: Reduce,
         weight: Any = None,
-    ) -> tuple[list[Any], Tensor]:
-        """On the last pass the reduced totals, and on others the pass's own; and which it is."""
+    ) -> Accumulated:
         if tf.distribute.has_strategy():
             raise ValueError(
                 "accumulate= and backward_passes_per_step cannot run under a tf.distribute "
@@ -66,7 +78,6 @@ class Accumulator:
                 totals = [_Total(g, owners[index]) for g, index in zip(given, present)]
                 self._stores[key] = _zeros([], tf.int64), _zeros([], tf.float64), totals
         count, weight_total, stores = self._stores[key]
-        self.last_count = count
         added, sums = given, []
         if weight is not None:
             weight = weights.as_weight(weight)
@@ -107,7 +118,7 @@ class Accumulator:
             if isinstance(like, tf.IndexedSlices):
                 result = tf.IndexedSlices(result, next(chosen), like.dense_shape)
             results[index] = stamp(result, reduction)
-        return [results.get(index) for index in range(len(gradients))], reduction.is_due
+        return Accumulated(list(map(results.get, range(len(gradients)))), reduction.is_due, count)
 
 
 class _Total:

@@ -28,7 +28,7 @@ from graphsync.training import (
     weights,
     workers,
 )
-from graphsync.training.accumulation import Accumulator, PassCount
+from graphsync.training.accumulation import Accumulator, PassCount, note_step
 from graphsync.training.gradients import provenances, reductions_of, restamped, scaled
 from graphsync.util.checks import check_choice, check_name, check_whole
 
@@ -149,12 +149,14 @@ class GradientSync:
         if options.sparse_as_dense:
             gradients = [None if g is None else tf.convert_to_tensor(g) for g in gradients]
         weight = options.weight if pending else None
-        results, is_due = self.accumulator.add(self.group, gradients, owners, reduce_totals, weight)
+        added = self.accumulator.add(self.group, gradients, owners, reduce_totals, weight)
         if not compat.is_eager_outside():
-            count = self.accumulator.last_count, options.accumulate, is_due, self.counts_passes
-            runs.watch(self.group).pass_counts.append(PassCount(*count, steps=[]))
-        self._latest.update(dict.fromkeys(map(id, owners), is_due))
-        return results
+            count = PassCount(
+                added.passes, options.accumulate, added.is_due, self.counts_passes, []
+            )
+            runs.watch(self.group).pass_counts.append(count)
+        self._latest.update(dict.fromkeys(map(id, owners), added.is_due))
+        return added.gradients
 
     def _reduce(
         self, gradients: Sequence[Any], owners: Sequence[Any], pending: set[int], options: Options
@@ -201,9 +203,7 @@ class GradientSync:
             return updates.apply_sharded(group, update, gradients, owners, is_due)
 
         if self.counts_passes and step is not None:
-            for count in state_of().pass_counts:
-                if count.is_due is is_due:
-                    count.steps.append(step)
+            note_step(step, is_due)
 
         def apply() -> Any:
             return updates.apply(group, update, gradients, owners)

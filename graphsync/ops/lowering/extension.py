@@ -60,6 +60,13 @@ class Extension:
         return self.add("Assign", inputs, variable.device, T=dtype, validate_shape=False)
 
 
+def place(node: tf.NodeDef, device: str) -> None:
+    """Puts a copied node on that device, whatever its original was colocated with."""
+    node.device = device
+    if compat.COLOCATION in node.attr:
+        del node.attr[compat.COLOCATION]
+
+
 def dtype_of(variable: tf.NodeDef) -> tf.DType:
     return tf.as_dtype(variable.attr["dtype"].type)
 

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import functools
 from typing import Iterable, Sequence
 
+from graphsync.analysis.ancestry import VARIABLES, is_link
 from graphsync.compat import tf
 from graphsync.partition.definitions import is_number, is_ref
 from graphsync.partition.step.nodes import FLOW, IDENTITIES, Node, Out, Unsplittable
 
-VARIABLES = ("Variable", "VariableV2", "VarHandleOp")
 CONTAINER_PREFIXES = (
     "TensorArray",
     "TensorList",
@@ -19,12 +18,6 @@ CONTAINER_PREFIXES = (
     "StackPopV2",
     "Optional",
 )
-
-
-@functools.lru_cache(maxsize=None)
-def is_link(dtype: tf.DType) -> bool:
-    """Whether a tensor of this dtype can stand for a variable or a container."""
-    return dtype in (tf.resource, tf.variant) or is_ref(dtype)
 
 
 class Handles:

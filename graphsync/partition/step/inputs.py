@@ -10,10 +10,11 @@ import collections
 import functools
 from typing import Mapping, Sequence
 
+from graphsync.analysis.ancestry import VARIABLES
 from graphsync.compat import Operation, Tensor, tf
 from graphsync.partition.definitions import is_fetchable, is_number
 from graphsync.partition.step import functions, nodes, roles, scopes
-from graphsync.partition.step.handles import CONTAINER_PREFIXES, VARIABLES
+from graphsync.partition.step.handles import CONTAINER_PREFIXES
 from graphsync.partition.step.nodes import TOP_LEVEL, Node, Out, Unsplittable
 
 

@@ -6,11 +6,12 @@ import enum
 import functools
 from typing import Iterable, NamedTuple, Sequence
 
+from graphsync.analysis.ancestry import VARIABLES, is_link
 from graphsync.compat import Operation, tf
 from graphsync.partition import rules
 from graphsync.partition.definitions import Definition, is_fetchable, is_number, is_ref
 from graphsync.partition.step import handles as handles_module
-from graphsync.partition.step.handles import CONTAINER_PREFIXES, VARIABLES, Handles
+from graphsync.partition.step.handles import CONTAINER_PREFIXES, Handles
 from graphsync.partition.step.nodes import FLOW, IDENTITIES, Node, Unsplittable
 
 
@@ -162,7 +163,7 @@ def written_by(ops: Iterable[Operation]) -> set[str]:
     for op in ops:
         if op.type in _PASS_ON or op.type in _READS:
             continue
-        links = [tensor for tensor in op.inputs if handles_module.is_link(tensor.dtype)]
+        links = [tensor for tensor in op.inputs if is_link(tensor.dtype)]
         if links and not any(arg.is_ref for arg in op.op_def.input_arg):
             links = [tensor for tensor in links if tensor.dtype == tf.resource]
         seen = {tensor.op for tensor in links}
@@ -171,7 +172,7 @@ def written_by(ops: Iterable[Operation]) -> set[str]:
             source = stack.pop()
             if source.type in VARIABLES:
                 names.add(source.name)
-            fresh = {t.op for t in source.inputs if handles_module.is_link(t.dtype)} - seen
+            fresh = {t.op for t in source.inputs if is_link(t.dtype)} - seen
             seen |= fresh
             stack += fresh
     return names

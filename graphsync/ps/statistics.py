@@ -1,0 +1,78 @@
+"""Has the moving statistics of batch norm on a ps cover the rows of all workers.
+
+In a synchronous step each worker moves a copy of its own. The chief then writes their mean.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any, Collection, Iterator, Sequence
+
+from graphsync import compat
+from graphsync.analysis import ancestry
+from graphsync.compat import Operation, tf
+from graphsync.ops.allgather import gather_from_active
+from graphsync.ops.averaging import Average
+from graphsync.ops.lowering import extension
+from graphsync.ops.lowering.extension import Extension
+
+_KIND = "reading the moving statistics"
+
+
+def move_to_worker(
+    nodes: Extension, copied: Collection[Operation], variables: Sequence[Operation], device: str
+) -> None:
+    """The `nodes` have copies of these ops. Those that lie with the `variables` leave the ps."""
+    groups = {group for variable in variables for group in variable.colocation_groups()}
+    moved = set(variables)
+    for op in sorted(copied, key=compat.serial_number):
+        links = [tensor.op for tensor in op.inputs if ancestry.is_link(tensor.dtype)]
+        takes_one = not moved.isdisjoint(links) and not ancestry.calls_functions(op.type)
+        if takes_one or not groups.isdisjoint(op.colocation_groups()):
+            moved.add(op)
+    names = {nodes.prefix + op.name for op in moved}
+    for node in nodes.graph_def.node:
+        if node.name in names:
+            extension.place(node, device)
+
+
+class OwnStatistics:
+    """One worker's copies of those variables, in one Session."""
+
+    def __init__(
+        self,
+        sess: Any,
+        collective: Any,
+        on_ps: Sequence[tf.NodeDef],
+        own: Sequence[tf.NodeDef],
+        ahead: set[str],
+    ) -> None:
+        """All kinds of step share `ahead`: the variables whose copies are newer than the ps's."""
+        self._collective, self._ahead = collective, ahead
+        self._names = {variable.name for variable in on_ps}
+        nodes = Extension()
+        loads = [nodes.assign(copy, nodes.read(variable)) for copy, variable in zip(own, on_ps)]
+        stores = [nodes.assign(variable, nodes.read(copy)) for copy, variable in zip(own, on_ps)]
+        compat.extend_session(sess, nodes.graph_def)
+        self._load = extension.callable_of(sess, targets=loads)
+        self._store = extension.callable_of(sess, targets=stores)
+        self._average = Average(sess, collective, own, on_ps if collective.group.is_chief else ())
+
+    def before_pass(self) -> None:
+        if not self._names <= self._ahead:
+            self._load()
+            self._ahead.update(self._names)
+            # The chief may be about to use `moved_on_the_ps`.
+            key = _KIND, self._collective.record.place
+            gather_from_active(self._collective.group, None, _KIND, key)
+
+    @contextlib.contextmanager
+    def moved_on_the_ps(self) -> Iterator[None]:
+        """For a run of the script's own ops, which is the only kind that a server can trace."""
+        self._store()
+        yield
+        self._load()
+
+    def after_step(self) -> None:
+        self._ahead.difference_update(self._names)
+        self._average.run()
