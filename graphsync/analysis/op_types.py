@@ -1,7 +1,8 @@
 """The types of ops that treat each element by itself."""
 
-SUMS = "Add AddV2 AddN Sub Neg Identity StopGradient PreventGradient Snapshot"
-OTHERS = """
+# Those that are linear in all their inputs, and the rest.
+LINEAR = "Add AddV2 AddN Sub Neg Identity StopGradient PreventGradient Snapshot"
+NONLINEAR = """
     Abs Acos Asin Atan Cast Ceil CheckNumerics Cos Cosh Digamma Elu Erf Erfc Exp Expm1 Floor
     IsFinite IsInf IsNan LeakyRelu Lgamma Log Log1p LogicalNot OnesLike Reciprocal Relu Relu6 Rint
     Round Rsqrt Selu Sigmoid Sign Sin Sinh Softplus Softsign Sqrt Square Tan Tanh ZerosLike
@@ -10,6 +11,7 @@ OTHERS = """
     EluGrad LeakyReluGrad ReciprocalGrad Relu6Grad ReluGrad RsqrtGrad SeluGrad SigmoidGrad
     SoftplusGrad SoftsignGrad SqrtGrad TanhGrad SelectV2 ClipByValue
 """
+ELEMENTWISE = frozenset(f"{LINEAR} {NONLINEAR}".split())
 
 
 def _both_kinds(names: str) -> frozenset:

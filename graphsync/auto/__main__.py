@@ -1,4 +1,4 @@
-"""python -m graphsync.auto [--always-split] [--check] SCRIPT ARGS..., or with -m MODULE ARGS...
+"""python -m graphsync.auto FLAGS SCRIPT ARGS..., or with -m MODULE ARGS... See `Flags`.
 
 It imports TensorFlow only after the script has, which may set variables for it first.
 """
@@ -15,11 +15,12 @@ from typing import Any
 import wrapt
 
 from graphsync.auto import environment
+from graphsync.auto.flags import Flags
 from graphsync.util.scripts import run_script
 
 
 class _Joiner:
-    def __init__(self, flags: list[str]) -> None:
+    def __init__(self, flags: Flags) -> None:
         self._flags, self._launchers = flags, environment.hide_launcher()
         self._import, self._has_begun = builtins.__import__, False
         self._process = os.getpid()
@@ -57,17 +58,14 @@ class _Joiner:
             builtins.__import__ = self._import
         try:
             joining = importlib.import_module("graphsync.auto.joining")
-            always_splits, checks = "--always-split" in self._flags, "--check" in self._flags
-            self.chief = joining.join(self._launchers, always_splits, checks)
+            self.chief = joining.join(self._launchers, self._flags)
         except Exception:  # The script might catch it, and MPI would wait for the others at exit.
             traceback.print_exc()
             os._exit(1)
 
 
 def main() -> None:
-    words, flags = sys.argv[1:], []
-    while words[0] in ("--always-split", "--check"):
-        flags.append(words.pop(0))
+    flags, words = Flags.decode(sys.argv[1]), sys.argv[2:]
     rank = environment.start_mpi()
     if rank:
         os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")  # The chief's copy is enough.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
 import functools
 import os
 import queue
@@ -15,12 +16,16 @@ import numpy as np
 
 from graphsync.auto import report, running
 from graphsync.auto.checking import Check
+from graphsync.auto.journal import Journal
 from graphsync.auto.kinds import Kind
 from graphsync.auto.policy import SHORTEST_SECS, Budget, Policy
 from graphsync.auto.records import Record
+from graphsync.auto.room import Limit
 from graphsync.auto.running import Run, Way, Wishes
 from graphsync.auto.sessions import Ends, SessionState
+from graphsync.auto.watching import Verdict, Watch
 from graphsync.check import files
+from graphsync.cluster import memory
 from graphsync.partition.inference.assumptions import Inputs
 from graphsync.partition.plan import Options
 from graphsync.partition.step.step import Request, Step
@@ -30,11 +35,32 @@ from graphsync.util import errors
 
 _UNWATCHED = 200  # Runs of a step that is too short to split, between two that are timed.
 _CLOSING_SECS = 30
+_COPIES_TO_COMPARE = 6  # Of a step's variables, counting their gradients.
+
+
+class _Call:
+    """One `Session.run` of the script's."""
+
+    def __init__(
+        self,
+        state: SessionState,
+        ends: Ends,
+        kind: Kind,
+        feeds: Inputs,
+        whole: Callable[[], Any],
+        began: float,
+    ) -> None:
+        self.state, self.ends, self.kind, self.began = state, ends, kind, began
+        self.inputs = feeds  # Once the input `is_taken`, they include that.
+        self.whole = whole  # Runs what is left of it, in the script's own graph.
+        self.is_taken = False
+        self.input_secs = 0.0
 
 
 class Chief:
-    def __init__(self, job: Job, always_splits: bool, check: Check | None) -> None:
+    def __init__(self, job: Job, always_splits: bool, check: Check | None, limit: Limit) -> None:
         self.job, self.check, self._always_splits = job, check, always_splits
+        self.limit = limit
         self._budget = Budget()
         self.size, self._pid = job.group.size(), os.getpid()
         self._records: dict[Record, None] = {}
@@ -94,7 +120,9 @@ class Chief:
             fed = list(map(graph.get_tensor_by_name, feeds))
             request = Request(graph, ends.fetches, ends.targets, fed, flags)
             policy = Policy(self._budget, self.size)
-            ends.kinds[key] = Kind(state.sess, request, Record(policy), Options())
+            kind = Kind(state.sess, request, Record(policy), Options())
+            kind.watch = Watch(state, ends, kind, self.limit, self.size)
+            ends.kinds[key] = kind
         return ends.kinds[key]
 
     def _wants_split(self, ends: Ends, record: Record) -> bool:
@@ -113,58 +141,106 @@ class Chief:
             self._between_secs += began - self._last_end
         record.runs += 1
         try:
-            step = kind.read() if self._wants_split(ends, record) else None
-            if step is not None and state.streams.lacks_kernels_for(step):
-                return running.find_kernels(state, kind, step, feeds)
-            if step is not None:
-                return self._split(state, ends, kind, step, feeds, began)
-            self.catch_up(state, ends)
-            try:
-                results = whole()
-            finally:
-                state.alone.add(ends)
-            if record.refusal is None:
-                record.policy.note_whole(time.perf_counter() - began, ends.extent)
-            usual = record.policy.whole_secs
-            if record.runs > 8 and usual and usual < SHORTEST_SECS and not self._always_splits:
-                ends.unwatched = _UNWATCHED
-                record.runs += _UNWATCHED
-                record.secs += _UNWATCHED * usual
-                is_main = False
-            return results
+            return self._run(_Call(state, ends, kind, feeds, whole, began))
         finally:
             ended = time.perf_counter()
             record.secs += ended - began
-            if record.runs > 1 or record.split_runs or record.has_fault:
+            kind.watch.after_run()
+            if record.runs > 1 or record.is_notable:
                 self._records[record] = None
-            if threading.current_thread() is threading.main_thread():
-                self._last_end = ended if is_main and record.split_runs else None
+            if is_main:
+                is_timed = not ends.unwatched and (record.split_runs or record.fitted)
+                self._last_end = ended if is_timed else None
             if self.check is not None and self.check.has_seen_enough:
                 self._end_check()
 
-    def _split(
-        self, state: SessionState, ends: Ends, kind: Kind, step: Step, feeds: Inputs, began: float
-    ) -> Any:
-        record, policy, taking = kind.record, kind.record.policy, time.perf_counter()
+    def _run(self, call: _Call) -> Any:
+        state, kind, watch = call.state, call.kind, call.kind.watch
+        if watch.takes_input:
+            self._take_input(call, watch.step)
+        verdict = watch.verdict(call.inputs)
+        if verdict is not Verdict.TOO_LARGE and watch.should_find_kernels:
+            return running.find_kernels(state, kind, watch.step, call.inputs, call.is_taken)
+        if verdict is not Verdict.FITS:
+            return self._fit(call, verdict)
+        step = kind.read() if self._wants_split(call.ends, kind.record) else None
+        if step is None:
+            return self._whole(call)
+        if state.streams.lacks_kernels_for(step):
+            return running.find_kernels(state, kind, step, call.inputs, call.is_taken)
+        if not call.is_taken:
+            self._take_input(call, step)
+        if watch.has_room_for(_COPIES_TO_COMPARE * call.ends.extent().variable_bytes):
+            return self._split(call, step)
+        if self._always_splits:
+            return self._fit(call, Verdict.TOO_LARGE)
+        kind.record.reason = "there is too little memory to compare a plan with it"
+        return self._whole(call)
+
+    def _take_input(self, call: _Call, step: Step) -> None:
+        began = time.perf_counter()
         if step.taken or step.input_targets:
-            self.catch_up(state, ends.of_input(step))
-        inputs = kind.take_input(step, feeds)
-        input_secs = time.perf_counter() - taking
+            self.catch_up(call.state, call.ends.of_input(step))
+        call.inputs, call.is_taken = call.kind.take_input(step, call.inputs), True
+        call.whole = functools.partial(call.kind.run_whole, step, call.inputs)
+        call.input_secs = time.perf_counter() - began
+
+    def _whole(self, call: _Call) -> Any:
+        ends, record = call.ends, call.kind.record
+        self.catch_up(call.state, ends)
+        try:
+            with memory.without_gaps() if call.kind.watch.is_tight else contextlib.nullcontext():
+                results = call.whole()
+        finally:
+            call.state.note_whole(ends)
+        if record.refusal is None:
+            record.policy.note_whole(time.perf_counter() - call.began, ends.extent)
+        usual = record.policy.whole_secs
+        is_short = record.runs > 8 and usual is not None and usual < SHORTEST_SECS
+        if is_short and not self._always_splits and call.kind.watch.is_idle:
+            ends.unwatched = _UNWATCHED
+            ends.fed_bytes = sum(value.nbytes for value in call.inputs.values())
+            record.runs += _UNWATCHED
+            record.secs += _UNWATCHED * (usual or 0)
+        return results
+
+    def _fit(self, call: _Call, verdict: Verdict, journal: Journal | None = None) -> Any:
+        """Two steps that each take all the memory cannot run at once, so a second thread waits."""
+        if os.getpid() != self._pid:
+            return self._whole(call)
+        record, checks = call.kind.record, self.check is not None
+        if checks:
+            files.protect()
+        compared = record.compared_runs
+        run = functools.partial(call.kind.watch.run, verdict, call.inputs, checks, journal)
+        with self._busy:
+            results = self._with_executors(run)
+        if self.check is not None:
+            self.check.note(record, record.compared_runs > compared, bool(call.ends.reach.written))
+        return results
+
+    def _split(self, call: _Call, step: Step) -> Any:
+        state, ends, kind, began = call.state, call.ends, call.kind, call.began
+        record, policy = kind.record, kind.record.policy
         # Another thread's step may be waiting for something that this one does.
         if not self._busy.acquire(timeout=1.0 if self._always_splits else 0.0):
             self.catch_up(state, ends)
             try:
-                return kind.run_whole(step, inputs)
+                return call.whole()
             finally:
-                state.alone.add(ends)
+                state.note_whole(ends)
         try:
             if self.check is not None:
                 files.protect()
             compared = record.compared_runs
-            run = Run(state, ends, kind, step, inputs, self._wishes(policy, began))
-            results = self._with_executors(run.results)
-        finally:
-            self._busy.release()
+            run = Run(state, ends, kind, step, call.inputs, self._wishes(policy, began))
+            try:
+                results = self._with_executors(run.results)
+            finally:
+                self._busy.release()
+        except running.OutOfMemory as error:
+            kind.watch.note_allocation_failure(call.inputs)
+            return self._fit(call, Verdict.TOO_LARGE, error.journal)
         secs = time.perf_counter() - began
         if run.way is Way.WHOLE or run.planned is None:
             policy.note_unsplit(secs)
@@ -173,7 +249,7 @@ class Chief:
             record.is_sharded = run.planned.plan.is_sharded
             record.split_runs += 1
             record.split_secs += secs
-            record.input_secs += input_secs
+            record.input_secs += call.input_secs
         if self.check is not None:
             self.check.note(record, record.compared_runs > compared, bool(ends.reach.written))
         return results
@@ -184,8 +260,7 @@ class Chief:
 
         if not self._always_splits:
             return Wishes(policy.may_set_up, may_search, policy.is_sharding)
-        checks = self.check is not None
-        return Wishes(lambda: True, is_sharded=True, always_compares=checks, may_not_fit=not checks)
+        return Wishes(lambda: True, is_sharded=True, always_compares=self.check is not None)
 
     def on_script_end(self, error: BaseException | None) -> None:
         is_clean = error is None or (isinstance(error, SystemExit) and not error.code)
@@ -197,9 +272,9 @@ class Chief:
         self.check.finish(self.job, list(self._records))
 
     def _finish(self) -> None:
-        if os.getpid() == self._pid and self.size > 1:
+        if os.getpid() == self._pid:
             # The process would abort if Python ended while that thread is inside TensorFlow.
             is_idle: Future[None] = Future()
             self._calls.put((lambda: None, is_idle))
             wait([is_idle], _CLOSING_SECS)
-            report.show(list(self._records), self.size, self._between_secs)
+            report.show(list(self._records), self.size, self._between_secs, self.limit.given)

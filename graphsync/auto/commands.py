@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Sequence
 
 import numpy as np
 
+from graphsync.auto.kept import Turn
 from graphsync.engine.request import END_OF_TRAINING
 from graphsync.ops.allgather import Allgather, gather_objects
 from graphsync.ops.alltoall import Alltoall
@@ -30,7 +31,7 @@ class Close(NamedTuple):
 
 class Load(NamedTuple):
     session: int
-    plan: Any  # A `Portable`.
+    plans: Any  # A `Portable`.
 
 
 class Assign(NamedTuple):
@@ -56,6 +57,7 @@ class Run(NamedTuple):
     session: int
     prefix: str
     values: Sequence[np.ndarray]
+    turn: Turn
 
 
 class _Scatter(Alltoall):

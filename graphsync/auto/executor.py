@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 from graphsync import compat
 from graphsync.analysis.ancestry import VARIABLES
 from graphsync.auto import commands, loading
+from graphsync.auto.kept import Kept
 from graphsync.auto.settings import Settings
 from graphsync.compat import tf
 from graphsync.ops.lowering import waiting
@@ -25,23 +26,22 @@ class _Replica:
         graph, self._group = tf.Graph(), job.group
         self.sess = tf.Session(graph=graph, config=job.session_config(wanted, graph))
         self.variables = loading.Variables(self.sess)
-        self.plans: dict[str, Any] = {}
-        self._kept: list[Any] = []
+        self.runners: dict[str, loading.Runner] = {}
+        self._kept = Kept()
+        self._graphs: list[tf.Graph] = []
         self._shared: set[str] = set()
 
-    def load(self, plan: loading.Portable) -> None:
-        graph_def = tf.GraphDef.FromString(plan.graph_def)
-        shared = [n for n in map(tf.NodeDef.FromString, plan.shared) if n.name not in self._shared]
+    def load(self, plans: loading.Portable) -> None:
+        graph_def = tf.GraphDef.FromString(plans.graph_def)
+        shared = [n for n in map(tf.NodeDef.FromString, plans.shared) if n.name not in self._shared]
         graph_def.node.extend(shared)
-        self.variables.add(graph_def, [node for node in graph_def.node if node.op in VARIABLES])
-        self._kept.append(
-            loading.add_collectives(graph_def, self._group, plan.prefix, plan.collectives)
-        )
+        self.variables.add(graph_def, [node for node in shared if node.op in VARIABLES])
+        self.variables.add(graph_def, loading.shares_in(graph_def))
+        self._graphs += loading.add_collectives(graph_def, self._group, plans.signatures)
         compat.extend_session(self.sess, graph_def)
         self._shared.update(node.name for node in shared)
-        self.plans[plan.prefix] = loading.make_callable(
-            self.sess, plan.placeholders, (), plan.targets
-        )
+        for signature in plans.signatures:
+            self.runners[signature.prefix] = loading.Runner(self.sess, signature, self._kept)
 
 
 def serve(job: Job) -> NoReturn:
@@ -72,7 +72,7 @@ def _obey(job: Job, replicas: dict[int, _Replica], command: Any) -> None:
         if command.session in replicas:
             replicas.pop(command.session).sess.close()
     elif isinstance(command, commands.Load):
-        replicas[command.session].load(command.plan)
+        replicas[command.session].load(command.plans)
     elif isinstance(command, commands.Assign):
         values = commands.receive_values(job.group, command)
         replicas[command.session].variables.assign(command.variables, values)
@@ -82,4 +82,4 @@ def _obey(job: Job, replicas: dict[int, _Replica], command: Any) -> None:
         shares = replicas[command.session].variables.read(command.variables)
         commands.gather_values(job.group, shares)
     else:
-        replicas[command.session].plans[command.prefix](*command.values)
+        replicas[command.session].runners[command.prefix].run(command.values, command.turn)

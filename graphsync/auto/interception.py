@@ -9,12 +9,14 @@ from typing import Any, Callable
 from graphsync import compat
 from graphsync.auto import additions, loading, settings
 from graphsync.auto.chief import Chief
-from graphsync.auto.journal import as_array
+from graphsync.auto.kept import as_array
 from graphsync.auto.sessions import SessionState
 from graphsync.auto.settings import Settings
 from graphsync.auto.workers import GroupWorkers
 from graphsync.check import patches
+from graphsync.cluster import gpus
 from graphsync.compat import BaseSession, tf
+from graphsync.transport import cuda
 
 _STATE = "_graphsync_auto"
 
@@ -40,7 +42,8 @@ def _open(
         return original(sess, target, graph, config)
     server, spare_pool = chief.job.task_server, -1  # That is the thread which calls.
     cards: list[int] = []
-    if server.has_gpus:
+    has_gpus = server.has_gpus or (chief.size == 1 and gpus.usable() is not None)
+    if has_gpus:
         own_graph = graph or tf.get_default_graph()
         config, cards = settings.with_own_card(config, own_graph, server.local_size > 1)
         # A run on two devices needs a pool, and the usual one may be full of ops that wait for it.
@@ -49,6 +52,8 @@ def _open(
             pools.add(num_threads=max(0, threads), global_name=f"graphsync-script-{threads}")
         pools.add(num_threads=2, global_name="graphsync-draws")
         spare_pool = len(pools) - 1
+        if chief.limit.given is not None and settings.physical_gpus():
+            chief.limit.configure(config, cuda.largest_card_bytes())
     original(sess, target, graph, config)
 
     def new_workers(own: Any, wanted: tf.ConfigProto) -> GroupWorkers:
@@ -56,7 +61,7 @@ def _open(
 
     used = tf.ConfigProto()
     used.CopyFrom(compat.config_of(sess))
-    has_gpus = server.has_gpus and used.device_count.get("GPU", 1) > 0
+    has_gpus = has_gpus and used.device_count.get("GPU", 1) > 0
     setattr(sess, _STATE, SessionState(sess, used, spare_pool, new_workers, has_gpus))
 
 
@@ -81,8 +86,11 @@ def _run(chief: Chief, original: Callable[..., Any]) -> Callable[..., Any]:
                 given = dict(zip([tensor.name for tensor in older.fetches], values))
                 return _run_additions(sess, fetches, {**compat.feeds_by_name(feeds), **given})
             ends = state.ends(fetches, targets)
+        if ends.unwatched > 0 and sum([fed.nbytes for fed in feeds.values()]) > ends.fed_bytes:
+            ends.unwatched = 0
         if ends.unwatched > 0 or handle is not None or compat.asks_for_more(rest[0]):
-            ends.unwatched -= 1
+            ends.unwatched = max(0, ends.unwatched - 1)
+            ends.has_run_whole = True
             if state.replicas is not None:
                 chief.catch_up(state, ends)
             try:

@@ -5,13 +5,15 @@ from __future__ import annotations
 from graphsync.auto import environment, executor, interception
 from graphsync.auto.checking import Check
 from graphsync.auto.chief import Chief
+from graphsync.auto.flags import Flags
+from graphsync.auto.room import Limit
 from graphsync.cluster import launcher
 from graphsync.cluster.options import Options
 from graphsync.process.exits import stop_job
 from graphsync.runtime import api, startup
 
 
-def join(launchers: dict[str, str], always_splits: bool, checks: bool) -> Chief:
+def join(launchers: dict[str, str], flags: Flags) -> Chief:
     cards = environment.take_back_choice_of_cards()
     with environment.launcher_shown(launchers):
         job = startup.join(Options())
@@ -25,7 +27,10 @@ def join(launchers: dict[str, str], always_splits: bool, checks: bool) -> Chief:
     job.ends_with_its_chief = True
     launcher.release_environment()
     api.init(backend="local")
-    chief = Chief(job, always_splits or checks, Check() if checks else None)
+    limit = Limit(flags.memory, job.task_server.local_size)
+    chief = Chief(
+        job, flags.always_splits or flags.checks, Check() if flags.checks else None, limit
+    )
     interception.install(chief)
     environment.apply({environment.CARDS: cards})  # As if the script had chosen them only now.
     return chief

@@ -7,9 +7,8 @@ import copy
 import functools
 from typing import Any, Callable, Sequence
 
-import numpy as np
-
 from graphsync import compat
+from graphsync.auto.kept import as_array
 from graphsync.auto.streams import Streams
 from graphsync.compat import tf
 from graphsync.partition.lowering.lowered import Branch, Call, Lowered, Purpose
@@ -44,11 +43,12 @@ class Callbacks:
         self.journal = Journal()
         self._streams = streams
 
-    def bind(self, lowered: Lowered, graph_def: tf.GraphDef, owner: Any) -> None:
+    def bind(self, plans: Sequence[Lowered], graph_def: tf.GraphDef, owner: Any) -> None:
         """Gives those PyFuncs their tokens, which work for as long as the `owner` lives."""
+        calls = {name: call for plan in plans for name, call in plan.calls.items()}
         for node in graph_def.node:
-            if node.name in lowered.calls:
-                function = self._function(lowered.calls[node.name])
+            if node.name in calls:
+                function = self._function(calls[node.name])
                 node.attr["token"].s = compat.register_callback(owner, function).encode()
 
     def _function(self, call: Call) -> Callable[..., Any]:
@@ -78,8 +78,3 @@ class Callbacks:
             raise RuntimeError(f"{node.name} runs more often when split than when whole")
 
         return self.journal.outputs(node, fail) if node.dtypes else None
-
-
-def as_array(value: Any) -> np.ndarray:
-    """What a Session has fetched, as it can be fed. NumPy would cut a string's final zeros."""
-    return np.array(value, object) if isinstance(value, bytes) else np.asarray(value)

@@ -9,16 +9,19 @@ import numpy as np
 
 from graphsync import compat
 from graphsync.auto import loading, streams
-from graphsync.auto.journal import as_array
+from graphsync.auto.kept import as_array
 from graphsync.auto.records import Record, Refusal
+from graphsync.auto.replicas import Replicas
 from graphsync.compat import Operation, tf
 from graphsync.partition import plan as planning
 from graphsync.partition.inference.assumptions import PRODUCTS, History, Inputs
+from graphsync.partition.lowering import whole
+from graphsync.partition.lowering.calls import Mode
 from graphsync.partition.lowering.lowered import Branch, Lowered
 from graphsync.partition.plan import NoRows, Options, Plan
 from graphsync.partition.sizes import Symbol
 from graphsync.partition.step import step as steps
-from graphsync.partition.step.nodes import Unsplittable
+from graphsync.partition.step.nodes import Out, Unsplittable
 from graphsync.partition.step.roles import Role
 from graphsync.partition.step.step import Request, Step
 from graphsync.util import frames
@@ -48,7 +51,8 @@ class Kind:
     def __init__(self, sess: Any, request: Request, record: Record, options: Options) -> None:
         self.sess, self.request, self.record, self.options = sess, request, record, options
         self.step: Step | None = None
-        self.copies: dict[Any, Lowered] = {}  # Of the whole step, by what else they fetch.
+        self.copies: dict[Any, Lowered] = {}  # See `copy_of_whole`.
+        self.watch: Any = None  # The `Watch` over its memory.
         self._literal: Step | None = None
         self._history = History()
         self._plans: list[Planned] = []
@@ -66,8 +70,15 @@ class Kind:
         if isinstance(error, Unsplittable):
             refusal = Refusal.NO_MODEL if isinstance(error, NoModel) else Refusal.UNSPLITTABLE
             return self.refuse(refusal, str(error), error.op)
+        self.refuse(Refusal.BUG, self.reason_for(error))
+
+    @staticmethod
+    def reason_for(error: Exception) -> str:
+        """Why the planner has stopped. It completes "... as"."""
+        if isinstance(error, Unsplittable):
+            return str(error)
         place = traceback.extract_tb(error.__traceback__)[-1]
-        self.refuse(Refusal.BUG, f"graphsync has a bug: {error!r} in {place.name}")
+        return f"graphsync has a bug: {error!r} in {place.name}"
 
     def read(self) -> Step | None:
         if self.step is None and self.record.refusal is None:
@@ -84,7 +95,7 @@ class Kind:
         """The step as the script has built it, with nothing rewritten or left out."""
         if self._literal is None:
             with planning.without_garbage_collection():
-                self._literal = steps.read(self.request, is_literal=True)
+                self._literal = steps.read(self.request, steps.Form.LITERAL)
         return self._literal
 
     def _call(self, feeds: Inputs, fetches: Sequence[str], targets: Sequence[str]) -> list[Any]:
@@ -137,6 +148,19 @@ class Kind:
     def draw_on_chief(self) -> None:
         """From now on no worker makes its own rows of a seeded draw."""
         self.options, self._plans = self.options._replace(least_skipping_draw=None), []
+
+
+def copy_of_whole(
+    kind: Kind, replicas: Replicas, more: Sequence[Out] = (), mode: Mode = Mode.RECORD
+) -> Lowered:
+    """A copy of the whole step that keeps a journal, and also fetches `more`."""
+    key = tuple(more), mode
+    if key not in kind.copies:
+        fetches = [*kind.literal().fetches, *more]
+        copy = whole.lower(kind.literal(), planning.new_prefix(), mode, fetches)
+        replicas.load([copy], is_alone=True)
+        kind.copies[key] = copy
+    return kind.copies[key]
 
 
 def _shapes(step: Step, inputs: Inputs) -> tuple[tuple[int, ...], ...]:

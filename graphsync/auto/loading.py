@@ -4,13 +4,19 @@ from __future__ import annotations
 
 from typing import Any, Iterable, NamedTuple, Sequence
 
+import numpy as np
+
 from graphsync import compat
+from graphsync.analysis.ancestry import VARIABLES
+from graphsync.auto.kept import Kept, Turn
+from graphsync.cluster import memory
 from graphsync.compat import Graph, tf
 from graphsync.ops.allgather import Allgather
 from graphsync.ops.allreduce import Allreduce
 from graphsync.ops.lowering import lower, step
 from graphsync.ops.lowering.graph_state import state_of
 from graphsync.ops.reducescatter import Reducescatter
+from graphsync.partition.lowering.lowered import SHARE, Signature
 from graphsync.partition.lowering.writer import STEP_ID, Collective, node_of
 from graphsync.runtime.group import Group
 
@@ -18,20 +24,38 @@ _KIND = "split_step"
 
 
 class Portable(NamedTuple):
-    """A plan, as an executor needs it."""
+    """Some plans, as an executor needs them."""
 
-    prefix: str
     graph_def: bytes
     shared: Sequence[bytes]  # Nodes that it may have from an earlier plan.
-    collectives: Sequence[Collective]
-    placeholders: Sequence[str]
-    targets: Sequence[str]
+    signatures: Sequence[Signature]
 
 
-def add_collectives(
+class Runner:
+    """Runs one plan in a Session that has its nodes."""
+
+    def __init__(self, sess: Any, signature: Signature, kept: Kept) -> None:
+        self._crossing, self._kept = signature.crossing, kept
+        self._call = make_callable(sess, signature.feeds, signature.fetches, signature.targets)
+
+    def run(self, values: Sequence[np.ndarray], turn: Turn) -> list[Any]:
+        if self._crossing is None:
+            return self._call(*values)
+        with memory.without_gaps():
+            fetched = self._call(*values, *self._kept.feeds(self._crossing, turn))
+        self._kept.store(self._crossing, turn, fetched)
+        return fetched[len(self._crossing.keeps) :]
+
+
+def add_collectives(graph_def: Any, group: Group, signatures: Sequence[Signature]) -> list[Graph]:
+    """They are built in graphs of their own, which have to live as long as the nodes are run."""
+    wanted = [each for each in signatures if each.collectives]
+    return [_add_collectives(graph_def, group, each.prefix, each.collectives) for each in wanted]
+
+
+def _add_collectives(
     graph_def: Any, group: Group, prefix: str, collectives: Sequence[Collective]
 ) -> Graph:
-    """They are built in a graph of their own, which has to live as long as the nodes are run."""
     names: dict[str, str] = {}
 
     def stand_in(tensor: str, dtype: Any, device: str = "") -> Any:
@@ -74,6 +98,12 @@ def add_collectives(
     for name, tensor in results.items():
         add_node(graph_def, name, "Identity", [renamed(tensor.name)], T=tensor.dtype)
     return graph
+
+
+def shares_in(graph_def: tf.GraphDef) -> list[tf.NodeDef]:
+    """A plan's own variables, in which a worker has its share of one of the script's."""
+    held = [node for node in graph_def.node if node.op in VARIABLES]
+    return [node for node in held if node.attr["shared_name"].s.startswith(SHARE.encode())]
 
 
 def add_node(graph_def: Any, name: str, kind: str, inputs: Sequence[str], **attrs: Any) -> None:

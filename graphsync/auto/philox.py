@@ -11,15 +11,16 @@ from typing import Iterable
 
 import numpy as np
 
-_COUNTERS_PER_NUMBER, _NUMBERS_PER_COUNTER = 256, 4
+_COUNTERS_PER_NUMBER, NUMBERS_PER_COUNTER = 256, 4
 _MULTIPLIERS, _KEY_STEPS = (0xD2511F53, 0xCD9E8D57), (0x9E3779B9, 0xBB67AE85)
 _WORD, _BITS = np.uint64(0xFFFFFFFF), np.uint64(32)
-_MOST_TRIED = 1 << 20
+MOST_TRIED, MOST_TRIED_AT_ANY_COST = 1 << 20, 1 << 27
+_MOST_AT_ONCE = 1 << 18
 
 
 def state(seed: int, seed2: int, place: int, skipped: int) -> np.ndarray:
     """The generator's, for the draw at that place, once it has made so many of its numbers."""
-    counter = place * _COUNTERS_PER_NUMBER + skipped // _NUMBERS_PER_COUNTER
+    counter = place * _COUNTERS_PER_NUMBER + skipped // NUMBERS_PER_COUNTER
     return np.array([counter, seed2, seed], np.int64)
 
 
@@ -49,17 +50,23 @@ def _normal(uniform: np.ndarray) -> np.ndarray:
 
 
 def locate(
-    seed: int, seed2: int, is_normal: bool, drawn: np.ndarray, start: int, strides: Iterable[int]
+    seed: int,
+    seed2: int,
+    is_normal: bool,
+    drawn: np.ndarray,
+    start: int,
+    strides: Iterable[int],
+    most: int,
 ) -> int | None:
-    """The place of a draw, if it is `start` plus a modest multiple of one of the strides."""
-    wanted = drawn.ravel()[:_NUMBERS_PER_COUNTER, None]
+    """The place of a draw, if it is `start` plus at `most` so many times one of the strides."""
+    wanted = drawn.ravel()[:NUMBERS_PER_COUNTER, None]
     first, end = 0, 1 << 8
-    while end <= _MOST_TRIED:
+    while end <= most:
         for stride in strides:
             places = start + stride * np.arange(first, end, dtype=np.int64)
             numbers = _uniform(seed, seed2, places)
             errors = np.abs((_normal(numbers) if is_normal else numbers) - wanted).max(0)
             if errors.min() < 2e-5:
                 return int(places[errors.argmin()])
-        first, end = end, 4 * end
+        first, end = end, end + min(3 * end, _MOST_AT_ONCE)
     return None

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import collections
 import enum
+from typing import NamedTuple
 
 from graphsync.auto.policy import Policy
 from graphsync.partition.cost import Cost
@@ -17,6 +19,15 @@ class Refusal(enum.Enum):
     BUG = "the planner has failed"
 
 
+class Fitted(NamedTuple):
+    """How a run was made to fit in memory."""
+
+    workers: int
+    parts: int
+    passes: int
+    repeated_share: float  # The work that is done again, as a share of the step's own.
+
+
 class Record:
     def __init__(self, policy: Policy) -> None:
         self.line, self.policy = frames.here(), policy
@@ -27,6 +38,14 @@ class Record:
         self.refusal: Refusal | None = None  # It is never split again.
         self.reason = ""  # Why it was last run whole, though splitting was wanted.
         self.obstacles: list[str] = []
+        self.fitted: dict[Fitted, int] = collections.Counter()  # With the number of such runs.
+        self.allocation_failures = 0
+        self.unestimated = ""  # Why its memory is not known.
+        self.peak_bytes = 0  # Of the process, if a run has taken it past the limit.
+
+    def note_obstacle(self, text: str) -> None:
+        if text not in self.obstacles:
+            self.obstacles.append(text)
 
     def note_cost(self, cost: Cost) -> None:
         self.share, self.product_share = cost.share, cost.product_share
@@ -35,6 +54,11 @@ class Record:
             for cause, node in cost.obstacles[:20]
         ]
         self.obstacles = list(dict.fromkeys(found))[:2]
+
+    @property
+    def is_notable(self) -> bool:
+        """Whether the report has something to say of it, even if it has run only once."""
+        return bool(self.split_runs or self.fitted or self.peak_bytes or self.has_fault)
 
     @property
     def has_fault(self) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import time
-from typing import Any, Container, Mapping, Sequence
+from typing import Any, Container, Mapping, NoReturn, Sequence
 
 import numpy as np
 
@@ -12,13 +12,21 @@ from graphsync import compat
 from graphsync.analysis.ancestry import VARIABLES
 from graphsync.auto import loading
 from graphsync.auto.journal import Callbacks
+from graphsync.auto.kept import Turn
 from graphsync.auto.workers import Workers
 from graphsync.compat import Graph, tf
 from graphsync.ops import reducescatter, variables
-from graphsync.partition.lowering.lowered import NEW_BRANCH, Lowered, shared_proto
+from graphsync.partition.lowering.lowered import (
+    NEW_BRANCH,
+    Lowered,
+    graph_def_of,
+    shared_nodes,
+    shared_proto,
+)
 from graphsync.partition.step.nodes import Node
 
 _SHARE_FOR_REFRESHING = 0.001
+_ONLY_TURN = Turn()
 
 
 class Failure(Exception):
@@ -29,6 +37,9 @@ class Failure(Exception):
         self.error = error
         self.is_on_chief = is_on_chief  # In an op that only the chief runs, on whole tensors.
         self.is_new_branch = NEW_BRANCH in error.message
+
+    def raise_error(self) -> NoReturn:
+        raise self.error
 
 
 def without_prefix(error: tf.errors.OpError, prefix: str) -> tf.errors.OpError:
@@ -49,7 +60,8 @@ class Replicas:
         self.devices: dict[str, str] = {}  # Of the script's variables, where it has a choice.
         self._sess, self._callbacks, self._scripts_graph = sess, callbacks, graph
         self._known: set[str] = set()  # The script's nodes that have been prepared for.
-        self._loaded: dict[str, Any] = {}
+        self._loaded: dict[str, Sequence[Node]] = {}  # By prefix: the variables that it needs.
+        self._alone: dict[str, loading.Runner] = {}  # The plans that the chief runs by itself.
         self._refresh_at = 0.0
 
     def has(self, lowered: Lowered) -> bool:
@@ -70,46 +82,64 @@ class Replicas:
         if graph_def is None and added.node:
             compat.extend_session(self._sess, added)
 
-    def _graph_def(self, lowered: Lowered) -> tf.GraphDef:
-        graph_def = lowered.graph_def(is_chief=True)
-        self._callbacks.bind(lowered, graph_def, self)
-        self.variables.add(graph_def, [node for node in graph_def.node if node.op in VARIABLES])
-        self.prepare(lowered.shared, graph_def)
+    def _graph_def(self, plans: Sequence[Lowered]) -> tf.GraphDef:
+        graph_def = graph_def_of(plans, is_chief=True)
+        self._callbacks.bind(plans, graph_def, self)
+        self.variables.add(graph_def, loading.shares_in(graph_def))
+        self.prepare(shared_nodes(plans), graph_def)
         if self._scripts_graph is not None and _calls_functions(graph_def):
             graph_def.library.MergeFrom(compat.graph_def_as_built(self._scripts_graph).library)
         return graph_def
 
-    def load_alone(self, lowered: Lowered) -> None:
-        """Adds a copy of the whole step to the chief's Session."""
-        compat.extend_session(self._sess, self._graph_def(lowered))
-        self._loaded[lowered.prefix] = loading.make_callable(
-            self._sess, lowered.placeholders(is_chief=True), lowered.fetches, lowered.targets
-        )
+    def load(self, plans: Sequence[Lowered], is_alone: bool) -> None:
+        """Into the chief's Session, and unless it runs them alone, into the executors' too."""
+        graph_def = self._graph_def(plans)
+        if is_alone:
+            compat.extend_session(self._sess, graph_def)
+            for plan in plans:
+                signature = plan.signature(is_chief=True)
+                self._alone[plan.prefix] = loading.Runner(self._sess, signature, self.workers.kept)
+        else:
+            try:
+                self.workers.load(plans, graph_def, self.devices)
+            except tf.errors.OpError as error:
+                raise self._recovered(error, plans[0]) from None
+        self._loaded.update((plan.prefix, plan.variables) for plan in plans)
 
     def run_alone(self, lowered: Lowered, inputs: Mapping[str, np.ndarray]) -> list[Any]:
+        """A copy of the whole step. It raises the op's own error."""
         try:
-            return self._loaded[lowered.prefix](*lowered.values_for(inputs, {}, 0, 1))
+            values = lowered.values_for(inputs, {}, 0, 1, is_chief=True)
+            return self._alone[lowered.prefix].run(values, _ONLY_TURN)
         except tf.errors.OpError as error:
             raise without_prefix(error, lowered.prefix) from None
 
-    def run(self, lowered: Lowered, values: Sequence[Sequence[np.ndarray]]) -> list[Any]:
-        """With each worker's feeds."""
+    def run(
+        self, lowered: Lowered, values: Sequence[Sequence[np.ndarray]], turn: Turn = _ONLY_TURN
+    ) -> list[Any]:
+        """With each worker's feeds. It raises a Failure."""
+        if not self.has(lowered):
+            self.load([lowered], is_alone=False)
+        whole, runner = self._loaded[lowered.prefix], self._alone.get(lowered.prefix)
         try:
-            if not self.has(lowered):
-                self.workers.load(lowered, self._graph_def(lowered), self.devices)
-                self._loaded[lowered.prefix] = lowered.variables
-            whole = self._loaded[lowered.prefix]
             if self.sharded:
                 self.gather_slots({node.name for node in whole})
+            if runner is not None:
+                return runner.run(values[0], turn)
             self._send_variables(whole)
             self._scatter_slots(lowered)
-            return self.workers.run(lowered, values)
+            return self.workers.run(lowered, values, turn)
         except tf.errors.OpError as error:
-            self.fresh.clear()
-            first, is_own = self.workers.recover(error)
-            culprits = re.findall(r"\{\{node (\S+?)\}\}", first.message)[:1]
-            is_on_chief = is_own and any(name in lowered.on_chief for name in culprits)
-            raise Failure(without_prefix(first, lowered.prefix), is_on_chief) from None
+            if runner is not None:
+                raise Failure(without_prefix(error, lowered.prefix), is_on_chief=True) from None
+            raise self._recovered(error, lowered) from None
+
+    def _recovered(self, error: tf.errors.OpError, lowered: Lowered) -> Failure:
+        self.fresh.clear()
+        first, is_own = self.workers.recover(error)
+        culprits = re.findall(r"\{\{node (\S+?)\}\}", first.message)[:1]
+        is_on_chief = is_own and any(name in lowered.on_chief for name in culprits)
+        return Failure(without_prefix(first, lowered.prefix), is_on_chief)
 
     def _send_variables(self, needed: Sequence[Node]) -> None:
         """Now and then all of them: a GPU does not repeat every update bit for bit."""
@@ -172,4 +202,4 @@ def _calls_functions(graph_def: tf.GraphDef) -> bool:
 
 
 def bytes_of(variable: Node) -> int:
-    return variables.bytes_of(variable.attr("dtype"), variable.attr("shape"))
+    return variables.bytes_held_by(variable.op)

@@ -3,22 +3,21 @@
 from __future__ import annotations
 
 import enum
-from typing import Any, Callable, Mapping, NamedTuple, NoReturn, Sequence
+from typing import Any, Callable, Mapping, NamedTuple, Sequence
 
 from graphsync import compat
 from graphsync.auto import differences, trial
 from graphsync.auto.comparison import Comparison, Postponed
 from graphsync.auto.journal import Journal
-from graphsync.auto.kinds import Kind, Planned
+from graphsync.auto.kinds import Kind, Planned, copy_of_whole
 from graphsync.auto.records import Refusal
 from graphsync.auto.replicas import Failure
 from graphsync.auto.sessions import Ends, SessionState
 from graphsync.auto.streams import LostStream
 from graphsync.auto.trial import Outcome
 from graphsync.compat import tf
-from graphsync.partition import plan as planning
 from graphsync.partition.inference.assumptions import Inputs
-from graphsync.partition.lowering import calls, whole
+from graphsync.partition.lowering import calls
 from graphsync.partition.lowering.lowered import Lowered
 from graphsync.partition.sizes import Symbol
 from graphsync.partition.step import roles
@@ -33,12 +32,19 @@ class Way(enum.Enum):
     SPLIT = "split, in the time that it will usually take"
 
 
+class OutOfMemory(Exception):
+    """The whole step has failed for lack of memory, and the variables are as before."""
+
+    def __init__(self, journal: Journal) -> None:
+        super().__init__()
+        self.journal = journal  # Of what has been drawn and called so far.
+
+
 class Wishes(NamedTuple):
     may_set_up: Callable[[], bool]  # Whether there is time for a new plan or a comparison.
     may_search: Callable[[], bool] = lambda: True  # And then, for the op behind a difference.
     is_sharded: bool = False
     always_compares: bool = False
-    may_not_fit: bool = False  # It is split even if the whole step runs out of memory.
 
 
 class Run:
@@ -94,29 +100,19 @@ class Run:
 
     # Whole.
 
-    def _copy(self, more: Sequence[Out]) -> Lowered:
-        """A copy of the whole step that keeps a journal, and also fetches `more`."""
-        kind, key = self._kind, tuple(more)
-        if key not in kind.copies:
-            fetches = [*kind.literal().fetches, *more]
-            copy = whole.lower(kind.literal(), planning.new_prefix(), calls.Mode.RECORD, fetches)
-            self._replicas.load_alone(copy)
-            kind.copies[key] = copy
-        return kind.copies[key]
-
     def _whole(self, more: Sequence[Out] = (), copy: Lowered | None = None) -> list[Any]:
         """Runs the script's own graph, unless there is a `copy` or a journal to replay."""
         state, inputs = self._state, self._inputs
         state.catch_up(self._ends)
         if copy is None and any(self._journal.kept.values()):
-            copy = self._copy(more)
+            copy = copy_of_whole(self._kind, self._replicas, more)
         try:
             if copy is None:
                 return self._kind.run_whole(self._step, inputs, [tensor.name for tensor in more])
             self._journal.rewind()
             return compat.with_errors_of(state.sess, self._replicas.run_alone, copy, inputs)
         finally:
-            state.alone.add(self._ends)
+            state.note_whole(self._ends)
 
     # Split.
 
@@ -126,12 +122,9 @@ class Run:
         size, way = replicas.workers.size, Way.SPLIT if replicas.has(lowered) else Way.SET_UP
         early = replicas.copies_of([variable.name for variable in planned.written_early])
         try:
-            states = streams.states(lowered.streams, self._given, size, self._journal.kept)
-            values = [
-                lowered.values_for(self._inputs, self._given, rank, size, planned.trusted)
-                + states[rank]
-                for rank in range(size)
-            ]
+            values = self._state.feeds_for(
+                lowered, self._inputs, self._given, size, planned.trusted
+            )
             results = replicas.run(lowered, values)
         except LostStream:
             streams.take_back()
@@ -140,7 +133,7 @@ class Run:
             return results
         except Failure as failure:
             if self._journal.is_committed or failure.is_on_chief:
-                compat.with_errors_of(self._state.sess, _raise, failure.error)
+                compat.with_errors_of(self._state.sess, failure.raise_error)
             streams.take_back()
             replicas.restore(early)
             return self._after(failure, planned)
@@ -171,7 +164,7 @@ class Run:
             state.catch_up(self._ends)
             before = self._copy_variables(literal)
             more = comparison.twins(comparison.boundary)
-            copy = self._copy(more) if _needs_a_copy(literal) else None
+            copy = copy_of_whole(kind, replicas, more) if _needs_a_copy(literal) else None
         except Exception as error:
             results = self._whole()
             if isinstance(error, tf.errors.FailedPreconditionError):
@@ -181,10 +174,9 @@ class Run:
         written = sorted({v.name for node in literal.order for v in literal.written_by(node)})
         try:
             fetched = self._whole(more, copy)
-        except tf.errors.ResourceExhaustedError:
-            if not self._wishes.may_not_fit:
-                raise
-            return self._split_unseen(planned, {name: before[name] for name in written})
+        except tf.errors.ResourceExhaustedError as error:
+            replicas.restore({name: before[name] for name in written})
+            raise OutOfMemory(self._journal) from error
         results = fetched[: len(self._step.fetches)]
         outcome = Outcome(fetched, replicas.copies_of(written))
         try:
@@ -223,27 +215,20 @@ class Run:
             replicas.devices.update(replicas.variables.devices(names))
         return replicas.copies_of(names)
 
-    def _split_unseen(self, planned: Planned, before: Mapping[str, Any]) -> list[Any]:
-        """The whole step does not fit, so there is nothing to compare the plan with."""
-        self._replicas.restore(before)
-        self._journal.rewind()
-        watched = planned.plan.schedule.watched
-        planned.trusted.update(
-            (predicate.name, way) for predicate in watched for way in (False, True)
-        )
-        planned.lowered = planned.lowered or planned.plan.lower(trusted=planned.trusted)
-        self._kind.record.obstacles.append("it was not compared, as the whole step does not fit")
-        return self._split(planned)
 
-
-def find_kernels(state: SessionState, kind: Kind, step: Step, feeds: Inputs) -> list[Any]:
+def find_kernels(
+    state: SessionState, kind: Kind, step: Step, feeds: Inputs, is_taken: bool = False
+) -> list[Any]:
     """Runs the step whole, and learns which kernels draw the seeded numbers in its functions.
 
     It has to be a plain run. A function that is not inlined has other kernels in a callable.
+    If its input `is_taken`, that is among the feeds.
     """
     options, metadata = tf.RunOptions(output_partition_graphs=True), tf.RunMetadata()
-    ends = [list(kind.request.fetches), list(kind.request.targets)]
-    results, _ = state.sess.run(ends, feeds, options, metadata)
+    targets = list(kind.request.targets)
+    if is_taken:
+        targets = [op for op in targets if op.name not in step.input_targets]
+    results, _ = state.sess.run([list(kind.request.fetches), targets], feeds, options, metadata)
     try:
         state.streams.find_kernels(step, metadata.partition_graphs)
     except Unsplittable as error:
@@ -255,7 +240,3 @@ def _needs_a_copy(literal: Step) -> bool:
     """Whether a trial needs more of the whole run than the script's own graph can tell."""
     called = [node for node in literal.order if node.dtypes and calls.is_called(node)]
     return literal.has_functions or any(node.type not in roles.ONLY_TALK for node in called)
-
-
-def _raise(error: Exception) -> NoReturn:
-    raise error

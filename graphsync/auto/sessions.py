@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import weakref
-from typing import Any, Callable, Sequence
+from typing import Any, Callable, Collection, Mapping, Sequence
+
+import numpy as np
 
 from graphsync.analysis import ancestry
 from graphsync.analysis.ancestry import VARIABLES
+from graphsync.auto import streams
 from graphsync.auto.journal import Callbacks
 from graphsync.auto.kinds import Kind
 from graphsync.auto.policy import Extent
@@ -15,10 +18,26 @@ from graphsync.auto.streams import Streams
 from graphsync.auto.workers import Workers
 from graphsync.compat import Operation, Tensor, tf
 from graphsync.ops import variables
+from graphsync.partition.inference.assumptions import PRODUCTS, Inputs
+from graphsync.partition.lowering.lowered import Branch, Lowered
+from graphsync.partition.sizes import Symbol
 from graphsync.partition.step import roles
+from graphsync.partition.step.nodes import Unsplittable
 from graphsync.partition.step.step import Step
 
 _MOST_ENDS = 512  # Some scripts build a new op for every run.
+_WORK = (
+    *PRODUCTS,
+    "Gather",
+    "ResourceGather",
+    "Sum",
+    "Mean",
+    "Max",
+    "LoopCond",
+    "Cudnn",
+    "BlockLSTM",
+)
+_CALLS = ("Call", "If", "Case", "While")
 
 
 class Reach:
@@ -30,9 +49,10 @@ class Reach:
         self.used = {op.name for op in held}
         self.written = roles.written_by(ops) if held else set()
         self.draws = {op.name for op in ops if op.type.startswith("Random")}
-        self.calls = tuple(op.name + "/" for op in ops if op.type.endswith(("Call", "If", "Case")))
-        nbytes = sum(variables.bytes_of(op.get_attr("dtype"), op.get_attr("shape")) for op in held)
-        self.extent = Extent(len(ops), nbytes)
+        self.calls = tuple(op.name + "/" for op in ops if op.type.endswith(_CALLS))
+        self.extent = Extent(len(ops), sum(map(variables.bytes_held_by, held)))
+        # Whether it is more than an initializer, a save or the like.
+        self.computes = any(op.type.startswith(_WORK) or op.type.endswith(_CALLS) for op in ops)
 
     def may_draw(self, name: str) -> bool:
         """Whether it may run the random op that the planner has named so."""
@@ -45,7 +65,9 @@ class Ends:
     def __init__(self, fetches: Sequence[Tensor], targets: Sequence[Operation]) -> None:
         self.fetches, self.targets = list(fetches), list(targets)
         self.kinds: dict[Any, Kind] = {}
-        self.unwatched = 0  # So many more of them are neither timed nor split.
+        self.unwatched = 0  # So many more of them are neither timed nor split,
+        self.fed_bytes = 0  # unless their feeds are larger than this.
+        self.has_run_whole = False
         self.additions = 0  # How often the script has run them through ops that it has just built.
         self._inputs: dict[Any, Ends] = {}
         self._reach: Reach | None = None
@@ -115,6 +137,37 @@ class SessionState:
             elif self.replicas.fresh:
                 self.replicas.fresh -= ends.reach.written
         return self.replicas
+
+    def note_whole(self, ends: Ends) -> None:
+        """The script's own graph has run these."""
+        ends.has_run_whole = True
+        self.alone.add(ends)
+
+    def prepare_draws(self, step: Step) -> None:
+        """For a step that cannot be run whole, and so cannot show where its kernels are."""
+        streams.check(step)
+        lacking = self.streams.lacking_kernels(step)
+        earlier = [ends.reach for ends in list(self.by_ids.values()) if ends.has_run_whole]
+        for node in filter(roles.is_seeded, lacking):
+            if any(reach.may_draw(node.name) for reach in earlier):
+                raise Unsplittable("a seeded random op in a function has drawn unseen", node)
+        self.streams.take_over(lacking)
+
+    def feeds_for(
+        self,
+        lowered: Lowered,
+        inputs: Inputs,
+        given: Mapping[Symbol, int],
+        size: int,
+        trusted: Collection[Branch] = (),
+    ) -> list[list[np.ndarray]]:
+        """Those of each worker. It moves the random streams on."""
+        starts = self.streams.starts(lowered.streams, given, self.callbacks.journal.kept)
+        return [
+            lowered.values_for(inputs, given, rank, size, rank == 0, trusted)
+            + streams.states(lowered.streams, starts, given, rank, size)
+            for rank in range(size)
+        ]
 
     def lags_for(self, ends: Ends) -> bool:
         """Whether the script's graph needs `catch_up` before it runs these."""

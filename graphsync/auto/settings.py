@@ -31,14 +31,14 @@ class Settings(NamedTuple):
         del config.session_inter_op_thread_pool[:]
         cards = list(self.cards)
         if len(cards) == 1:
-            cards += [card for card in range(len(_physical_gpus())) if card not in cards]
+            cards += [card for card in range(len(physical_gpus())) if card not in cards]
         config.gpu_options.visible_device_list = (
             str(cards[local_rank % len(cards)]) if cards else ""
         )
         return config
 
 
-def _physical_gpus() -> list[Any]:
+def physical_gpus() -> list[Any]:
     return tf.config.experimental.list_physical_devices("GPU")
 
 
@@ -53,7 +53,7 @@ def with_own_card(
     """The config for the chief's Session on a host with GPUs, and `Settings.cards`."""
     config = tf.ConfigProto()
     config.CopyFrom(compat.default_session_config() if given is None else given)
-    options, physical = config.gpu_options, _physical_gpus()
+    options, physical = config.gpu_options, physical_gpus()
     visible = [physical.index(gpu) for gpu in tf.config.experimental.get_visible_devices("GPU")]
     if given is None:  # TensorFlow's own lists all the visible cards, which is no choice.
         options.visible_device_list = ""

@@ -7,8 +7,10 @@ script's kernel then lags behind, and draws what it has missed before it is used
 
 from __future__ import annotations
 
+import functools
 import re
-from typing import Any, Callable, Iterable, Mapping, Sequence
+import secrets
+from typing import Any, Callable, Iterable, Mapping, NamedTuple, Sequence
 
 import numpy as np
 
@@ -35,6 +37,31 @@ _INLINED_AS = {
 
 class LostStream(Exception):
     """The numbers that a kernel has drawn were not found in its stream."""
+
+
+class Start(NamedTuple):
+    """Where the numbers of one draw begin."""
+
+    seed: int
+    seed2: int
+    place: int
+    is_scripts: bool  # Or else the op has no seed, and these are new for each run.
+
+
+def states(
+    streams: Sequence[Stream],
+    starts: Mapping[str, Start],
+    given: Mapping[Symbol, int],
+    rank: int,
+    size: int,
+) -> list[np.ndarray]:
+    """Those of the generators for the run of rows at place `rank`, among `size` runs."""
+    found = []
+    for stream in streams:
+        rows, each = (sizes.evaluate(length, given) for length in (stream.rows, stream.each))
+        first, _ = layouts.bounds(rows, rank, size)
+        found.append(philox.state(*starts[stream.node.name][:3], first * each))
+    return found
 
 
 class _Place:
@@ -73,6 +100,7 @@ class Streams:
         self._kernels: dict[str, Callable[..., Any]] = {}  # By the name of the step's node.
         self._places: dict[str, _Place] = {}
         self._undo: list[tuple[_Place, int]] = []
+        self._taken_over: set[str] = set()  # The ops whose streams only our own kernels follow.
 
     def lacks_kernels_for(self, step: Step) -> bool:
         """Whether `find_kernels` has to be shown a run of the script's own graph first."""
@@ -99,13 +127,35 @@ class Streams:
                 )
             scope = name[: -len(node.op.name)]
             return self._kernel(node, name, [scope + tensor.name for tensor in node.op.inputs])
-        graph_def, feeds = tf.GraphDef(), []
-        for place, tensor in enumerate(node.op.inputs):
-            feeds.append(f"graphsync_draw/{name}/input_{place}")
-            loading.add_node(graph_def, feeds[-1], "Placeholder", [], dtype=tensor.dtype)
-        graph_def.node.add(name=name, input=feeds).MergeFrom(node.definition.proto)
+        return self._add_kernels({name: node})[0]
+
+    def _add_kernels(self, wanted: Mapping[str, Node]) -> list[Callable[..., Any]]:
+        """Copies of these ops, under these names, whose inputs are fed."""
+        graph_def, feeds = tf.GraphDef(), {}
+        for name, node in wanted.items():
+            feeds[name] = [f"graphsync_draw/{name}/input_{p}" for p in range(len(node.inputs))]
+            for fed, given in zip(feeds[name], node.inputs):
+                loading.add_node(graph_def, fed, "Placeholder", [], dtype=given.dtype.base_dtype)
+            graph_def.node.add(name=name, input=feeds[name]).MergeFrom(node.definition.proto)
         compat.extend_session(self._sess, graph_def)
-        return self._kernel(node, name, feeds)
+        return [self._kernel(node, name, feeds[name], awaited=()) for name, node in wanted.items()]
+
+    def lacking_kernels(self, step: Step) -> list[Node]:
+        """The draws that no kernel of the script's can be asked to make."""
+        draws = [node for node in step.order if node.role is roles.Role.DRAW]
+        own = [node for node in draws if node.is_in_function or not roles.is_seeded(node)]
+        return [node for node in own if node.name not in self._kernels]
+
+    def take_over(self, draws: Sequence[Node]) -> None:
+        """Gives them new kernels. One with a seed begins its stream, as the script's would."""
+        if draws:
+            kernels = self._add_kernels({f"graphsync_draw/{node.name}": node for node in draws})
+            self._kernels.update(zip([node.name for node in draws], kernels))
+            self._taken_over.update(node.name for node in draws if roles.is_seeded(node))
+
+    def has_taken_over(self, may_draw: Callable[[str], bool]) -> bool:
+        """Whether the script's graph would draw such numbers a second time."""
+        return any(map(may_draw, self._taken_over))
 
     def _has_node(self, name: str) -> bool:
         try:
@@ -116,14 +166,24 @@ class Streams:
             return False
         return True
 
-    def _kernel(self, node: Node, name: str, feeds: Sequence[str]) -> Callable[..., Any]:
-        awaited = [tensor for tensor in _awaited(node) if tensor.name not in feeds]
+    def _kernel(
+        self, node: Node, name: str, feeds: Sequence[str], awaited: Sequence[Any] | None = None
+    ) -> Callable[..., Any]:
+        waits = _awaited(node) if awaited is None else awaited
+        awaited = [tensor for tensor in waits if tensor.name not in feeds]
         zeros = [np.zeros((), tensor.dtype.as_numpy_dtype) for tensor in awaited]
         distinct = list(dict.fromkeys(feeds))
         fetches = [f"{name}:{port}" for port in range(len(node.dtypes))]
         fed = distinct + [tensor.name for tensor in awaited]
-        run = loading.make_callable(self._sess, fed, fetches, pool=self._pool)
-        return lambda *given: run(*(np.asarray(given[feeds.index(n)]) for n in distinct), *zeros)
+
+        @functools.lru_cache(maxsize=None)
+        def prepared() -> Any:
+            return loading.make_callable(self._sess, fed, fetches, pool=self._pool)
+
+        def draw(*given: Any) -> Any:
+            return prepared()(*(np.asarray(given[feeds.index(each)]) for each in distinct), *zeros)
+
+        return draw
 
     def _kernel_of(self, node: Node) -> Callable[..., Any]:
         if node.name not in self._kernels:
@@ -167,49 +227,66 @@ class Streams:
             np.array([count] + [1] * (rank - 1), shape.dtype.as_numpy_dtype)
         )[0]
 
-    def states(
+    def starts(
         self,
         streams: Sequence[Stream],
         given: Mapping[Symbol, int],
-        size: int,
         kept: dict[str, list[Any]],
-    ) -> list[list[np.ndarray]]:
-        """For each worker, its generators' states. It moves the streams on by this run's draws.
+        saves_memory: bool = False,
+    ) -> dict[str, Start]:
+        """Where each of this run's draws begins. It moves the streams on by them.
 
-        A draw that is in `kept` has been made already. One that it has to make goes there.
+        A draw that is in `kept` has been made already. One that it has to make goes there, unless
+        it `saves_memory`: it then makes only the first numbers, and the run cannot be taken back.
         """
         self._undo = []
-        result: list[list[np.ndarray]] = [[] for _ in range(size)]
+        found = {}
         for stream in streams:
-            node, place = (
-                stream.node,
-                self._places.setdefault(stream.node.name, _Place(stream.node)),
-            )
-            rows, each = (sizes.evaluate(size, given) for size in (stream.rows, stream.each))
-            if not (place.is_known or kept[node.name]):
-                shape = [sizes.evaluate(size, given) for size in stream.dims]
-                kept[node.name].append([self._draw_flat(node, rows * each).reshape(shape)])
-            if kept[node.name]:
-                strides = {rows * each, each, sizes.coefficient_of(stream.each)}
-                start = self._locate(place, kept[node.name][0][0], sorted(strides, reverse=True))
+            node = stream.node
+            if roles.is_seeded(node):
+                place = self._move_on(stream, given, kept[node.name], saves_memory)
+                found[node.name] = Start(node.attr("seed"), node.attr("seed2"), place, True)
             else:
-                start = place.next
-                place.missed += rows * each
-                self._undo.append((place, rows * each))
-            place.next, place.is_known = start + rows * each, True
-            for rank, states in enumerate(result):
-                first, _ = layouts.bounds(rows, rank, size)
-                states.append(
-                    philox.state(node.attr("seed"), node.attr("seed2"), start, first * each)
-                )
-        return result
+                found[node.name] = Start(secrets.randbits(63), secrets.randbits(63), 0, False)
+        return found
 
-    def _locate(self, place: _Place, drawn: np.ndarray, strides: Sequence[int]) -> int:
+    def _move_on(
+        self, stream: Stream, given: Mapping[Symbol, int], kept: list[Any], saves_memory: bool
+    ) -> int:
+        node = stream.node
+        place = self._places.setdefault(node.name, _Place(node))
+        rows, each = (sizes.evaluate(size, given) for size in (stream.rows, stream.each))
+        count = rows * each
+        strides = sorted({count, each, sizes.coefficient_of(stream.each)}, reverse=True)
+        if kept:
+            start = self._locate(place, kept[0][0], strides)
+        elif place.is_known:
+            start = place.next
+            place.missed += count
+            self._undo.append((place, count))
+        elif saves_memory:
+            first = self._draw_flat(node, philox.NUMBERS_PER_COUNTER)
+            start = self._locate(place, first, strides, philox.MOST_TRIED_AT_ANY_COST)
+            place.missed += count - first.size
+        else:
+            shape = [sizes.evaluate(size, given) for size in stream.dims]
+            kept.append([self._draw_flat(node, count).reshape(shape)])
+            start = self._locate(place, kept[0][0], strides)
+        place.next, place.is_known = start + count, True
+        return start
+
+    def _locate(
+        self,
+        place: _Place,
+        drawn: np.ndarray,
+        strides: Sequence[int],
+        most: int = philox.MOST_TRIED,
+    ) -> int:
         node = place.node
         start = place.next - drawn.size if place.is_known else place.next
         is_normal = node.type == "RandomStandardNormal"
         found = philox.locate(
-            node.attr("seed"), node.attr("seed2"), is_normal, drawn, start, strides
+            node.attr("seed"), node.attr("seed2"), is_normal, drawn, start, strides, most
         )
         if found is None:
             raise LostStream

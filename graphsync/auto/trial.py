@@ -48,10 +48,7 @@ class Trial:
     def split(self, plan: Plan, given: Mapping[Symbol, int], fetches: Sequence[Out]) -> Outcome:
         lowered, size = plan.fetching(fetches).lower(Mode.REPLAY), self._replicas.workers.size
         self._reset()
-        states = self._state.streams.states(
-            lowered.streams, given, size, self._state.callbacks.journal.kept
-        )
-        values = [lowered.values_for(self._inputs, given, r, size) + states[r] for r in range(size)]
+        values = self._state.feeds_for(lowered, self._inputs, given, size)
         fetched = list(map(_copy, self._replicas.run(lowered, values)))
         self._replicas.gather_slots()
         return Outcome(fetched, self._replicas.copies_of(self._written))
@@ -59,7 +56,7 @@ class Trial:
     def whole(self, literal: Step, fetches: Sequence[Out], given: Mapping[Out, Any]) -> Outcome:
         """The readers of the `given` tensors get those values in place of what it computes."""
         lowered = whole.lower(literal, planning.new_prefix(), Mode.REPLAY, fetches, given)
-        self._replicas.load_alone(lowered)
+        self._replicas.load([lowered], is_alone=True)
         self._reset()
         inputs = {**self._inputs, **{tensor.name: np.array(given[tensor]) for tensor in given}}
         fetched = list(map(_copy, self._replicas.run_alone(lowered, inputs)))

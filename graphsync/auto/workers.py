@@ -10,10 +10,11 @@ import numpy as np
 
 from graphsync import compat
 from graphsync.auto import commands, loading
+from graphsync.auto.kept import Kept, Turn
 from graphsync.auto.settings import Settings
 from graphsync.compat import tf
 from graphsync.ops.lowering import waiting
-from graphsync.partition.lowering.lowered import Lowered, shared_proto
+from graphsync.partition.lowering.lowered import Lowered, graph_def_of, shared_nodes, shared_proto
 from graphsync.runtime.group import Group
 from graphsync.util import errors
 
@@ -21,17 +22,23 @@ _sessions = itertools.count()
 
 
 class Workers(abc.ABC):
-    size: int
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self.kept = Kept()  # The chief's.
 
     @abc.abstractmethod
-    def load(self, lowered: Lowered, graph_def: tf.GraphDef, devices: Mapping[str, str]) -> None:
-        """Adds a plan to each Session. `graph_def` has the chief's nodes, but no collectives.
+    def load(
+        self, plans: Sequence[Lowered], graph_def: tf.GraphDef, devices: Mapping[str, str]
+    ) -> None:
+        """Adds plans to each Session. `graph_def` has the chief's nodes, but no collectives.
 
         An executor's variables go on those `devices`.
         """
 
     @abc.abstractmethod
-    def run(self, lowered: Lowered, values: Sequence[Sequence[np.ndarray]]) -> list[Any]:
+    def run(
+        self, lowered: Lowered, values: Sequence[Sequence[np.ndarray]], turn: Turn
+    ) -> list[Any]:
         """With each worker's feeds. If it raises an OpError, `recover` has to follow."""
 
     @abc.abstractmethod
@@ -58,44 +65,42 @@ class GroupWorkers(Workers):
     """The executors are the other processes of the job."""
 
     def __init__(self, group: Group, sess: Any, settings: Settings) -> None:
-        self.size, self._group, self._sess, self._settings = group.size(), group, sess, settings
+        super().__init__(group.size())
+        self._group, self._sess, self._settings = group, sess, settings
         self._number, self._is_open = next(_sessions), False
         self._shared: set[str] = set()
-        self._callables: dict[str, Any] = {}
+        self._runners: dict[str, loading.Runner] = {}
         self._graphs: list[tf.Graph] = []
 
-    def load(self, lowered: Lowered, graph_def: tf.GraphDef, devices: Mapping[str, str]) -> None:
+    def load(
+        self, plans: Sequence[Lowered], graph_def: tf.GraphDef, devices: Mapping[str, str]
+    ) -> None:
         if not self._is_open:
             commands.send_to_all(self._group, commands.Open(self._number, self._settings))
             self._is_open = True
-        shared = [
-            shared_proto(n, is_chief=False) for n in lowered.shared if n.name not in self._shared
-        ]
+        new = [node for node in shared_nodes(plans) if node.name not in self._shared]
+        shared = [shared_proto(node, is_chief=False) for node in new]
         for node in shared:
             node.device = devices.get(node.name, node.device)
         portable = loading.Portable(
-            lowered.prefix,
-            lowered.graph_def(is_chief=False).SerializeToString(),
+            graph_def_of(plans, is_chief=False).SerializeToString(),
             [node.SerializeToString() for node in shared],
-            lowered.collectives,
-            lowered.placeholders(is_chief=False),
-            lowered.targets,
+            [plan.signature(is_chief=False) for plan in plans],
         )
         commands.send_to_all(self._group, commands.Load(self._number, portable))
-        self._graphs.append(
-            loading.add_collectives(graph_def, self._group, lowered.prefix, lowered.collectives)
-        )
+        signatures = [plan.signature(is_chief=True) for plan in plans]
+        self._graphs += loading.add_collectives(graph_def, self._group, signatures)
         compat.extend_session(self._sess, graph_def)
-        self._callables[lowered.prefix] = loading.make_callable(
-            self._sess, lowered.placeholders(is_chief=True), lowered.fetches, lowered.targets
-        )
+        for signature in signatures:
+            self._runners[signature.prefix] = loading.Runner(self._sess, signature, self.kept)
         self._shared.update(node.name for node in shared)
 
-    def run(self, lowered: Lowered, values: Sequence[Sequence[np.ndarray]]) -> list[Any]:
-        commands.send(
-            self._group, [commands.Run(self._number, lowered.prefix, v) for v in values[1:]]
-        )
-        return self._callables[lowered.prefix](*values[0])
+    def run(
+        self, lowered: Lowered, values: Sequence[Sequence[np.ndarray]], turn: Turn
+    ) -> list[Any]:
+        orders = [commands.Run(self._number, lowered.prefix, each, turn) for each in values[1:]]
+        commands.send(self._group, orders)
+        return self._runners[lowered.prefix].run(values[0], turn)
 
     def recover(self, error: tf.errors.OpError) -> tuple[tf.errors.OpError, bool]:
         if self._group.engine.failure is not None:

@@ -8,6 +8,8 @@ import os
 import re
 import sys
 
+from graphsync.auto.flags import Flags
+from graphsync.util import byte_sizes
 from graphsync.util.base_errors import SetupError
 
 _STAND_IN = os.path.join(os.path.dirname(os.path.dirname(__file__)), "horovod", "stand_in")
@@ -18,6 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--as-horovod", action="store_true", help="make graphsync answer imports of horovod")
     add("--auto", action="store_true", help="share the steps of an unedited script among workers")
     add("--always-split", action="store_true", help="with --auto: even where that is slower")
+    add("--memory", metavar="SIZE", help="with --auto: the most that a worker may use, such as 12G")
     add("--check", action="store_true", help="run a few steps, and report what is wrong")
     add("-m", dest="module", nargs=argparse.REMAINDER, help="a module to run, and its arguments")
     add("script", nargs=argparse.REMAINDER, help="a Python script and its arguments")
@@ -33,13 +36,16 @@ def command(args: argparse.Namespace) -> list[str]:
     python, words = _split(args)
     if args.always_split and not args.auto:
         raise SetupError("--always-split is an option of --auto: add that")
+    if args.memory is not None and not args.auto:
+        raise SetupError("--memory is an option of --auto: add that")
     if args.auto and args.as_horovod:
         raise SetupError("a script for Horovod is distributed already: leave --auto out")
     if (args.auto or args.check) and words[0].startswith("-") and words[0] != "-m":
         raise SetupError(f"--auto and --check need a script or -m MODULE, and not {words[0]}")
     if args.auto:
-        flags = ["--always-split"] * args.always_split + ["--check"] * args.check
-        return [*python, "-m", "graphsync.auto", *flags, *words]
+        memory = None if args.memory is None else byte_sizes.parse(args.memory, "--memory")
+        flags = Flags(args.always_split, args.check, memory)
+        return [*python, "-m", "graphsync.auto", flags.encode(), *words]
     return [*python, "-m", "graphsync.check", *words] if args.check else [*python, *words]
 
 

@@ -84,6 +84,12 @@ def config_of(sess: Any) -> tf.ConfigProto:
     return sess._config
 
 
+def pool_bytes(sess: Any) -> int | None:
+    """The size of TensorFlow's pool on the Session's first GPU, if it has one."""
+    cards = [device for device in sess.list_devices() if device.device_type == "GPU"]
+    return cards[0].memory_limit_bytes if cards else None
+
+
 def has_open_session(graph: Graph) -> bool:
     return any(
         issubclass(type(owner), BaseSession)

@@ -6,7 +6,7 @@ split ops use, such as a mask, is then split from its start.
 
 from __future__ import annotations
 
-from typing import Any, Callable, Collection, Dict, Optional, Sequence
+from typing import Any, Callable, Collection, Dict, NamedTuple, Optional, Sequence
 
 from graphsync.partition import candidates, cost, joins, layouts, sizes
 from graphsync.partition.candidates import Candidate
@@ -24,11 +24,18 @@ Assignment = Dict[Node, Candidate]
 Override = Callable[[Node, NodeFacts, Sequence[Layout]], Optional[Candidate]]
 
 
-def assign(
-    step: Step, facts: Facts, seeded: Collection[Node] = (), override: Override | None = None
-) -> Assignment:
-    """Of the draws that have a seed, only those in `seeded` may be split."""
-    assigner = _Assigner(step, facts, seeded, override)
+class Limits(NamedTuple):
+    """What may be split."""
+
+    skipping: Collection[Node] = ()  # The draws that can begin anywhere in their stream.
+    repeats_draws: bool = False  # Even a draw with no seed must give the same numbers again.
+    whole_loops: Collection[str] = ()  # The frames of the outermost loops that are not split.
+    is_whole: bool = False  # Nothing is split.
+    override: Override | None = None
+
+
+def assign(step: Step, facts: Facts, limits: Limits) -> Assignment:
+    assigner = _Assigner(step, facts, limits)
     assigner.settle()
     if assigner.split_at_sources():
         assigner.settle()
@@ -36,11 +43,9 @@ def assign(
 
 
 class _Assigner:
-    def __init__(
-        self, step: Step, facts: Facts, seeded: Collection[Node], override: Override | None
-    ) -> None:
+    def __init__(self, step: Step, facts: Facts, limits: Limits) -> None:
         self.chosen: Assignment = {}
-        self._step, self._facts, self._seeded, self._override = step, facts, seeded, override
+        self._step, self._facts, self._limits = step, facts, limits
         self._fetched = set(step.fetches)
         self._rows = facts.assumptions.rows
         self._axes = {step.inputs[name]: axis for name, axis in facts.assumptions.axes.items()}
@@ -102,7 +107,17 @@ class _Assigner:
             candidate = self._choose(node, own, present)
             if candidate.cut is not None and self._may_draw(node, own, candidate):
                 return candidate
+            is_given = sizes.is_given(sizes.product(own.outputs[0].dims or ()))
+            if self._limits.repeats_draws and is_given:
+                return candidates.whole(own)
         return self._on_chief(node, own)
+
+    def _stays_whole(self, node: Node) -> bool:
+        frames = node.scope.frames
+        return self._limits.is_whole or (bool(frames) and frames[0] in self._limits.whole_loops)
+
+    def _follows_a_stream(self, draw: Node) -> bool:
+        return self._limits.repeats_draws or roles.is_seeded(draw)
 
     def _on_chief(self, node: Node, own: NodeFacts) -> Candidate:
         inputs = [ON_CHIEF] * len(node.inputs)
@@ -112,12 +127,12 @@ class _Assigner:
 
     def _may_split(self, node: Node) -> bool:
         if node.role is Role.DRAW:
-            return node in self._seeded or not roles.is_seeded(node)
+            return node in self._limits.skipping or not self._follows_a_stream(node)
         return node.role is Role.PLAIN
 
     def _may_draw(self, node: Node, own: NodeFacts, candidate: Candidate) -> bool:
-        """With a seed, a worker can make only one unbroken run of the stream's blocks of four."""
-        if not roles.is_seeded(node):
+        """A worker can make only one unbroken run of a stream's blocks of four."""
+        if not self._follows_a_stream(node):
             return True
         layout, dims = candidate.outputs[0], own.outputs[0].dims
         assert isinstance(layout, Split) and dims is not None
@@ -130,10 +145,10 @@ class _Assigner:
     def _choose(self, node: Node, own: NodeFacts, present: Sequence[Layout]) -> Candidate:
         if node.type in READ_THE_SHAPE:
             return self._shape_reader(node, present)
-        if own.factors is None:
+        if own.factors is None or self._stays_whole(node):
             return candidates.whole(own)
-        if self._override is not None:
-            candidate = self._override(node, own, present)
+        if self._limits.override is not None:
+            candidate = self._limits.override(node, own, present)
             if candidate is not None:
                 return candidate
         wanted = self._wanted.get(node)
@@ -205,6 +220,8 @@ class _Assigner:
 
     def _flow(self, node: Node, own: NodeFacts, present: Sequence[Layout]) -> Candidate:
         layout, loop = present[0], self._loops.get(node)
+        if self._stays_whole(node):
+            layout = REPLICATED
         if loop is not None:
             # A sum that enters is reduced before, with others. One that comes round accumulates.
             if node.type in nodes.ENTERS and layout == SUM and loop.layout != SUM:
@@ -241,7 +258,7 @@ class _Assigner:
         join = self._joins.setdefault(container, Join(takes_sums=False))
         inputs: list[Layout] = [REPLICATED] * len(node.inputs)
         outputs: list[Layout] = [REPLICATED] * len(node.dtypes)
-        if ports is None or container not in self._facts.ranks:
+        if ports is None or container not in self._facts.ranks or self._stays_whole(node):
             join.replicate()
             return Candidate(inputs, outputs)
         shift = 1 if ports.is_stacked else 0

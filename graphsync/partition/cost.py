@@ -71,6 +71,7 @@ def _elements(fact: Fact) -> int:
 
 
 def bytes_of(fact: Fact, dtype: tf.DType) -> int:
+    dtype = dtype.base_dtype
     return 0 if dtype in (tf.resource, tf.variant, tf.string) else _elements(fact) * dtype.size
 
 

@@ -9,10 +9,10 @@ from typing import Collection, Iterator, Mapping, NamedTuple, Sequence
 
 from graphsync.compat import tf
 from graphsync.partition import assignment, cost, program, schedule, sharding, sizes, verify
-from graphsync.partition.assignment import Assignment, Override
+from graphsync.partition.assignment import Assignment, Limits, Override
 from graphsync.partition.cost import Cost
 from graphsync.partition.inference import assumptions, facts
-from graphsync.partition.inference.assumptions import History, Inputs
+from graphsync.partition.inference.assumptions import Guess, History, Inputs
 from graphsync.partition.layouts import Split
 from graphsync.partition.lowering import split
 from graphsync.partition.lowering.calls import Mode
@@ -39,6 +39,8 @@ class Options(NamedTuple):
     # Each worker makes its own rows of a seeded draw of at least so many numbers. None is never.
     least_skipping_draw: int | None = 1 << 14
     override: Override | None = None
+    repeats_draws: bool = False  # For this and the next, see `Limits`.
+    whole_loops: Collection[str] = ()
 
 
 class Plan(NamedTuple):
@@ -48,7 +50,7 @@ class Plan(NamedTuple):
     assignment: Assignment
     schedule: Schedule
     cost: Cost
-    skipping: Collection[Node]  # The seeded draws that may be split.
+    skipping: Collection[Node]  # The draws that can begin anywhere in their stream.
     is_sharded: bool = False
 
     def sizes_in(self, inputs: Inputs) -> Mapping[Symbol, int] | None:
@@ -136,6 +138,14 @@ def make(step: Step, inputs: Inputs, history: History, options: Options = Option
         return _checked(*best)
 
 
+def make_whole(step: Step, inputs: Inputs, history: History, options: Options) -> Plan:
+    """One in which nothing is split, and which so relies on no rule."""
+    history.add(step, inputs)
+    with without_garbage_collection():
+        assumed = assumptions.assume(step, inputs, Guess(-1, {}, fixes_rows=True), history)
+        return _checked(*_try(step, assumed, options, is_whole=True))
+
+
 class _Tried(NamedTuple):
     program: Program
     assignment: Assignment
@@ -143,24 +153,33 @@ class _Tried(NamedTuple):
     skipping: Collection[Node]
 
 
-def _try(step: Step, assumed: assumptions.Assumptions, options: Options) -> _Tried:
+def _try(
+    step: Step, assumed: assumptions.Assumptions, options: Options, is_whole: bool = False
+) -> _Tried:
     proven = facts.infer(step, assumed)
     skipping = {
         node
         for node, own in proven.nodes.items()
-        if node.role is Role.DRAW and _may_skip(node, own, options.least_skipping_draw)
+        if node.role is Role.DRAW and _may_skip(node, own, options)
     }
-    chosen = assignment.assign(step, proven, skipping, options.override)
+    limits = Limits(
+        skipping, options.repeats_draws, options.whole_loops, is_whole, options.override
+    )
+    chosen = assignment.assign(step, proven, limits)
     built = program.build(step, proven, chosen, step.fetches)
     return _Tried(built, chosen, cost.of_program(built), skipping)
 
 
-def _may_skip(node: Node, own: facts.NodeFacts, least: int | None) -> bool:
+def _may_skip(node: Node, own: facts.NodeFacts, options: Options) -> bool:
     """The chief must know, before the step begins, how far the draw will move its stream."""
+    least = options.least_skipping_draw
     if least is None or node.type not in SKIPPING_DRAWS or node.dtypes[0] != tf.float32:
         return False
-    is_large = sizes.estimate(sizes.product(own.outputs[0].dims or ())) >= least
-    return is_large and roles.is_seeded(node) and node.scope is TOP_LEVEL
+    if sizes.estimate(sizes.product(own.outputs[0].dims or ())) < least:
+        return False
+    if roles.is_seeded(node):
+        return node.scope is TOP_LEVEL
+    return options.repeats_draws and not node.scope.frames
 
 
 def _checked(built: Program, chosen: Assignment, found: Cost, skipping: Collection[Node]) -> Plan:

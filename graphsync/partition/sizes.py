@@ -10,10 +10,10 @@ import functools
 import itertools
 import math
 import weakref
-from typing import Any, Iterable, Mapping, Union
+from typing import Any, Callable, Iterable, Mapping, Union
 
 _serials = itertools.count()
-_USUAL_SIZE = 16
+USUAL_SIZE = 16
 
 
 class Symbol:
@@ -23,7 +23,7 @@ class Symbol:
         self,
         name: str,
         least: int | None = 0,
-        sample: int = _USUAL_SIZE,
+        sample: int = USUAL_SIZE,
         is_given: bool = False,
         is_in_loop: bool = False,
     ) -> None:
@@ -32,6 +32,7 @@ class Symbol:
         self.sample = sample  # A typical value, for estimates of cost.
         self.is_given = is_given  # The step's inputs tell it before the step begins.
         self.is_in_loop = is_in_loop  # It may be another number in each turn.
+        self.guess: Guess | None = None  # Its likely value, if it is not given.
 
 
 class Product:
@@ -141,8 +142,13 @@ def common_factor(a: Size, b: Size) -> Size:
     return _make(math.gcd(coefficient_of(a), coefficient_of(b)), shared)
 
 
-def _derive(operation: str, operands: Any, lowest: int | None, sample: int) -> Size:
-    symbol = Symbol(operation, lowest, max(1, sample), False, any(map(is_in_loop, operands)))
+def _derive(
+    operation: str, operands: Any, lowest: int | None, combine: Callable[[list[int]], int]
+) -> Size:
+    """`combine` does the operation on the values of the operands."""
+    sample = max(1, combine(list(map(estimate, operands))))
+    symbol = Symbol(operation, lowest, sample, False, any(map(is_in_loop, operands)))
+    symbol.guess = lambda lengths: combine(list(map(lengths.of, operands)))
     return named(_derived.setdefault((operation, operands), symbol))
 
 
@@ -156,7 +162,7 @@ def plus(a: Size, b: Size) -> Size:
         return times(common, first + second)
     x, y = least(first), least(second)
     lowest = None if x is None or y is None or x + y < 0 else x + y
-    total = _derive("sum", frozenset([first, second]), lowest, estimate(first) + estimate(second))
+    total = _derive("sum", frozenset([first, second]), lowest, sum)
     return times(common, total)
 
 
@@ -168,7 +174,7 @@ def floor_divide(a: Size, b: Size) -> Size:
     if exact is not None and is_positive:
         return exact
     lowest = 0 if is_positive and least(a) is not None else None
-    return _derive("quotient", (a, b), lowest, estimate(a) // (estimate(b) or 1))
+    return _derive("quotient", (a, b), lowest, lambda pair: pair[0] // (pair[1] or 1))
 
 
 def maximum(a: Size, b: Size) -> Size:
@@ -177,8 +183,7 @@ def maximum(a: Size, b: Size) -> Size:
         if first == second or (isinstance(second, int) and lowest is not None and lowest >= second):
             return first
     bounds = [each for each in (least(a), least(b)) if each is not None and each >= 0]
-    sample = max(estimate(a), estimate(b))
-    return _derive("maximum", frozenset([a, b]), max(bounds, default=None), sample)
+    return _derive("maximum", frozenset([a, b]), max(bounds, default=None), max)
 
 
 def broadcast(a: Size, b: Size) -> Size:
@@ -191,7 +196,7 @@ def broadcast(a: Size, b: Size) -> Size:
         return most_telling(a, b)
     if not may_be(a, 1) or not may_be(b, 1):
         return b if may_be(a, 1) else a
-    return _derive("broadcast", frozenset([a, b]), 0, max(estimate(a), estimate(b)))
+    return _derive("broadcast", frozenset([a, b]), 0, max)
 
 
 def most_telling(a: Size, b: Size) -> Size:
@@ -216,3 +221,31 @@ def evaluate(size: Size, given: Mapping[Symbol, int]) -> int:
     for symbol in symbols_of(size):
         result *= given[symbol]
     return result
+
+
+class Lengths:
+    """The values of sizes in one run. Those that its inputs do not give are guessed."""
+
+    def __init__(self, given: Mapping[Symbol, int]) -> None:
+        self._known = dict(given)
+        self.used: set[Symbol] = set()  # Those whose values have been asked for.
+
+    def of(self, size: Size) -> int:
+        result = coefficient_of(size)
+        for symbol in symbols_of(size):
+            if symbol not in self._known:
+                self._known[symbol] = symbol.sample  # In a loop, a guess may lead back to itself.
+                if symbol.guess is not None:
+                    self._known[symbol] = symbol.guess(self)
+            self.used.add(symbol)
+            result *= self._known[symbol]
+        return result
+
+    def product(self, dims: Iterable[Size]) -> int:
+        result = 1
+        for size in dims:
+            result *= self.of(size)
+        return abs(result)
+
+
+Guess = Callable[[Lengths], int]

@@ -26,7 +26,7 @@ def _require(holds: object, node: Node, what: str) -> None:
 
 
 def verify(program: Program, schedule: Schedule, skipping: Collection[Node] = ()) -> None:
-    """`skipping` are the seeded draws for which a worker can skip ahead in the stream."""
+    """`skipping` are the draws for which a worker can skip ahead in the stream."""
     _verify_layouts(program)
     _verify_state(program, skipping)
     _verify_order(program, schedule)
@@ -142,7 +142,8 @@ def _verify_state(program: Program, skipping: Collection[Node]) -> None:
             is_on_chief = all(each is ON_CHIEF for each in [*candidate.inputs, *candidate.outputs])
             _require(is_on_chief, node, "needs the script's process")
         elif node.role is Role.DRAW and candidate.outputs[0] is not ON_CHIEF:
-            _require(candidate.cut is not None, node, "would draw differently on each worker")
+            is_cut = candidate.cut is not None
+            _require(is_cut or node in skipping, node, "would draw differently on each worker")
             _require(node in skipping or not roles.is_seeded(node), node, "would repeat its stream")
     for node in program.step.order:
         if node.role not in (Role.PLAIN, Role.ON_CHIEF) or node.type in roles.ONLY_TALK:

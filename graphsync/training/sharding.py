@@ -24,7 +24,7 @@ from graphsync.runtime.group import Group
 from graphsync.training import buckets, drift, slots
 from graphsync.training.backpressure import Backpressure
 
-_ELEMENTWISE = {*op_types.SUMS.split(), *op_types.OTHERS.split(), "Select", "ReadVariableOp"}
+_ELEMENTWISE = {*op_types.ELEMENTWISE, "Select", "ReadVariableOp"}
 _KIND = "sharded_update"
 
 

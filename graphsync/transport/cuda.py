@@ -23,6 +23,7 @@ DECLARATIONS: dict[str, list[Any]] = {
     "cuDeviceGetName": [c_char_p, c_int, c_int],
     "cuDeviceGetUuid": [c_void_p, c_int],
     "cuDevicePrimaryCtxRetain": [POINTER(c_void_p), c_int],
+    "cuDeviceTotalMem_v2": [POINTER(c_size_t), c_int],
     "cuEventCreate": [POINTER(c_void_p), c_uint],
     "cuEventDestroy_v2": [c_void_p],
     "cuEventRecord": [c_void_p, c_void_p],
@@ -71,6 +72,13 @@ def get(kind: Any, name: str, *arguments: Any) -> Any:
     result = kind()
     call(name, byref(result), *arguments)
     return result.value
+
+
+def largest_card_bytes() -> int:
+    """Among the cards that the process sees. It opens no context."""
+    call("cuInit", 0)
+    cards = [get(c_int, "cuDeviceGet", number) for number in range(get(c_int, "cuDeviceGetCount"))]
+    return max(get(c_size_t, "cuDeviceTotalMem_v2", card) for card in cards)
 
 
 class Gpu:

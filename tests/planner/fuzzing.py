@@ -1,6 +1,8 @@
 """Compares --auto with plain TensorFlow on random graphs.
 
-cd tests && python -m planner.fuzzing FIRST_SEED COUNT
+cd tests && python -m planner.fuzzing FIRST_SEED COUNT [cut]
+
+With `cut`, each step is cut into segments and parts at random, as if it did not fit in memory.
 """
 
 import collections
@@ -17,7 +19,7 @@ import support  # noqa: F401  It turns eager execution off.
 import tensorflow.compat.v1 as tf
 
 from graphsync.partition import candidates
-from planner import random_graphs, splitting
+from planner import cutting, random_graphs, splitting
 
 SPLIT, FAILED = "agree, and were split", "differ, or fail when split"
 UNUSABLE = "are refused by TensorFlow itself"
@@ -69,7 +71,7 @@ def _observe(graph, values, run_alone, run):
         yield [*map(np.array, fetched + (run_alone(values, None, []) if is_read else [])), *logged]
 
 
-def check(seed, compares=None, on_planning=lambda: None):
+def check(seed, compares=None, on_planning=lambda: None, is_cut=False):
     """Raises an AssertionError if they differ. Returns the graph and the `Job`."""
     with tf.Graph().as_default(), warnings.catch_warnings():
         warnings.simplefilter("ignore")
@@ -89,7 +91,11 @@ def check(seed, compares=None, on_planning=lambda: None):
             except tf.errors.OpError as error:
                 raise Unusable(error.message) from error
         on_planning()
-        with splitting.Job(graph.workers, **options) as job:
+        workers = graph.workers
+        if is_cut:
+            workers = random.Random(seed).choice([1, 1, 2])
+            options["cuts"] = cutting.at_random(seed, options["compares"])
+        with cutting.even_small_tensors(), splitting.Job(workers, **options) as job:
             for number, found in enumerate(_observe(graph, values, job.run_alone, job.run)):
                 assert len(found) == len(wanted[number]), (
                     f"run {number} has called Python otherwise"
@@ -101,32 +107,35 @@ def check(seed, compares=None, on_planning=lambda: None):
     return graph, job
 
 
-def outcomes(seed, on_planning=lambda: None):
+def outcomes(seed, on_planning=lambda: None, is_cut=False):
     """What there is to count about one graph. It prints a difference."""
     try:
-        _, job = check(seed, on_planning=on_planning)
+        _, job = check(seed, on_planning=on_planning, is_cut=is_cut)
     except Unusable:
         return [UNUSABLE]
+    except tf.errors.ResourceExhaustedError as error:
+        return [f"are refused, as {error.message.splitlines()[0].partition(', as ')[2]}"]
     except Exception as error:
         print(f"seed {seed}: {type(error).__name__} {str(error)[:400]!r}", flush=True)
         return [FAILED]
     reasons = {f"  with a whole run, as {reason.partition(' (')[0]}" for reason in job.reasons}
+    reasons.update(cutting.features(job))
     return [SPLIT if job.split_runs else "agree, and were not split", *reasons]
 
 
-def _report(seeds, pipe):
+def _report(seeds, pipe, is_cut):
     for seed in seeds:
-        pipe.send(outcomes(seed, lambda: pipe.send(None)))
+        pipe.send(outcomes(seed, lambda: pipe.send(None), is_cut))
 
 
-def main(first, count):
+def main(first, count, is_cut):
     """The graphs run in forked processes, as some crash a plain Session."""
     counts, end = collections.Counter(), first + count
     gc.freeze()  # Or each collection would visit all of TensorFlow's modules.
     while first < end:
         last, is_planning = min(end, first + 250), False
         ours, theirs = multiprocessing.Pipe(duplex=False)
-        child = multiprocessing.Process(target=_report, args=(range(first, last), theirs))
+        child = multiprocessing.Process(target=_report, args=(range(first, last), theirs, is_cut))
         child.start()
         theirs.close()
         with contextlib.suppress(EOFError):
@@ -151,4 +160,4 @@ def main(first, count):
 
 
 if __name__ == "__main__":
-    sys.exit(main(*map(int, sys.argv[1:])))
+    sys.exit(main(int(sys.argv[1]), int(sys.argv[2]), sys.argv[3:] == ["cut"]))

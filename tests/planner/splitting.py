@@ -9,21 +9,23 @@ import support
 import tensorflow.compat.v1 as tf
 
 from graphsync import compat
+from graphsync.analysis.ancestry import VARIABLES
 from graphsync.auto import loading
+from graphsync.auto.kept import Kept
 from graphsync.auto.kinds import Kind
 from graphsync.auto.policy import Budget, Policy
 from graphsync.auto.records import Record
 from graphsync.auto.running import Run, Way, Wishes, find_kernels
 from graphsync.auto.sessions import SessionState
+from graphsync.auto.watching import Verdict
 from graphsync.auto.workers import Workers
 from graphsync.ops import reducescatter
 from graphsync.partition import plan as planning
 from graphsync.partition.inference import assumptions
-from graphsync.partition.lowering.lowered import shared_proto
+from graphsync.partition.lowering.lowered import graph_def_of, shared_nodes, shared_proto
 from graphsync.partition.lowering.numbers import Measure
 from graphsync.partition.lowering.writer import STEP_ID, Writer
 from graphsync.partition.rules.worker import Ref
-from graphsync.partition.step.handles import VARIABLES
 from graphsync.partition.step.step import Request
 
 _REDUCE = {"sum": "Sum", "max": "Max", "min": "Min", "product": "Prod"}
@@ -48,14 +50,15 @@ class InOneSession(Workers):
     """The workers' loops share their frames, and so take their turns together."""
 
     def __init__(self, size, sess, _):
-        self.size, self._sess = size, sess
+        super().__init__(size)
+        self._sess, self._kept = sess, [self.kept, *(Kept() for _ in range(1, size))]
         self.variables = loading.Variables(sess)
         self.loaded = []
         self._shared, self._callables = set(), {}
 
-    def load(self, lowered, graph_def, devices):
-        theirs = lowered.graph_def(is_chief=False)
-        shared = [node for node in lowered.shared if node.name not in self._shared]
+    def load(self, plans, graph_def, devices):
+        theirs = graph_def_of(plans, is_chief=False)
+        shared = [node for node in shared_nodes(plans) if node.name not in self._shared]
         theirs.node.extend(shared_proto(node, is_chief=False) for node in shared)
         self._shared.update(node.name for node in shared)
         for rank in range(1, self.size):
@@ -70,15 +73,21 @@ class InOneSession(Workers):
                         rank, node.attr["shared_name"].s.decode()
                     ).encode()
             self.variables.add(graph_def, [n for n in graph_def.node[first:] if n.op in VARIABLES])
-        self._add_collectives(lowered, graph_def)
+        for lowered in plans:
+            self._add_collectives(lowered, graph_def)
         compat.extend_session(self._sess, graph_def)
-        ranks = range(self.size)
-        feeds = [_of(rank, name) for rank in ranks for name in lowered.placeholders(rank == 0)]
-        targets = [_of(rank, name) for rank in ranks for name in lowered.targets]
-        self._callables[lowered.prefix] = loading.make_callable(
-            self._sess, feeds, lowered.fetches, targets
-        )
-        self.loaded.append(lowered)
+        for lowered in plans:
+            signatures = [lowered.signature(is_chief=rank == 0) for rank in range(self.size)]
+            names = [
+                [
+                    _of(rank, name)
+                    for rank, own in enumerate(signatures)
+                    for name in getattr(own, field)
+                ]
+                for field in ("feeds", "fetches", "targets")
+            ]
+            self._callables[lowered.prefix] = signatures, loading.make_callable(self._sess, *names)
+        self.loaded += plans
 
     def _add_collectives(self, lowered, graph_def):
         writer, ranks = Writer(lowered.prefix + "collectives/"), range(self.size)
@@ -116,8 +125,18 @@ class InOneSession(Workers):
         counts = writer.op("GatherV2", writer.constant(table.tolist()), writer.op("Size", total), 0)
         return writer.outputs("SplitV", total, counts, 0, num_split=self.size)
 
-    def run(self, lowered, values):
-        return self._callables[lowered.prefix](*(np.array(v) for own in values for v in own))
+    def run(self, lowered, values, turn):
+        signatures, call = self._callables[lowered.prefix]
+        if lowered.crossing is None:
+            return call(*(np.array(value) for own in values for value in own))
+        workers = list(zip(signatures, self._kept))
+        crossing = [kept.feeds(signature.crossing, turn) for signature, kept in workers]
+        fetched = call(*(np.array(v) for own, more in zip(values, crossing) for v in own + more))
+        results = fetched[len(signatures[0].crossing.keeps) : len(signatures[0].fetches)]
+        for signature, kept in workers:
+            kept.store(signature.crossing, turn, fetched)
+            fetched = fetched[len(signature.fetches) :]
+        return results
 
     def recover(self, error):
         return error, True
@@ -154,8 +173,14 @@ class _TrustingRun(Run):
 class Job:
     """A Session on the default graph, whose runs are split over `size` workers."""
 
-    def __init__(self, size, compares=False, optimizes=False, shards=False, guess=None, **options):
-        """`guess` gives the only guess about the rows, from those that the planner would try."""
+    def __init__(
+        self, size, compares=False, optimizes=False, shards=False, guess=None, cuts=None, **options
+    ):
+        """`guess` gives the only guess about the rows, from those that the planner would try.
+
+        `cuts` makes a kind's `Watch`, and its runs are then cut as if they did not fit in memory.
+        """
+        self._cuts = cuts
         self.sess = tf.Session(config=config(optimizes))
         self.state = SessionState(
             self.sess, config(optimizes), -1, functools.partial(InOneSession, size)
@@ -174,7 +199,7 @@ class Job:
     def run_alone(self, fetches, feeds=None, targets=()):
         ends = self.state.ends(fetches, targets)
         self.state.catch_up(ends)
-        self.state.alone.add(ends)
+        self.state.note_whole(ends)
         return self.sess.run([fetches, targets], feeds)[0]
 
     def run(self, fetches, feeds=None, targets=()):
@@ -192,6 +217,19 @@ class Job:
         if step is None:
             self.ways.append(Way.WHOLE)
             return self.run_alone(fetches, feeds, targets)
+        if self._cuts is not None:
+            return self._run_cut(ends, kind, step, inputs)
+        return self._run_split(ends, kind, step, inputs)
+
+    def _run_cut(self, ends, kind, step, inputs):
+        kind.watch = kind.watch or self._cuts(self.state, ends, kind, self._size)
+        self.state.catch_up(ends.of_input(step))
+        with self._guessing():
+            results = kind.watch.run(Verdict.TOO_LARGE, kind.take_input(step, inputs), False)
+        self.ways.append(Way.SPLIT)
+        return results
+
+    def _run_split(self, ends, kind, step, inputs):
         if self.state.streams.lacks_kernels_for(step):
             self.ways.append(Way.WHOLE)
             self.state.catch_up(ends)

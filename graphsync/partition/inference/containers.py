@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import NamedTuple, Sequence
 
+from graphsync.partition.rules.op import Fact
+from graphsync.partition.sizes import Size
 from graphsync.partition.step.nodes import Node
 
 
@@ -50,6 +52,7 @@ _PORTS = {
 }
 TYPES = frozenset(_PORTS)
 PUSHES = ("StackPushV2", "TensorListPushBack", "OptionalFromValue")
+COUNTS = ("TensorArraySizeV3", "TensorListLength")
 
 
 def ports_of(node: Node) -> Ports | None:
@@ -57,3 +60,15 @@ def ports_of(node: Node) -> Ports | None:
     if node.type.startswith("Optional") and max(len(node.inputs), len(node.dtypes)) > 1:
         return None
     return _PORTS.get(node.type)
+
+
+def length_told_by(node: Node, inputs: Sequence[Fact]) -> Size | None:
+    """The number of elements, if the op makes a container that is meant to have so many."""
+    told = None
+    if node.type == "TensorArrayV3":
+        told = inputs[0].value
+    elif node.type == "TensorListReserve":
+        told = inputs[1].value
+    elif node.type == "TensorListFromTensor":
+        told = inputs[0].dims
+    return told[0] if told else None

@@ -11,11 +11,11 @@ import numpy as np
 
 from graphsync.compat import tf
 from graphsync.partition import rules, sizes
-from graphsync.partition.inference import containers, values
+from graphsync.partition.inference import containers, guesses, values
 from graphsync.partition.inference.assumptions import Assumptions
 from graphsync.partition.rules.op import Fact, Op
 from graphsync.partition.rules.table import Factors, Merged, Sizes, entries
-from graphsync.partition.sizes import Size, Symbol
+from graphsync.partition.sizes import Guess, Size, Symbol
 from graphsync.partition.step import nodes
 from graphsync.partition.step.nodes import Node, Out
 from graphsync.partition.step.roles import Role
@@ -41,6 +41,7 @@ class Facts(NamedTuple):
     nodes: Mapping[Node, NodeFacts]  # It lacks those in a branch that the sizes rule out.
     untaken: frozenset[Out]  # The outputs of Switches that lead to such a branch.
     ranks: Mapping[Out, int]  # Of each container's elements, where all have the same.
+    lengths: Mapping[Out, Size]  # The number of each container's elements, where an op tells it.
 
     def of(self, tensor: Out) -> Fact:
         return self.nodes[tensor.node].outputs[tensor.port]
@@ -53,7 +54,8 @@ def infer(step: Step, assumptions: Assumptions) -> Facts:
     inference = _Inference(step, assumptions)
     while inference.visit_all():
         pass
-    return Facts(assumptions, inference.found, frozenset(inference.untaken), inference.ranks())
+    untaken = frozenset(inference.untaken)
+    return Facts(assumptions, inference.found, untaken, inference.ranks(), inference.lengths)
 
 
 def label_sizes(op: Op, factors: Factors) -> dict[Hashable, Size]:
@@ -151,6 +153,11 @@ class _Join:
                     )
         return before != self._varying
 
+    def guess(self, field: int, place: int) -> Guess:
+        """For the name that `result` asks for: what the first of the tensors had there."""
+        assert self.fact is not None
+        return guesses.like((self.fact[field] or ())[place], self._varying[field, place])
+
     def result(self, name: Any) -> Fact:
         """`name` gives a new size for the field and the place of what varies."""
         if self.fact is None or not self._has_rank:
@@ -168,6 +175,7 @@ class _Inference:
     def __init__(self, step: Step, assumptions: Assumptions) -> None:
         self.found: dict[Node, NodeFacts] = {}
         self.untaken: set[Out] = set()
+        self.lengths: dict[Out, Size] = {}
         self._step = step
         self._inputs = {step.inputs[name]: fact for name, fact in assumptions.facts.items()}
         self._applied: dict[Any, tuple[NodeFacts, bool]] = {}
@@ -216,11 +224,14 @@ class _Inference:
             return False
         return self.untaken.isdisjoint(node.inputs)
 
-    def _symbol(self, node: Node, *key: int, least: int | None = 0) -> Size:
+    def _symbol(
+        self, node: Node, key: tuple[int, ...], least: int | None, guess: Guess | None
+    ) -> Size:
         """A name for a size that only this node knows. It is the same in every pass."""
         if (node, key) not in self._symbols:
             symbol = Symbol(f"{node.name}{list(key)}", least, is_in_loop=bool(node.scope.frames))
             self._symbols[node, key] = sizes.named(symbol)
+        sizes.symbols_of(self._symbols[node, key])[0].guess = guess
         return self._symbols[node, key]
 
     def _completed(self, node: Node, result: NodeFacts) -> NodeFacts:
@@ -228,11 +239,11 @@ class _Inference:
         outputs = []
         for port, (fact, dtype) in enumerate(zip(result.outputs, node.dtypes)):
             if dtype not in _OPAQUE and not _is_complete(fact, dtype):
-                fact = self._complete_one(node, port, fact)
+                fact = self._complete_one(node, port, fact, result.inputs)
             outputs.append(fact)
         return NodeFacts(result.inputs, outputs, result.factors)
 
-    def _complete_one(self, node: Node, port: int, fact: Fact) -> Fact:
+    def _complete_one(self, node: Node, port: int, fact: Fact, given: Sequence[Fact]) -> Fact:
         dims: Any = fact.dims
         if port < len(node.tensors) and fact.value is None:
             shape = node.tensors[port].shape
@@ -243,21 +254,40 @@ class _Inference:
                 ]
         if dims is None:
             return _NOTHING
-        dims = [self._symbol(node, port, 0, a) if s is None else s for a, s in enumerate(dims)]
+        known, dims = dims, list(dims)
+        for axis, size in enumerate(known):
+            if size is None:
+                guess = self._guess_count(node) if axis == 0 else None
+                guess = guess or guesses.of_axis(node, given, known, axis)
+                dims[axis] = self._symbol(node, (port, 0, axis), 0, guess)
         if fact.value is None and not _may_hold_sizes(dims, node.dtypes[port]):
             return Fact(tuple(dims))
         elements: Any = [None] * int(np.prod(dims)) if fact.value is None else fact.value
         if None in elements and node.dtypes[port] == tf.bool:
             return Fact(tuple(dims))
+        guess = self._guess_count(node) or guesses.of_element(given)
         named = [
-            self._symbol(node, port, 1, place, least=None) if each is None else each
+            self._symbol(node, (port, 1, place), None, guess) if each is None else each
             for place, each in enumerate(elements)
         ]
         return Fact(tuple(dims), tuple(named))
 
+    def _guess_count(self, node: Node) -> Guess | None:
+        """For an op that counts the elements of a container, or stacks them."""
+        if node.role is not Role.CONTAINER:
+            return None
+        ports, container = containers.ports_of(node), self._step.handles.container_of(node)
+        is_count = node.type in containers.COUNTS or (ports is not None and ports.is_stacked)
+        return (
+            guesses.like(self.lengths[container])
+            if is_count and container in self.lengths
+            else None
+        )
+
     def _joined(self, node: Node, port: int, join: _Join) -> Fact:
         def name(field: int, place: int) -> Size:
-            return self._symbol(node, port, field, place, least=None if field else 0)
+            least = None if field else 0
+            return self._symbol(node, (port, field, place), least, join.guess(field, place))
 
         fact = join.result(name)
         is_vague = fact.value is not None and not all(isinstance(e, int) for e in fact.value)
@@ -299,6 +329,9 @@ class _Inference:
             )
         container, ports = self._step.handles.container_of(node), containers.ports_of(node)
         join = self._joins.setdefault(container, _Join())
+        length = containers.length_told_by(node, given)
+        if length:
+            self.lengths[container] = length
         if ports is None or ports.written is not None:
             self._write(node, container, _NOTHING if ports is None else given[ports.written])  # type: ignore[index]
         if ports is not None and ports.read is not None:

@@ -18,6 +18,7 @@ from graphsync.partition.step.roles import Role
 class Mode(enum.Enum):
     RUN = "the ops run"
     RECORD = "they run, and all their outputs are kept"
+    KEEP = "a draw or a Python function runs once, and from then on gives what was kept"
     REPLAY = "none runs: they give what was kept"
 
 
@@ -66,7 +67,7 @@ class Calls:
         elif self._mode is Mode.REPLAY:
             waits = [*after, *self.anchors(node, inputs, Who.CHIEF)]
             self.add(Call(Purpose.REPLAY, node), (), node.dtypes, name, waits)
-        elif roles.is_seeded(node) or node.type in roles.PYTHON_CALLS:
+        elif self._is_kept(node):
             purpose = Purpose.DRAW if node.role is Role.DRAW else Purpose.PYTHON
             self.add(Call(purpose, node), inputs, node.dtypes, name, after)
         elif self._mode is Mode.RECORD and node.dtypes and node.type != "Print":
@@ -77,6 +78,11 @@ class Calls:
             writer.act("IdentityN", *outputs, name=name, who=Who.CHIEF, after=[record])
         else:
             self._copy(node, name, inputs, after)
+
+    def _is_kept(self, node: Node) -> bool:
+        if node.role is Role.DRAW:
+            return self._mode is Mode.KEEP or roles.is_seeded(node)
+        return node.type in roles.PYTHON_CALLS
 
     def _copy(self, node: Node, name: str, inputs: Sequence[Ref], after: Sequence[str]) -> None:
         names = [each.name for each in inputs] + ["^" + each for each in after]

@@ -13,6 +13,7 @@ from graphsync.partition import definitions, layouts, sizes
 from graphsync.partition.inference.assumptions import Inputs
 from graphsync.partition.layouts import ON_CHIEF, Layout, Split
 from graphsync.partition.lowering import numbers
+from graphsync.partition.lowering.crossing import Crossing
 from graphsync.partition.lowering.numbers import Number
 from graphsync.partition.lowering.writer import Collective, Who
 from graphsync.partition.sizes import Size, Symbol
@@ -20,6 +21,7 @@ from graphsync.partition.step import roles
 from graphsync.partition.step.nodes import Node, Out
 
 Branch = tuple  # The name of a predicate, and its value.
+SHARE = "graphsync_share/"  # In front of a variable's name, for a worker's share of it.
 NEW_BRANCH = "graphsync --auto: this branch is new, so the run is repeated and compared"
 
 
@@ -41,13 +43,24 @@ class Call(NamedTuple):
 
 
 class Stream(NamedTuple):
-    """A seeded draw of which each worker makes its own rows. It is fed its generator's state."""
+    """A draw of which each worker makes its own rows. It is fed its generator's state."""
 
     node: Node
     placeholder: str
     dims: Sequence[Size]
     rows: Size
     each: Size  # The numbers in a row.
+
+
+class Signature(NamedTuple):
+    """How one worker runs a plan. What crosses is fed last, and fetched first."""
+
+    prefix: str
+    feeds: Sequence[str]
+    fetches: Sequence[str]
+    targets: Sequence[str]
+    crossing: Crossing | None
+    collectives: Sequence[Collective]
 
 
 class Lowered(NamedTuple):
@@ -61,11 +74,11 @@ class Lowered(NamedTuple):
     on_chief: Collection[str] = ()  # The nodes that only the chief runs.
     collectives: Sequence[Collective] = ()
     numbers: tuple[str, Sequence[Number]] | None = None
-    guards: tuple[str, Sequence[Branch]] | None = (
-        None  # The chief is fed which of them may be taken.
-    )
+    # The chief is fed which of these branches may be taken.
+    guards: tuple[str, Sequence[Branch]] | None = None
     streams: Sequence[Stream] = ()
     shares: Mapping[Node, str] = {}  # For a sharded slot, the plan's variable that has its share.
+    crossing: Crossing | None = None  # If it is only one segment of the step.
 
     @property
     def variables(self) -> list[Node]:
@@ -80,34 +93,52 @@ class Lowered(NamedTuple):
             names.append(self.guards[0])
         return names + [stream.placeholder for stream in self.streams]
 
+    def signature(self, is_chief: bool) -> Signature:
+        feeds, fetches = self.placeholders(is_chief), list(self.fetches) if is_chief else []
+        crossing = None if self.crossing is None else self.crossing.on(is_chief)
+        if crossing is not None:
+            feeds += crossing.placeholders
+            fetches = [*(keep.tensor for keep in crossing.keeps), *fetches]
+        return Signature(self.prefix, feeds, fetches, self.targets, crossing, self.collectives)
+
     def values_for(
         self,
         inputs: Inputs,
         given: Mapping[Symbol, int],
         rank: int,
         size: int,
+        is_chief: bool,
         trusted: Collection[Branch] = (),
     ) -> list[np.ndarray]:
-        """For that worker's `placeholders`, but for those of the streams."""
+        """For a worker's `placeholders`, but for those of the streams.
+
+        Its rows are the run at place `rank`, among `size` runs.
+        """
         values = []
         for tensor, _, layout in self.feeds:
             if isinstance(layout, Split):
                 run = slice(*layouts.bounds(sizes.evaluate(layout.factor, given), rank, size))
                 values.append(inputs[tensor][(slice(None),) * layout.axis + (run,)])
-            elif rank == 0 or layout is not ON_CHIEF:
+            elif is_chief or layout is not ON_CHIEF:
                 values.append(inputs[tensor])
         if self.numbers is not None:
             values.append(numbers.values_of(self.numbers[1], given, rank, size))
-        if self.guards is not None and rank == 0:
+        if self.guards is not None and is_chief:
             values.append(np.array([branch in trusted for branch in self.guards[1]], np.int32))
         return values
 
-    def graph_def(self, is_chief: bool) -> tf.GraphDef:
-        """Without the collectives, and without the shared nodes."""
-        result = tf.GraphDef()
-        result.CopyFrom(self.graphs[Who.ALL])
-        result.MergeFrom(self.graphs[Who.CHIEF if is_chief else Who.EXECUTORS])
-        return result
+
+def graph_def_of(plans: Sequence[Lowered], is_chief: bool) -> tf.GraphDef:
+    """Without the collectives, and without the shared nodes."""
+    result = tf.GraphDef()
+    for plan in plans:
+        result.MergeFrom(plan.graphs[Who.ALL])
+        result.MergeFrom(plan.graphs[Who.CHIEF if is_chief else Who.EXECUTORS])
+    return result
+
+
+def shared_nodes(plans: Sequence[Lowered]) -> list[Node]:
+    return list(dict.fromkeys(node for plan in plans for node in plan.shared))
 
 
 def shared_proto(node: Node, is_chief: bool) -> tf.NodeDef:

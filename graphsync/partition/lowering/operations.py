@@ -8,7 +8,7 @@ from graphsync.compat import tf
 from graphsync.partition import definitions, sharding, sizes
 from graphsync.partition.candidates import Candidate, Cut
 from graphsync.partition.inference.facts import NodeFacts
-from graphsync.partition.lowering.lowered import Stream
+from graphsync.partition.lowering.lowered import SHARE, Stream
 from graphsync.partition.lowering.numbers import Measure, Numbers
 from graphsync.partition.lowering.writer import Writer, tensor_of
 from graphsync.partition.rules.composites import BUILDERS
@@ -93,9 +93,15 @@ class Operations:
         writer.act("Identity" if len(results) == 1 else "IdentityN", *results, name=name)
 
     def draw_own_rows(
-        self, node: Node, own: NodeFacts, cut: Cut, name: str, shape: Ref, after: Sequence[str]
+        self,
+        node: Node,
+        own: NodeFacts,
+        cut: Cut | None,
+        name: str,
+        shape: Ref,
+        after: Sequence[str],
     ) -> None:
-        """Of a seeded draw. The chief works out where in the stream each worker's rows begin."""
+        """The chief works out where in the stream they begin. With no `cut`, it draws all."""
         writer = self._writer
         state = writer.placeholder(tf.int64, [3])
         generator = Ref(writer.name("VarHandleOp"), tf.resource)
@@ -107,9 +113,10 @@ class Operations:
             SKIPPING_DRAWS[node.type], *inputs, name=name, after=[is_set, *after], dtype=tf.float32
         )
         dims = own.outputs[0].dims or ()
-        each = sizes.divide(sizes.product(dims), cut.factor)
+        rows = 1 if cut is None else cut.factor
+        each = sizes.divide(sizes.product(dims), rows)
         assert each is not None
-        self.streams.append(Stream(node, state.name, dims, cut.factor, each))
+        self.streams.append(Stream(node, state.name, dims, rows, each))
 
     def update_share(
         self, node: Node, name: str, inputs: Sequence[Ref], after: Sequence[str]
@@ -147,7 +154,7 @@ class Operations:
     def _share_of(self, variable: Node) -> Ref:
         """By its shared name, every plan finds the same memory."""
         name = self._writer.name(variable.type)
-        changes = {"shape": tf.TensorShape(None), "shared_name": f"graphsync_share/{variable.name}"}
+        changes = {"shape": tf.TensorShape(None), "shared_name": SHARE + variable.name}
         self._writer.write(variable.definition.changed(**changes), name, ())
         return Ref(name, variable.dtypes[0])
 

@@ -16,40 +16,72 @@ from graphsync.partition.sizes import Size
 
 
 class Relayouts:
-    def __init__(self, writer: Writer, numbers: Numbers) -> None:
+    def __init__(self, writer: Writer, numbers: Numbers, is_first: Ref | None) -> None:
         self._writer, self._numbers, self._op = writer, numbers, writer.op
+        self._is_first = is_first
 
     def convert(
         self, tensor: Ref, fact: Fact, source: Layout, target: Layout, bucket_key: Any
     ) -> Ref:
-        nbytes = cost.bytes_of(fact, tensor.dtype.base_dtype)
         if isinstance(target, Split) and target.axis == ALL_ELEMENTS:
-            flat = self._op("Reshape", tensor, [-1])
+            flat, nbytes = self._op("Reshape", tensor, [-1]), cost.bytes_of(fact, tensor.dtype)
             return self._writer.collective("scatter", [flat], nbytes, bucket_key)[0]
-        if source == JOIN:
-            return self._writer.collective("gather", [tensor])[0]
-        if isinstance(source, Partial):
-            return self._reduce(tensor, source.reduction, nbytes, bucket_key)
-        if isinstance(source, Split):
-            return self._gather(tensor, len(fact.dims or ()), source)
+        if isinstance(source, (Split, Partial)):
+            sent = self.outgoing(tensor, fact, source)
+            return self.incoming(sent, tensor.dtype, fact, source, bucket_key)
         if source is ON_CHIEF:
             return self.broadcast(tensor)
         if isinstance(target, Split):
             return self.take_own(tensor, fact.dims or (), target)
         if target == SUM:
-            result = self._op("Identity", tensor, who=Who.CHIEF)
-            return self._op("ZerosLike", tensor, name=result.name, who=Who.EXECUTORS)
+            return self._as_only_term(tensor)
         return tensor  # The chief has what is replicated.
 
-    def _reduce(self, tensor: Ref, reduction: str, nbytes: int, bucket_key: Any) -> Ref:
-        dtype = tensor.dtype.base_dtype
-        sent = self._writer.cast(tensor, tf.int32 if dtype == tf.bool else dtype)
-        (total,) = self._writer.collective(reduction, [sent], nbytes, bucket_key)
-        return self._writer.cast(total, dtype)
+    def _as_only_term(self, tensor: Ref) -> Ref:
+        op = self._op
+        if self._is_first is None:
+            result = op("Identity", tensor, who=Who.CHIEF)
+        else:
+            is_first, zeros = self._writer.lift(self._is_first), op("ZerosLike", tensor)
+            result = op("Select", is_first, tensor, zeros, who=Who.CHIEF)
+        return op("ZerosLike", tensor, name=result.name, who=Who.EXECUTORS)
+
+    def outgoing_dtypes(self, dtype: tf.DType, source: Layout) -> list[tf.DType]:
+        dtype = dtype.base_dtype
+        if isinstance(source, Split):
+            return [dtype] if _is_by_first_axis(source) else [dtype, tf.int32]
+        return [tf.int32 if dtype == tf.bool and source != JOIN else dtype]
+
+    def outgoing(self, tensor: Ref, fact: Fact, source: Layout) -> list[Ref]:
+        """What a worker gives, to make a tensor whole. If it is transposed, the shape follows."""
+        op, writer = self._op, self._writer
+        if not isinstance(source, Split) or _is_by_first_axis(source):
+            return [writer.cast(tensor, self.outgoing_dtypes(tensor.dtype, source)[0])]
+        rank = len(fact.dims or ())
+        shape, count = op("Shape", tensor), self._numbers.get(Measure.COUNT, source.factor)
+        before, after = self._around(writer.outputs("Unpack", shape, num=rank), source, count)
+        mine = op("Transpose", op("Reshape", tensor, op("Pack", before, count, after)), [1, 0, 2])
+        return [mine, self._numbers.to_whole(shape, [source.axis], rank, source.factor)]
+
+    def incoming(
+        self, sent: Sequence[Ref], dtype: tf.DType, fact: Fact, source: Layout, bucket_key: Any
+    ) -> Ref:
+        """The whole tensor, from what `outgoing` has given on every worker."""
+        writer = self._writer
+        if isinstance(source, Partial) and source != JOIN:
+            nbytes = cost.bytes_of(fact, dtype.base_dtype)
+            (total,) = writer.collective(source.reduction, sent, nbytes, bucket_key)
+            return writer.cast(total, dtype.base_dtype)
+        (rows,) = writer.collective("gather", sent[:1])
+        if len(sent) == 1:
+            return rows
+        return self._op("Reshape", self._op("Transpose", rows, [1, 0, 2]), sent[1])
 
     def broadcast(self, tensor: Ref) -> Ref:
         """As a gather to which the others give nothing, for they do not know the shape."""
         op, writer = self._op, self._writer
+        if writer.is_alone:
+            return tensor
         parts = [op("Reshape", tensor, [-1], who=Who.CHIEF), op("Shape", tensor, who=Who.CHIEF)]
         anchor = op("Identity", Ref(tensor.name, tf.int32), who=Who.EXECUTORS)
         for part in parts:
@@ -74,17 +106,6 @@ class Relayouts:
             self._product([*lengths[: layout.axis], outer]),
             self._product([inner, *lengths[layout.axis + 1 :]]),
         )
-
-    def _gather(self, tensor: Ref, rank: int, layout: Split) -> Ref:
-        op, writer = self._op, self._writer
-        if layout.axis == 0 and layout.outer == 1:
-            return writer.collective("gather", [tensor])[0]
-        shape, count = op("Shape", tensor), self._numbers.get(Measure.COUNT, layout.factor)
-        before, after = self._around(writer.outputs("Unpack", shape, num=rank), layout, count)
-        mine = op("Transpose", op("Reshape", tensor, op("Pack", before, count, after)), [1, 0, 2])
-        (rows,) = writer.collective("gather", [mine])
-        whole = self._numbers.to_whole(shape, [layout.axis], rank, layout.factor)
-        return op("Reshape", op("Transpose", rows, [1, 0, 2]), whole)
 
     def take_own(self, tensor: Ref, dims: Sequence[Size], layout: Split) -> Ref:
         """It fails unless the axis has the layout's factors, or is 1 long and being broadcast."""
@@ -114,3 +135,7 @@ class Relayouts:
         mine = op("Slice", parts, op("Pack", 0, first, 0), op("Pack", -1, count, -1))
         lengths[layout.axis] = op("Mul", op("FloorDiv", lengths[layout.axis], total), count)
         return op("Reshape", mine, op("Pack", *lengths))
+
+
+def _is_by_first_axis(layout: Split) -> bool:
+    return layout.axis == 0 and layout.outer == 1

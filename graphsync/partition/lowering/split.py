@@ -42,7 +42,7 @@ def lower(
 
     A replay has no such guards, and notes the branches that it takes.
     """
-    lowering = _Lowering(program, schedule, Writer(prefix), mode, trusted)
+    lowering = Lowering(program, schedule, Writer(prefix), mode, trusted)
     late = []
     for instruction in program.instructions:
         node = instruction.node if isinstance(instruction, Compute) else instruction.tensor.node
@@ -53,22 +53,26 @@ def lower(
     lowering.add_gate()
     for instruction in late:
         lowering.add(instruction)
-    return lowering.finish()
+    return lowering.finish_step()
 
 
-class _Lowering:
+class Lowering:
+    """Turns instructions into NodeDefs, one after another."""
+
     def __init__(
         self,
         program: Program,
         schedule: Schedule,
         writer: Writer,
         mode: Mode,
-        trusted: Collection[Branch],
+        trusted: Collection[Branch] = (),
+        is_first: Ref | None = None,
     ) -> None:
+        """If a worker takes its rows in parts, `is_first` tells whether this part is its first."""
         self._program, self._step, self._facts = program, program.step, program.facts
         self._schedule, self._writer, self._mode, self._trusted = schedule, writer, mode, trusted
         self._numbers = Numbers(writer)
-        self._relayouts = Relayouts(writer, self._numbers)
+        self._relayouts = Relayouts(writer, self._numbers, is_first)
         self._operations = Operations(writer, self._numbers)
         self._calls = Calls(writer, mode)
         self._waiting = Waiting(writer, list(self._facts.nodes), self._predicate)
@@ -158,6 +162,9 @@ class _Lowering:
         if node.type == "LoopCond" or (
             node.type in nodes.SWITCHES and not nodes.is_loop_switch(node)
         ):
+            predicate = scopes.predicate_of(node)
+            if predicate not in self._predicates or node.type == "LoopCond":
+                self._predicates[predicate] = self._tensors.get((predicate, REPLICATED), inputs[-1])
             inputs[-1] = self._watch(node, inputs[-1])
         if node.role is Role.PLAIN or node.role is Role.CONTAINER:
             self._operations.build(node, own, candidate, name, inputs, after)
@@ -167,7 +174,7 @@ class _Lowering:
                 self._operations.update_share(node, name, inputs, after)
             else:
                 self._operations.build(node, own, candidate, name, inputs, after)
-        elif candidate.cut is None:
+        elif node.role is not Role.DRAW or candidate.outputs[0] is ON_CHIEF:
             self._build_on_chief(node, name, inputs, after)
         else:
             self._draw(node, candidate, name, inputs, after)
@@ -239,8 +246,6 @@ class _Lowering:
     def _watch(self, node: Node, flag: Ref) -> Ref:
         """The predicate, once the chief has made sure that its way is known, or has noted it."""
         predicate = scopes.predicate_of(node)
-        if predicate not in self._predicates or node.type == "LoopCond":
-            self._predicates[predicate] = self._tensors.get((predicate, REPLICATED), flag)
         branches = [branch_of(predicate, way) for way in (0, 1)]
         if predicate not in self._schedule.watched:
             return flag
@@ -290,8 +295,7 @@ class _Lowering:
         self, node: Node, candidate: Candidate, name: str, inputs: list[Ref], after: Sequence[str]
     ) -> None:
         own, writer = self._facts.nodes[node], self._writer
-        assert candidate.cut is not None
-        if roles.is_seeded(node):
+        if roles.is_seeded(node) or self._mode is Mode.KEEP:
             self._operations.draw_own_rows(node, own, candidate.cut, name, inputs[0], after)
         elif self._mode is Mode.RUN:
             self._operations.build(node, own, candidate, name, inputs, after)
@@ -352,29 +356,32 @@ class _Lowering:
             self._gate = self._calls.add(Call(Purpose.COMMIT), after=waits)
             writer.act("NoOp", name=self._gate, who=Who.EXECUTORS, after=waits)
 
-    def finish(self) -> Lowered:
-        writer = self._writer
-        writer.finish()
+    def finish_step(self) -> Lowered:
         if self._guarded and self._schedule.final:
             node = next(iter(self._schedule.final))
             raise Unsplittable(
                 f"{node.type} runs before a branch is known, and cannot be undone", node
             )
-        # An executor fetches nothing, and must still make the writes that a fetch waits for. And
-        # Grappler must not find a collective unneeded on some workers only.
+        # An executor fetches nothing, and must still make the writes that a fetch waits for.
         writes = [node for node in self._names if node.role is Role.WRITE]
         ends = [
             node for node in dict.fromkeys([*self._step.targets, *writes]) if node in self._names
         ]
-        targets = [self._names[node] for node in ends] + [c.outputs[0] for c in writer.collectives]
+        fetches = [self._tensors[fetch, ON_CHIEF].name for fetch in self._program.fetches]
+        return self.finish(fetches, [self._names[node] for node in ends])
+
+    def finish(self, fetches: Sequence[str], targets: Sequence[str]) -> Lowered:
+        writer = self._writer
+        writer.finish()
         return Lowered(
             writer.prefix,
             writer.graphs,
             self._feeds,
-            [self._tensors[fetch, ON_CHIEF].name for fetch in self._program.fetches],
-            targets,
+            fetches,
+            # Grappler must not find a collective unneeded on some workers only.
+            [*targets, *(collective.outputs[0] for collective in writer.collectives)],
             self._calls.found,
-            self._shared,
+            list(dict.fromkeys(self._shared)),
             self._on_chief,
             writer.collectives,
             (self._numbers.placeholder.name, self._numbers.fed),

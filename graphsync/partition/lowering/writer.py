@@ -44,8 +44,9 @@ def tensor_of(name: str, port: int) -> str:
 class Writer:
     """The next nodes are in the loops `frames`, and on `device` unless they name their own."""
 
-    def __init__(self, prefix: str) -> None:
-        self.prefix = prefix
+    def __init__(self, prefix: str, is_alone: bool = False) -> None:
+        """A worker that `is_alone` needs no collectives."""
+        self.prefix, self.is_alone = prefix, is_alone
         self.graphs = {who: tf.GraphDef() for who in Who}
         self.collectives: list[Collective] = []
         self.frames: tuple[str, ...] = ()
@@ -181,6 +182,8 @@ class Writer:
         self, op: str, inputs: Sequence[Ref], nbytes: int = 0, bucket_key: Any = None
     ) -> list[Ref]:
         """Those with the same `bucket_key` run or do not run together, and so may travel as one."""
+        if self.is_alone:
+            return list(inputs)
         depth, step_id = self._depth([each.name for each in inputs]) + 1, None
         if self.frames:
             self.in_turns.update(self.frames)

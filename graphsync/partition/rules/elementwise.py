@@ -18,14 +18,14 @@ _RARER = """
 """
 
 
-@rule(op_types.OTHERS + _RARER)
+@rule(op_types.NONLINEAR + _RARER)
 def elementwise(op: Op) -> Factors:
     rank = max(op.rank(place) for place in range(len(op.inputs)))
     inputs = [broadcast(op.dims(place), rank) for place in range(len(op.inputs))]
     return Factors(inputs, [broadcast_result(inputs, rank)], broadcasts=True)
 
 
-@rule(op_types.SUMS)
+@rule(op_types.LINEAR)
 def linear(op: Op) -> Factors:
     return elementwise(op)._replace(linear=len(op.inputs), broadcasts=op.type != "AddN")
 

@@ -11,9 +11,11 @@ from graphsync.partition.rules.composites import DISTINCT, INDEX_OF, SUM_TO_SHAP
 from graphsync.partition.step.nodes import Node, Out, current
 
 
-def rewrite(order: Sequence[Node]) -> bool:
-    """Returns whether it has changed anything."""
+def rewrite(order: Sequence[Node], takes_apart: bool) -> bool:
+    """Returns whether it has changed anything. Only if it `takes_apart` is any op made slower."""
     wanted = [node for node in order if node.type in _REWRITES]
+    if not takes_apart:
+        wanted = [node for node in wanted if _REWRITES[node.type] not in (_batch_norm, _unique)]
     for node in wanted:
         node.inputs = list(map(current, node.inputs))
         _REWRITES[node.type](node)

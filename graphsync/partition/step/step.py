@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import types
 from typing import Mapping, NamedTuple, Sequence
 
@@ -17,6 +18,7 @@ from graphsync.partition.step import (
     rewrites,
     roles,
     scopes,
+    stacks,
 )
 from graphsync.partition.step.handles import Handles
 from graphsync.partition.step.nodes import Node, Out, Unsplittable
@@ -49,9 +51,8 @@ class Step(NamedTuple):
     taken: tuple[str, ...]
     input_targets: tuple[str, ...]
     has_functions: bool
-    seeded_in_functions: tuple[
-        Node, ...
-    ]  # Random ops whose kernels the script's graph does not name.
+    # Random ops whose kernels the script's graph does not name.
+    seeded_in_functions: tuple[Node, ...]
 
     def written_by(self, node: Node) -> list[Node]:
         return accesses.written_by(node, self.handles)
@@ -61,8 +62,17 @@ class Step(NamedTuple):
         return list(self.handles.variables.values())
 
 
-def read(request: Request, is_literal: bool = False) -> Step:
-    """Makes the step. A literal one keeps the conds that are decided, and has no op rewritten."""
+class Form(enum.Enum):
+    """How far a step is rewritten."""
+
+    LITERAL = "not at all: it even keeps the conds that are decided"
+    WHOLE = "as for splitting, but fused ops stay as they are"
+    SPLIT = "so that as many ops as possible can be split"
+
+
+def read(request: Request, form: Form = Form.SPLIT, recomputes_in_loops: bool = False) -> Step:
+    """Makes the step. For `recomputes_in_loops`, see stacks.py."""
+    is_literal = form is Form.LITERAL
     if not all(is_fetchable(t.dtype.base_dtype) for t in [*request.fed, *request.fetches]):
         raise Unsplittable("it is given a handle, or asks for one")
     draft = _Draft(request)
@@ -84,7 +94,9 @@ def read(request: Request, is_literal: bool = False) -> Step:
     if not is_literal:
         if has_functions:
             draft.prune()
-        if rewrites.rewrite(draft.order):
+        if recomputes_in_loops and stacks.recompute(draft.order):
+            draft.reorder()
+        if rewrites.rewrite(draft.order, takes_apart=form is Form.SPLIT):
             draft.reorder()
     return draft.finish(tuple(taken), tuple(sorted(input_targets)), has_functions)
 

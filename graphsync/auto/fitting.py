@@ -1,0 +1,280 @@
+"""Finds, for one kind of step, whether its inputs fit in memory, and else how to cut it."""
+
+from __future__ import annotations
+
+import math
+from typing import Iterator, Mapping, NamedTuple, Sequence
+
+from graphsync.partition import plan as planning
+from graphsync.partition.inference.assumptions import History, Inputs
+from graphsync.partition.lowering import segments as lowering
+from graphsync.partition.lowering.lowered import Branch, Lowered
+from graphsync.partition.memory import pruning, search, segments, tasks
+from graphsync.partition.memory.footprint import Amounts, Device, Footprint
+from graphsync.partition.memory.search import Fit, Search
+from graphsync.partition.memory.segments import Room
+from graphsync.partition.memory.tasks import TaskGraph
+from graphsync.partition.plan import NoRows, Options, Plan
+from graphsync.partition.sizes import Symbol
+from graphsync.partition.step import step as steps
+from graphsync.partition.step.nodes import Unsplittable
+from graphsync.partition.step.step import Form, Request, Step
+
+_MOST_GRAPHS, _MOST_SIZES = 12, 16
+_WORTH_ANOTHER_FORM = 0.9
+_FEW_PASSES = 6
+_ONE_MORE_FORWARD_PASS = 1.4
+
+
+class Sized(NamedTuple):
+    """A task graph, at the sizes of one run's inputs."""
+
+    given: Mapping[Symbol, int]
+    amounts: Amounts
+
+
+class Variant(NamedTuple):
+    form: Form
+    recomputes_in_loops: bool = False
+    is_pruned: bool = True  # Or else it only describes the script's own run.
+
+
+class Graphs:
+    """The task graphs of one variant of a step. Each holds for inputs of certain shapes."""
+
+    def __init__(self, request: Request, variant: Variant, options: Options) -> None:
+        self._request, self._variant = request, variant
+        self._options = options._replace(repeats_draws=True)
+        self._step: Step | None = None
+        self._history = History()
+        self._graphs: list[TaskGraph] = []
+        self._amounts: list[Amounts] = []  # The latest last.
+
+    @property
+    def step(self) -> Step:
+        if self._step is None:
+            with planning.without_garbage_collection():
+                self._step = steps.read(self._request, *self._variant[:2])
+        return self._step
+
+    def find(self, inputs: Inputs) -> tuple[TaskGraph, Mapping[Symbol, int]]:
+        for graph in self._graphs:
+            given = graph.plan.sizes_in(inputs)
+            if given is not None:
+                return graph, given
+        with planning.without_garbage_collection():
+            graph = tasks.build(self._plan(inputs))
+            if self._variant.is_pruned:
+                graph = pruning.prune(graph)
+        self._graphs = [*self._graphs[-_MOST_GRAPHS:], graph]
+        given = graph.plan.sizes_in(inputs)
+        assert given is not None
+        return graph, given
+
+    def _plan(self, inputs: Inputs) -> Plan:
+        if self._variant.form is Form.WHOLE:
+            return planning.make_whole(self.step, inputs, self._history, self._options)
+        while True:
+            plan = planning.make(self.step, inputs, self._history, self._options)
+            loops = tasks.loops_to_keep_whole(plan)
+            if not loops:
+                return plan
+            assert loops.isdisjoint(self._options.whole_loops)
+            self._options = self._options._replace(whole_loops={*self._options.whole_loops, *loops})
+
+    def sized(self, graph: TaskGraph, given: Mapping[Symbol, int], device: Device) -> Sized:
+        for amounts in self._amounts:
+            if amounts.graph is graph and amounts.sizes.items() <= given.items():
+                return Sized(given, amounts)
+        with planning.without_garbage_collection():
+            amounts = Amounts(graph, given, device)
+        self._amounts = [*self._amounts[-1:], amounts]
+        return Sized(given, amounts)
+
+
+class Cut:
+    """A step in segments. It serves any number of parts, and all inputs that suit its plan."""
+
+    def __init__(self, graphs: Graphs, fit: Fit, amounts: Amounts) -> None:
+        self.graphs, self.fit = graphs, fit
+        self.lowered: Sequence[Lowered] = lowering.lower(fit, amounts)
+        self.repeated_share = fit.repeated_share(amounts)
+        self.trusted: set[Branch] | None = None  # Once it has been compared, the branches taken.
+        self.symbols = list(amounts.sizes)
+        self.by_sizes: dict[tuple[int, ...], Fit] = {}  # By the values of those symbols.
+        plan = fit.graph.plan
+        early = [v for node in plan.schedule.early for v in plan.program.step.written_by(node)]
+        self.written_early = [variable.name for variable in dict.fromkeys(early)]
+
+
+class Choice(NamedTuple):
+    cut: Cut
+    fit: Fit
+    given: Mapping[Symbol, int]
+
+
+class DoesNotFit(Exception):
+    def __init__(self, smallest: tuple[Fit, Amounts] | None, reason: str) -> None:
+        """`smallest` needs the least memory. If there is none, `reason` says why."""
+        super().__init__(reason)
+        self.smallest = smallest
+
+
+class _Candidate(NamedTuple):
+    graphs: Graphs
+    sized: Sized
+    search: Search
+
+
+class _Found(NamedTuple):
+    graphs: Graphs
+    sized: Sized
+    fit: Fit
+
+
+def _fastest(
+    candidates: Iterator[_Candidate], room: Room, tried: list[_Candidate]
+) -> _Found | None:
+    """Searching takes time too, so the quick searches come first. `tried` gains the candidates."""
+    best: _Found | None = None
+    slow = []
+
+    def consider(candidate: _Candidate, fit: Fit | None) -> float:
+        """Returns how many times the candidate's ideal time the best so far takes."""
+        nonlocal best
+        if fit is not None:
+            if best is None or fit.usage.secs < _WORTH_ANOTHER_FORM * best.fit.usage.secs:
+                best = _Found(candidate.graphs, candidate.sized, fit)
+        return (
+            math.inf
+            if best is None
+            else best.fit.usage.secs / max(1e-9, candidate.search.ideal_secs)
+        )
+
+    for candidate in candidates:
+        tried.append(candidate)
+        has_parts = candidate.sized.amounts.graph.has_parts
+        if has_parts:
+            slow.append(candidate)
+        if candidate.search.passes <= _FEW_PASSES:
+            fit = candidate.search.fastest(room, cuts_passes=not has_parts)
+            if consider(candidate, fit) < search.CLOSE_TO_IDEAL:
+                return best
+    for candidate in slow:
+        if consider(candidate, None) > _ONE_MORE_FORWARD_PASS:
+            consider(candidate, candidate.search.fastest(room))
+    return best
+
+
+class Fitter:
+    def __init__(self, request: Request, options: Options, workers: int) -> None:
+        self._workers = workers
+        self.whole = Graphs(request, Variant(Form.WHOLE, is_pruned=False), options)
+        self._usual, self._with_loops = (
+            [Graphs(request, Variant(form, in_loops), options) for form in (Form.SPLIT, Form.WHOLE)]
+            for in_loops in (False, True)
+        )
+        self._cuts: list[Cut] = []
+        self._fitting: list[tuple[TaskGraph, Mapping[Symbol, int]]] = []  # Sizes that fit whole.
+        self.most_bytes = math.inf  # An estimate above this has proved too much.
+        self.may_use_rules = True
+
+    # Whole.
+
+    def is_known_to_fit(self, inputs: Inputs) -> bool:
+        """Whether inputs that were nowhere smaller have."""
+        graph, given = self.whole.find(inputs)
+        return any(
+            other is graph and all(given[symbol] <= size for symbol, size in sizes.items())
+            for other, sizes in self._fitting
+        )
+
+    def whole_bytes(self, inputs: Inputs, device: Device) -> float:
+        """The peak of the script's own graph, besides the variables."""
+        amounts = self.whole.sized(*self.whole.find(inputs), device).amounts
+        order = search.as_tensorflow_runs_it(amounts.graph)
+        return max(Footprint(amounts, 1, 1).profile(order))
+
+    def note_fitting(self, inputs: Inputs, device: Device) -> None:
+        amounts = self.whole.sized(*self.whole.find(inputs), device).amounts
+        self._fitting = [*self._fitting[-_MOST_SIZES:], (amounts.graph, amounts.sizes)]
+
+    def note_too_much(self, nbytes: float) -> None:
+        """From now on, only what is estimated to need less will do."""
+        self.most_bytes, self._fitting = min(self.most_bytes, nbytes), []
+
+    # Cut.
+
+    def choose(self, inputs: Inputs, device: Device, room: Room) -> Choice:
+        """One of the cuts that there are, if that fits, for a new one takes long to prepare."""
+        room = room._replace(device=min(room.device, self.most_bytes))
+        found = list(self._known_choices(inputs, device, room))
+        if found:
+            return min(found, key=lambda choice: choice.fit.usage.secs)
+        with planning.without_garbage_collection():
+            graphs, sized, fit = self._search(inputs, device, room)
+        self._cuts.append(Cut(graphs, fit, sized.amounts))
+        return Choice(self._cuts[-1], fit, sized.given)
+
+    def _known_choices(self, inputs: Inputs, device: Device, room: Room) -> Iterator[Choice]:
+        for cut in self._cuts:
+            graph = cut.fit.graph
+            given = graph.plan.sizes_in(inputs)
+            if given is None or (graph.has_parts and not self.may_use_rules):
+                continue
+            key = tuple(given[symbol] for symbol in cut.symbols)
+            fit = cut.by_sizes.get(key)
+            if fit is None or not fit.usage.is_within(room):
+                amounts = cut.graphs.sized(graph, given, device).amounts
+                fit = search.with_fewest_parts(cut.fit, amounts, room)
+            if fit is not None:
+                cut.by_sizes[key] = fit
+                yield Choice(cut, fit, given)
+
+    def _searches(
+        self, forms: Sequence[Graphs], inputs: Inputs, device: Device, reasons: list[str]
+    ) -> Iterator[_Candidate]:
+        for graphs in forms:
+            try:
+                sized = graphs.sized(*graphs.find(inputs), device)
+                has_parts = sized.amounts.graph.has_parts
+                if has_parts and not self.may_use_rules:
+                    continue
+                has_rows = has_parts and search.most_parts(sized.amounts, self._workers) > 0
+                workers = self._workers if has_rows else 1
+                yield _Candidate(graphs, sized, Search(sized.amounts, workers))
+            except NoRows:
+                continue
+            except Unsplittable as error:
+                reasons.append(str(error))
+
+    def _search(self, inputs: Inputs, device: Device, room: Room) -> _Found:
+        reasons: list[str] = []
+        tried: list[_Candidate] = []
+        has_loops = any(node.scope.frames for node in self.whole.step.order)
+        for forms in [self._usual, self._with_loops] if has_loops else [self._usual]:
+            best = _fastest(self._searches(forms, inputs, device, reasons), room, tried)
+            if best is not None:
+                return best
+        enough = room._replace(device=4 * self.whole_bytes(inputs, device) + (1 << 30))
+        least = [(graphs, sized, each.smallest(enough)) for graphs, sized, each in tried]
+        found = [_Found(graphs, sized, fit) for graphs, sized, fit in least if fit is not None]
+        if not found:
+            raise DoesNotFit(None, [*reasons, "its loops keep too much state"][0])
+        smallest = min(found, key=lambda each: each.fit.usage.device)
+        if not smallest.fit.usage.is_within(room):
+            raise DoesNotFit((smallest.fit, smallest.sized.amounts), "")
+        return smallest
+
+    def with_other_parts(self, choice: Choice, device: Device, room: Room) -> Choice | None:
+        """The same graph in another number of parts, to compare with."""
+        cut, fit, given = choice
+        amounts = cut.graphs.sized(fit.graph, given, device).amounts
+        if fit.parts < search.most_parts(amounts, fit.workers):
+            usage = segments.usage_of(fit.segments, Footprint(amounts, fit.workers, fit.parts + 1))
+            if usage.device <= max(room.device, fit.usage.device):
+                return Choice(cut, fit._replace(parts=fit.parts + 1, usage=usage), given)
+        fewer = Search(amounts, fit.workers)
+        fewer.counts = [count for count in fewer.counts if count < fit.parts][-1:]
+        other = fewer.fastest(room) if fewer.counts else None
+        return None if other is None else Choice(Cut(cut.graphs, other, amounts), other, given)

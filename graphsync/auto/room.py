@@ -1,0 +1,81 @@
+"""How much memory a step may use: the limit, less what the worker holds already."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, NamedTuple
+
+import psutil
+
+from graphsync import compat
+from graphsync.cluster import memory
+from graphsync.compat import Graph, tf
+from graphsync.ops import variables
+from graphsync.partition.memory import footprint
+from graphsync.partition.memory.footprint import Device
+from graphsync.partition.memory.segments import Room
+
+_CARD_RESERVE = (
+    512 << 20
+)  # For CUDA's context, and for the libraries that bypass TensorFlow's pool.
+# A step needs this much more than its tensors, as an allocator cannot use every gap between them.
+_HOST_OVERHEAD, _CARD_OVERHEAD = 1.08, 1.1
+
+
+class Reading(NamedTuple):
+    """Of the memory that limits a Session's steps: its card's, or else the host's."""
+
+    device: Device
+    limit: float
+    used: float
+    overhead: float
+    host_room: float = math.inf  # Beside a card.
+
+    def room(self, reserved: float = 0) -> Room:
+        """With so many bytes of the host set aside."""
+        if self.device is footprint.GPU:
+            return Room((self.limit - self.used) / self.overhead, self.host_room - reserved)
+        return Room((self.limit - self.used - reserved) / self.overhead)
+
+    def limit_for(self, nbytes: float, reserved: float = 0) -> float:
+        """The limit under which a step would have so much room."""
+        beside = _CARD_RESERVE if self.device is footprint.GPU else reserved
+        return self.used + beside + self.overhead * nbytes
+
+
+class Limit:
+    """That of --memory, or else what is at hand."""
+
+    def __init__(self, given: int | None, local_workers: int) -> None:
+        self.given, self._local_workers = given, local_workers
+        self._process = psutil.Process()
+
+    def configure(self, config: tf.ConfigProto, card_bytes: int) -> None:
+        """Keeps TensorFlow's pool on a card of that size within the limit."""
+        if self.given is not None:
+            fraction = config.gpu_options.per_process_gpu_memory_fraction or 1.0
+            if self._pool_bytes() < fraction * card_bytes:
+                config.gpu_options.per_process_gpu_memory_fraction = self._pool_bytes() / card_bytes
+
+    def _pool_bytes(self) -> float:
+        if self.given is None:
+            return math.inf
+        return self.given - min(_CARD_RESERVE, self.given / 4)
+
+    def read(self, sess: Any, trims: bool = False) -> Reading:
+        """If it `trims`, what malloc has kept of earlier steps goes back to the system first."""
+        if trims:
+            memory.give_back_freed()
+        resident, share = self._process.memory_info().rss, memory.free_bytes() / self._local_workers
+        pool = compat.pool_bytes(sess)
+        if pool is not None:
+            limit, used = min(pool, self._pool_bytes()), _bytes_on_card(sess.graph)
+            return Reading(footprint.GPU, limit, used, _CARD_OVERHEAD, share)
+        limit = min(resident + share, self.given or math.inf)
+        return Reading(footprint.CPU, limit, resident, _HOST_OVERHEAD)
+
+
+def _bytes_on_card(graph: Graph) -> int:
+    keys = tf.GraphKeys.GLOBAL_VARIABLES, tf.GraphKeys.LOCAL_VARIABLES
+    held = {variable.op for key in keys for variable in graph.get_collection(key)}
+    return sum(variables.bytes_held_by(op) for op in held if "CPU" not in op.device.upper())

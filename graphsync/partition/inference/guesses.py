@@ -1,0 +1,52 @@
+"""Guesses the sizes that cannot be proven, so that memory can be estimated.
+
+Nothing that decides a result relies on a guess.
+"""
+
+from __future__ import annotations
+
+import functools
+from typing import Sequence
+
+from graphsync.partition import sizes
+from graphsync.partition.rules.op import Fact
+from graphsync.partition.sizes import Guess, Lengths, Size
+from graphsync.partition.step.nodes import Node
+
+
+def like(size: Size, divisor: Size = 1) -> Guess:
+    return lambda lengths: -(-lengths.of(size) // max(1, lengths.of(divisor)))
+
+
+def of_axis(node: Node, inputs: Sequence[Fact], dims: Sequence[Size | None], axis: int) -> Guess:
+    """For one of the unknown `dims` of an output."""
+    first = inputs[0].dims if inputs else None
+    strides = node.attr("strides")
+    if strides and first is not None and len(first) == len(dims) == len(strides):
+        return like(first[axis], strides[axis])
+    if node.type.startswith("Resize") and axis in (1, 2) and len(inputs[-1].value or ()) == 2:
+        return like((inputs[-1].value or ())[axis - 1])
+    return functools.partial(_from_largest_input, inputs, dims, axis)
+
+
+def _from_largest_input(
+    inputs: Sequence[Fact], dims: Sequence[Size | None], axis: int, lengths: Lengths
+) -> int:
+    """The same axis of that input if it has the same rank, or else as many elements in all."""
+    shapes = [fact.dims for fact in inputs if fact.dims]
+    if not shapes:
+        return sizes.USUAL_SIZE
+    largest = max(shapes, key=lengths.product)
+    if len(largest) == len(dims):
+        return lengths.of(largest[axis])
+    known = [size for size in dims if size is not None]
+    left = lengths.product(largest) / max(1, lengths.product(known))
+    return max(1, round(left ** (1 / (len(dims) - len(known)))))
+
+
+def of_element(inputs: Sequence[Fact]) -> Guess | None:
+    """For an element of a small vector of sizes: the largest of those that it is computed from."""
+    given = [size for fact in inputs for size in fact.value or ()]
+    if not given:
+        return None
+    return lambda lengths: max(map(lengths.of, given))

@@ -1,0 +1,280 @@
+"""Estimates the bytes of each value and the time of each task, for inputs of certain sizes."""
+
+from __future__ import annotations
+
+import collections
+from typing import Collection, Mapping, NamedTuple, Sequence
+
+from graphsync.analysis import op_types
+from graphsync.compat import tf
+from graphsync.partition import layouts, sizes
+from graphsync.partition.layouts import Layout, Split
+from graphsync.partition.memory import tasks
+from graphsync.partition.memory.tasks import (
+    ALIASES,
+    Combine,
+    Contribute,
+    Storage,
+    Task,
+    TaskGraph,
+    Value,
+)
+from graphsync.partition.program import Compute, Feed, Relayout
+from graphsync.partition.rules.composites import SUM_TO_SHAPE
+from graphsync.partition.sizes import Lengths, Size, Symbol
+from graphsync.partition.step import nodes, roles
+from graphsync.partition.step.nodes import Node, Out
+from graphsync.partition.step.roles import Role
+
+# TensorFlow gives these the memory of an input that nothing else needs.
+_IN_PLACE = op_types.ELEMENTWISE.union(
+    ["BiasAdd", "Select", "Softmax", "LogSoftmax", SUM_TO_SHAPE],
+    ["SoftmaxCrossEntropyWithLogits", "SparseSoftmaxCrossEntropyWithLogits"],
+)
+_NO_MEMORY = frozenset((*ALIASES, *nodes.FLOW, "Const", "ReadVariableOp"))
+_MOST_SCRATCH = 32 << 20  # The kernels of a convolution's gradients work on about so much at once.
+
+
+class Device(NamedTuple):
+    """Nominal speeds. They only have to rank the ways of fitting a step."""
+
+    operations_per_sec: float
+    bytes_per_sec: float
+    # Where kept tensors wait on the host, the speed of getting them there or back.
+    host_bytes_per_sec: float | None = None
+
+
+CPU = Device(5e10, 5e9)
+GPU = Device(1e13, 5e11, 1e10)
+_SECS_PER_OP = 3e-6
+
+
+class _Amount(NamedTuple):
+    """Bytes or seconds: those that every part has in full, and those that the parts share."""
+
+    whole: float = 0
+    split: float = 0
+
+    def plus(self, amount: float, is_split: bool) -> _Amount:
+        if is_split:
+            return _Amount(self.whole, self.split + amount)
+        return _Amount(self.whole + amount, self.split)
+
+
+class Amounts:
+    """Of one task graph, before its rows are cut."""
+
+    def __init__(self, graph: TaskGraph, given: Mapping[Symbol, int], device: Device) -> None:
+        self.graph, self.device = graph, device
+        self._facts, self._lengths = graph.plan.program.facts, Lengths(given)
+        self.rows = self._lengths.of(self._facts.assumptions.rows)
+        self._elements: dict[Out, int] = {}
+        for node, own in self._facts.nodes.items():
+            for output, fact in zip(node.outputs, own.outputs):
+                if fact.dims is not None:
+                    self._elements[output] = self._lengths.product(fact.dims)
+                elif output.port == 0:
+                    self._elements[output] = max(map(self._elements_of, node.inputs), default=1)
+        self._turns = self._count_turns()
+        self.drawn_bytes = 0  # What the chief draws is kept until the step has ended.
+        self.values: dict[Value, _Amount] = {}
+        self.scratch: dict[Task, _Amount] = {}
+        self.secs: dict[Task, _Amount] = {}
+        for task in graph.tasks:
+            self._measure(task)
+        # The given sizes that matter. A step's number may be fed, and does not.
+        self.sizes = {symbol: given[symbol] for symbol in self._lengths.used if symbol in given}
+
+    def _elements_of(self, tensor: Out) -> int:
+        return self._elements.get(tensor, 1)
+
+    def bytes_of(self, tensor: Out) -> int:
+        dtype = tensor.dtype.base_dtype
+        is_opaque = dtype in (tf.resource, tf.variant, tf.string)
+        return 0 if is_opaque else self._elements_of(tensor) * dtype.size
+
+    def _root_of(self, tensor: Out) -> Out:
+        """The tensor whose memory it shares."""
+        while tensor.node.type in ALIASES or tasks.moves_nothing(tensor.node, self._facts):
+            tensor = tensor.node.inputs[0]
+        return tensor
+
+    def turns_of(self, node: Node) -> int:
+        """How often it runs in one step."""
+        count = 1
+        for frame in node.scope.frames:
+            count *= self._turns[frame]
+        return count
+
+    def _count_turns(self) -> dict[str, int]:
+        """By a loop's containers, or by its condition. A gradient's loop may have neither."""
+        handles = self.graph.plan.program.step.handles
+        bounds: dict[str, list[Size]] = collections.defaultdict(list)
+        lengths: dict[str, list[Size]] = collections.defaultdict(list)
+        for node in self._facts.nodes:
+            if node.type == "LoopCond":
+                bounds[node.scope.frames[-1]] += self._bounds_in(node.inputs[0].node)
+            elif node.role is Role.CONTAINER and node.scope.frames:
+                length = self._facts.lengths.get(handles.container_of(node))
+                if length is not None:
+                    lengths[node.scope.frames[-1]].append(length)
+        found = {}
+        for frame in bounds:
+            counts = [count for count in map(self._lengths.of, bounds[frame]) if count > 0]
+            longest = max(map(self._lengths.of, lengths[frame]), default=0)
+            found[frame] = longest if longest > 1 else min(counts, default=0)
+        usual = max(found.values(), default=0) or sizes.USUAL_SIZE
+        return collections.defaultdict(lambda: usual, {f: n for f, n in found.items() if n})
+
+    def _bounds_in(self, condition: Node) -> list[Size]:
+        if condition.type in ("LogicalAnd", "Identity"):
+            return [each for given in condition.inputs for each in self._bounds_in(given.node)]
+        if condition.type in ("Less", "LessEqual"):
+            return list(self._facts.of(condition.inputs[1]).value or ())[:1]
+        return []
+
+    def _measure(self, task: Task) -> None:
+        secs, scratch = _Amount(), _Amount()
+        for work in task.work:
+            if isinstance(work, Compute):
+                node, candidate = work
+                turns = self.turns_of(node)
+                secs = secs.plus(turns * self._secs_of(node), candidate.is_split)
+                secs = secs.plus(turns * _SECS_PER_OP, False)
+                scratch = scratch.plus(self._scratch_of(node, task.is_loop), candidate.is_split)
+                if node.role is Role.DRAW and candidate.outputs[0] is layouts.ON_CHIEF:
+                    self.drawn_bytes += turns * sum(map(self.bytes_of, node.outputs))
+            elif isinstance(work, Contribute):
+                tensor, source, _ = work.relayout
+                adding = 3 * self.bytes_of(tensor) / self.device.bytes_per_sec
+                secs = secs.plus(adding, _is_cut(source))
+        self.secs[task], self.scratch[task] = secs, scratch
+        held: set[Out] = set()
+        for value in task.outputs:
+            nbytes = self.bytes_of(value.tensor)
+            if value.is_container:
+                root = self._root_of(value.tensor)
+                is_new = root not in held and root.node.type != "ReadVariableOp"
+                held.add(root)
+                nbytes *= self.turns_of(root.node) if is_new and root.node.scope.frames else 0
+            self.values[value] = _Amount().plus(nbytes, _is_cut(value.layout))
+
+    def _does_nothing(self, node: Node) -> bool:
+        """Whether it neither allocates nor computes."""
+        if node.type in roles.READ_THE_SHAPE:
+            return True
+        return node.type in _NO_MEMORY or tasks.moves_nothing(node, self._facts)
+
+    def _secs_of(self, node: Node) -> float:
+        if self._does_nothing(node) or node.role in (Role.VARIABLE, Role.CONTAINER):
+            return 0
+        moved = sum(map(self.bytes_of, node.outputs))
+        if "Gather" not in node.type and "Scatter" not in node.type:
+            moved += sum(map(self.bytes_of, node.inputs))
+        factors = self._facts.nodes[node].factors
+        operations = self._lengths.of(factors.operations) if factors is not None else 0
+        return moved / self.device.bytes_per_sec + operations / self.device.operations_per_sec
+
+    def _scratch_of(self, node: Node, is_in_loop: bool) -> float:
+        """What it needs only while it runs. In a loop, that covers its results."""
+        if self._does_nothing(node) or node.role is not Role.PLAIN:
+            return 0
+        results = sum(map(self.bytes_of, node.outputs))
+        if is_in_loop:
+            return 0 if node.type in _IN_PLACE else results
+        if node.type.startswith(("Conv", "DepthwiseConv")):
+            return min(_MOST_SCRATCH, max(results, *map(self.bytes_of, node.inputs)))
+        return 0
+
+
+def _is_cut(layout: Layout) -> bool:
+    return isinstance(layout, Split) or layout in (layouts.JOIN, layouts.PRIVATE)
+
+
+class Footprint:
+    """Of the busiest worker, when each of `workers` takes its rows in so many `parts`."""
+
+    def __init__(self, amounts: Amounts, workers: int, parts: int) -> None:
+        self.amounts, self.device = amounts, amounts.device
+        self.workers, self.parts = workers, parts
+        rows = max(1, amounts.rows)
+        self._of_part = -(-rows // (workers * parts)) / rows
+        self._of_worker = -(-rows // workers) / rows
+
+    def of_one_part(self, value: Value) -> float:
+        whole, split = self.amounts.values[value]
+        return whole + split * self._of_part
+
+    def of_all_parts(self, value: Value) -> float:
+        whole, split = self.amounts.values[value]
+        if value.storage is Storage.VARIABLE:
+            return 0
+        if value.producer.is_per_part and value.storage is not Storage.TOTAL:
+            return whole * self.parts + split * self._of_worker
+        return whole
+
+    def secs(self, task: Task, is_per_part: bool) -> float:
+        """For all the parts together."""
+        whole, split = self.amounts.secs[task]
+        return whole * (self.parts if is_per_part else 1) + split * self._of_worker
+
+    def allocated_for(self, value: Value) -> float:
+        """The new memory that its producer needs for it."""
+        task, work = value.producer, value.producer.work[0]
+        if task.is_loop or value.is_container:
+            return self.of_one_part(value)
+        if task.is_alias or task.op_type in ("Const", "ReadVariableOp"):
+            return 0
+        if isinstance(work, Compute) and work.node.role in (Role.VARIABLE, Role.WRITE):
+            return 0
+        if isinstance(work, Relayout) and work.source is layouts.ON_CHIEF and self.workers == 1:
+            return 0
+        if isinstance(work, Feed) and self.device.host_bytes_per_sec is None:
+            return 0  # TensorFlow reads the script's array where it lies.
+        return 0 if value.storage is Storage.TOTAL else self.of_one_part(value)
+
+    def profile(self, tasks: Sequence[Task], kept: Collection[Value] = ()) -> list[float]:
+        """The bytes that a run of these tasks has allocated while each of them is running.
+
+        A total that it reads counts as its own, for it frees that. What it is fed does not count,
+        unless that has to be copied from the host.
+        """
+        owners: dict[Value, Value] = {}
+        ends: dict[Value, int] = {}
+        for place, task in enumerate(tasks):
+            for value in task.inputs:
+                ends[owners.get(value, value)] = place
+            for value in task.outputs:
+                if task.is_alias or (value.is_container and not task.is_loop):
+                    source = next(each for each in task.inputs if _shares(each, value))
+                    owners[value] = owners.get(source, source)
+        is_on_card = self.device.host_bytes_per_sec is not None
+        if not is_on_card:
+            ends.update((owners.get(value, value), len(tasks)) for value in kept)
+        members = set(tasks)
+        held = {
+            value: self.of_one_part(value)
+            for value in ends
+            if value.producer not in members and (is_on_card or value.storage is Storage.TOTAL)
+        }
+        live, found = sum(held.values()), []
+        for place, task in enumerate(tasks):
+            used = dict.fromkeys(owners.get(value, value) for value in task.inputs)
+            freed = [held.pop(value, 0) for value in used if ends[value] == place]
+            made = [0 if v in owners else self.allocated_for(v) for v in task.outputs]
+            held.update(zip(task.outputs, made))
+            whole, split = self.amounts.scratch[task]
+            reused = max(made) if made and max(made) in freed and self._is_in_place(task) else 0
+            live += sum(made)
+            found.append(live - reused + whole + split * self._of_part)
+            live -= sum(freed) + sum(held.pop(v) for v in task.outputs if v not in ends)
+        return found
+
+    def _is_in_place(self, task: Task) -> bool:
+        is_alone = isinstance(task.work[0], Combine) and self.workers == 1
+        return is_alone or task.op_type in _IN_PLACE
+
+
+def _shares(given: Value, result: Value) -> bool:
+    """Whether an alias, or the elements of a container, have the memory of this input."""
+    return given.tensor == result.tensor if result.is_container else True
