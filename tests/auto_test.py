@@ -94,6 +94,16 @@ class UneditedTest(Comparing):
     def test_by_default_they_go_from_whole_to_split_and_back(self):
         self.compare(auto(2), SCRIPTS, least_split=1, env={"HURRY": "1"})
 
+    def test_they_do_so_when_every_step_and_variable_is_cut(self):
+        quick = [UNEDITED / f"{name}.py" for name in ("embeddings", "resume", "mistakes")]
+        scripts = SCRIPTS if os.environ.get("GRAPHSYNC_SLOW_TESTS") else quick
+        output = self.compare(auto(2), scripts, env={"CUT": "variables"})
+        self.assertGreater(np.median(list(map(int, printed(output, "in shares")))), 0)
+
+    @support.exhaustive
+    def test_they_do_so_when_one_worker_takes_the_rows_in_turn(self):
+        self.compare(auto(1), SCRIPTS, env={"CUT": "steps"})
+
     @support.slow
     def test_three_workers_under_mpirun(self):
         command = support.mpirun(3, "-m", "graphsync", "exec", "--auto", "--always-split")
@@ -112,6 +122,7 @@ class LibrariesTest(Comparing):
         shares = re.findall(r"(?m)^share: (.*)", output)
         self.assertGreater(max(map(float, shares)), 0.9, output)
         self.compare(auto(2), [script], least_split=1, env={"HURRY": "1"})
+        self.compare(auto(2), [script], env={"CUT": "variables"})
         print(script.stem, shares, *re.findall("graphsync --auto: .*", output), sep="\n")
 
 

@@ -10,7 +10,7 @@ import importlib
 import os
 import sys
 import traceback
-from typing import Any
+from typing import Any, TextIO
 
 import wrapt
 
@@ -19,12 +19,22 @@ from graphsync.auto.flags import Flags
 from graphsync.util.scripts import run_script
 
 
+def _take_standard_output(flags: Flags) -> TextIO:
+    """If `graphsync plan` prints JSON there, the script's output has to go to standard error."""
+    if flags.question is None or not flags.question.as_json:
+        return sys.stdout
+    output = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)
+    return output
+
+
 class _Joiner:
     def __init__(self, flags: Flags) -> None:
         self._flags, self._launchers = flags, environment.hide_launcher()
         self._import, self._has_begun = builtins.__import__, False
         self._process = os.getpid()
         self._owes_variables = False
+        self._output = _take_standard_output(flags)
         self.chief: Any = None
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> None:
@@ -58,7 +68,7 @@ class _Joiner:
             builtins.__import__ = self._import
         try:
             joining = importlib.import_module("graphsync.auto.joining")
-            self.chief = joining.join(self._launchers, self._flags)
+            self.chief = joining.join(self._launchers, self._flags, self._output)
         except Exception:  # The script might catch it, and MPI would wait for the others at exit.
             traceback.print_exc()
             os._exit(1)

@@ -16,6 +16,7 @@ import numpy as np
 
 from graphsync.auto import report, running
 from graphsync.auto.checking import Check
+from graphsync.auto.holding import Holding
 from graphsync.auto.journal import Journal
 from graphsync.auto.kinds import Kind
 from graphsync.auto.policy import SHORTEST_SECS, Budget, Policy
@@ -38,7 +39,7 @@ _CLOSING_SECS = 30
 _COPIES_TO_COMPARE = 6  # Of a step's variables, counting their gradients.
 
 
-class _Call:
+class Call:
     """One `Session.run` of the script's."""
 
     def __init__(
@@ -58,9 +59,12 @@ class _Call:
 
 
 class Chief:
+    protects_files = False  # Whether the script is kept from changing the user's.
+
     def __init__(self, job: Job, always_splits: bool, check: Check | None, limit: Limit) -> None:
         self.job, self.check, self._always_splits = job, check, always_splits
         self.limit = limit
+        self.protects_files |= check is not None
         self._budget = Budget()
         self.size, self._pid = job.group.size(), os.getpid()
         self._records: dict[Record, None] = {}
@@ -91,10 +95,18 @@ class Chief:
         finally:
             wait([future])  # As in TensorFlow, Ctrl-C takes effect when the step has ended.
 
+    def _exclusively(self, call: Callable[[], Any]) -> Any:
+        """Two runs that each take all the memory cannot be made at once, so a second one waits."""
+        with self._busy:
+            return self._with_executors(call)
+
     @property
     def is_serving(self) -> bool:
         """Whether the caller is graphsync itself, in the middle of a step."""
         return threading.current_thread() is self._server
+
+    def new_holding(self, state: SessionState) -> Holding:
+        return Holding(state, self.limit, self.size)
 
     def close(self, state: SessionState) -> None:
         replicas, state.replicas, state.by_ids = state.replicas, None, {}
@@ -107,8 +119,8 @@ class Chief:
         if state.lags_for(ends):
             if os.getpid() != self._pid:
                 raise errors.SetupError(
-                    "a forked child cannot reach the optimizer's slots or the random numbers, "
-                    "which are spread over the workers. Run this in the script's own process."
+                    "a forked child cannot reach the variables or the random numbers "
+                    "that are spread over the workers. Run this in the script's own process."
                 )
             self._with_executors(functools.partial(state.catch_up, ends))
 
@@ -134,14 +146,22 @@ class Chief:
             )
         return record.policy.is_splitting
 
-    def run(self, state: SessionState, ends: Ends, feeds: Inputs, whole: Callable[[], Any]) -> Any:
+    def run(
+        self,
+        state: SessionState,
+        ends: Ends,
+        feeds: Inputs,
+        whole: Callable[[], Any],
+        has_options: bool,
+    ) -> Any:
+        """A run that `has_options`, such as a trace, is left to the script's graph if it fits."""
         kind, began = self._kind(state, ends, feeds), time.perf_counter()
         record, is_main = kind.record, threading.current_thread() is threading.main_thread()
         if is_main and self._last_end is not None:
             self._between_secs += began - self._last_end
         record.runs += 1
         try:
-            return self._run(_Call(state, ends, kind, feeds, whole, began))
+            return self._run(Call(state, ends, kind, feeds, whole, began), has_options)
         finally:
             ended = time.perf_counter()
             record.secs += ended - began
@@ -154,11 +174,20 @@ class Chief:
             if self.check is not None and self.check.has_seen_enough:
                 self._end_check()
 
-    def _run(self, call: _Call) -> Any:
+    def _run(self, call: Call, has_options: bool) -> Any:
         state, kind, watch = call.state, call.kind, call.kind.watch
-        if watch.takes_input:
+        if os.getpid() != self._pid:
+            return self._whole(call)
+        if state.holding.has_new_variables(call.ends):
+            self._exclusively(state.holding.place_new_variables)
+        if state.holding.is_transfer(call.ends) or (watch.step is None and watch.is_cut):
+            given = call.ends, call.inputs, kind.record.line
+            return self._exclusively(functools.partial(state.holding.transfer, *given))
+        if watch.takes_input and (watch.is_cut or not has_options):
             self._take_input(call, watch.step)
         verdict = watch.verdict(call.inputs)
+        if has_options and verdict is not Verdict.TOO_LARGE:
+            return self._whole(call)
         if verdict is not Verdict.TOO_LARGE and watch.should_find_kernels:
             return running.find_kernels(state, kind, watch.step, call.inputs, call.is_taken)
         if verdict is not Verdict.FITS:
@@ -177,7 +206,7 @@ class Chief:
         kind.record.reason = "there is too little memory to compare a plan with it"
         return self._whole(call)
 
-    def _take_input(self, call: _Call, step: Step) -> None:
+    def _take_input(self, call: Call, step: Step) -> None:
         began = time.perf_counter()
         if step.taken or step.input_targets:
             self.catch_up(call.state, call.ends.of_input(step))
@@ -185,7 +214,7 @@ class Chief:
         call.whole = functools.partial(call.kind.run_whole, step, call.inputs)
         call.input_secs = time.perf_counter() - began
 
-    def _whole(self, call: _Call) -> Any:
+    def _whole(self, call: Call) -> Any:
         ends, record = call.ends, call.kind.record
         self.catch_up(call.state, ends)
         try:
@@ -204,22 +233,18 @@ class Chief:
             record.secs += _UNWATCHED * (usual or 0)
         return results
 
-    def _fit(self, call: _Call, verdict: Verdict, journal: Journal | None = None) -> Any:
-        """Two steps that each take all the memory cannot run at once, so a second thread waits."""
-        if os.getpid() != self._pid:
-            return self._whole(call)
+    def _fit(self, call: Call, verdict: Verdict, journal: Journal | None = None) -> Any:
         record, checks = call.kind.record, self.check is not None
         if checks:
             files.protect()
         compared = record.compared_runs
         run = functools.partial(call.kind.watch.run, verdict, call.inputs, checks, journal)
-        with self._busy:
-            results = self._with_executors(run)
+        results = self._exclusively(run)
         if self.check is not None:
             self.check.note(record, record.compared_runs > compared, bool(call.ends.reach.written))
         return results
 
-    def _split(self, call: _Call, step: Step) -> Any:
+    def _split(self, call: Call, step: Step) -> Any:
         state, ends, kind, began = call.state, call.ends, call.kind, call.began
         record, policy = kind.record, kind.record.policy
         # Another thread's step may be waiting for something that this one does.

@@ -9,7 +9,7 @@ import numpy as np
 
 from graphsync.auto.kept import Turn
 from graphsync.engine.request import END_OF_TRAINING
-from graphsync.ops.allgather import Allgather, gather_objects
+from graphsync.ops.allgather import gather_objects
 from graphsync.ops.alltoall import Alltoall
 from graphsync.ops.barrier import Barrier
 from graphsync.ops.broadcast import Broadcast, blank
@@ -42,15 +42,16 @@ class Assign(NamedTuple):
     layout: Sequence[tuple[Any, tuple[int, ...]]]
 
 
-class AssignShares(NamedTuple):
+class AddShares(NamedTuple):
     session: int
-    variables: Sequence[str]
-    values: Sequence[np.ndarray]
+    specs: Sequence[Any]  # Each is a `Spec`.
 
 
-class GatherShares(NamedTuple):
+class UseShare(NamedTuple):
+    """All workers then give what they have read, if anything, to a gather."""
+
     session: int
-    variables: Sequence[str]
+    order: Any  # An `Order`.
 
 
 class Run(NamedTuple):
@@ -101,8 +102,13 @@ def receive_values(group: Group, command: Assign) -> list[np.ndarray]:
     return lower.now(Broadcast(group, 0, _NAME), [blank(*each) for each in command.layout])
 
 
-def gather_values(group: Group, shares: Sequence[np.ndarray]) -> list[np.ndarray]:
-    return lower.now(Allgather(group, _NAME), shares)
+def gather_rows(group: Group, rows: np.ndarray | None) -> list[np.ndarray]:
+    """Each worker's, on the chief. With no `rows` it only tells the chief that all are done."""
+    own = np.empty(0, np.uint8) if rows is None else rows
+    counts = np.zeros(group.size(), np.int64)
+    counts[0] = len(own)
+    joined, received = lower.now(Alltoall(group, _NAME), [own, counts])
+    return np.split(joined, np.cumsum(received)[:-1])
 
 
 def recover(group: Group, failure: tuple[int, str] | None) -> list[Any]:

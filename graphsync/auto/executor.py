@@ -11,6 +11,7 @@ from graphsync.analysis.ancestry import VARIABLES
 from graphsync.auto import commands, loading
 from graphsync.auto.kept import Kept
 from graphsync.auto.settings import Settings
+from graphsync.auto.shares import OwnShares
 from graphsync.compat import tf
 from graphsync.ops.lowering import waiting
 from graphsync.process.signals import SIGNALS
@@ -27,6 +28,7 @@ class _Replica:
         self.sess = tf.Session(graph=graph, config=job.session_config(wanted, graph))
         self.variables = loading.Variables(self.sess)
         self.runners: dict[str, loading.Runner] = {}
+        self.shares = OwnShares(self.sess)
         self._kept = Kept()
         self._graphs: list[tf.Graph] = []
         self._shared: set[str] = set()
@@ -36,7 +38,6 @@ class _Replica:
         shared = [n for n in map(tf.NodeDef.FromString, plans.shared) if n.name not in self._shared]
         graph_def.node.extend(shared)
         self.variables.add(graph_def, [node for node in shared if node.op in VARIABLES])
-        self.variables.add(graph_def, loading.shares_in(graph_def))
         self._graphs += loading.add_collectives(graph_def, self._group, plans.signatures)
         compat.extend_session(self.sess, graph_def)
         self._shared.update(node.name for node in shared)
@@ -76,10 +77,9 @@ def _obey(job: Job, replicas: dict[int, _Replica], command: Any) -> None:
     elif isinstance(command, commands.Assign):
         values = commands.receive_values(job.group, command)
         replicas[command.session].variables.assign(command.variables, values)
-    elif isinstance(command, commands.AssignShares):
-        replicas[command.session].variables.assign(command.variables, command.values)
-    elif isinstance(command, commands.GatherShares):
-        shares = replicas[command.session].variables.read(command.variables)
-        commands.gather_values(job.group, shares)
+    elif isinstance(command, commands.AddShares):
+        replicas[command.session].shares.add(command.specs)
+    elif isinstance(command, commands.UseShare):
+        commands.gather_rows(job.group, replicas[command.session].shares.obey(command.order))
     else:
         replicas[command.session].runners[command.prefix].run(command.values, command.turn)

@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 from typing import Iterator, Mapping, NamedTuple, Sequence
 
+from graphsync.auto.room import Reading
+from graphsync.ops import variables
 from graphsync.partition import plan as planning
 from graphsync.partition.inference.assumptions import History, Inputs
 from graphsync.partition.lowering import segments as lowering
@@ -15,6 +17,7 @@ from graphsync.partition.memory.search import Fit, Search
 from graphsync.partition.memory.segments import Room
 from graphsync.partition.memory.tasks import TaskGraph
 from graphsync.partition.plan import NoRows, Options, Plan
+from graphsync.partition.sharding import NeedsWhole
 from graphsync.partition.sizes import Symbol
 from graphsync.partition.step import step as steps
 from graphsync.partition.step.nodes import Unsplittable
@@ -23,6 +26,7 @@ from graphsync.partition.step.step import Form, Request, Step
 _MOST_GRAPHS, _MOST_SIZES = 12, 16
 _WORTH_ANOTHER_FORM = 0.9
 _FEW_PASSES = 6
+BYTES_PER_OP = 16 << 10
 _ONE_MORE_FORWARD_PASS = 1.4
 
 
@@ -36,7 +40,7 @@ class Sized(NamedTuple):
 class Variant(NamedTuple):
     form: Form
     recomputes_in_loops: bool = False
-    is_pruned: bool = True  # Or else it only describes the script's own run.
+    is_pruned: bool = True  # Or else it describes a run in one piece, and cannot be cut.
 
 
 class Graphs:
@@ -44,7 +48,7 @@ class Graphs:
 
     def __init__(self, request: Request, variant: Variant, options: Options) -> None:
         self._request, self._variant = request, variant
-        self._options = options._replace(repeats_draws=True)
+        self._options = options._replace(repeats_draws=variant.is_pruned)
         self._step: Step | None = None
         self._history = History()
         self._graphs: list[TaskGraph] = []
@@ -64,6 +68,7 @@ class Graphs:
                 return graph, given
         with planning.without_garbage_collection():
             graph = tasks.build(self._plan(inputs))
+            _refuse_early_writes(graph.plan, self._options)
             if self._variant.is_pruned:
                 graph = pruning.prune(graph)
         self._graphs = [*self._graphs[-_MOST_GRAPHS:], graph]
@@ -77,7 +82,7 @@ class Graphs:
         while True:
             plan = planning.make(self.step, inputs, self._history, self._options)
             loops = tasks.loops_to_keep_whole(plan)
-            if not loops:
+            if not loops or not self._variant.is_pruned:
                 return plan
             assert loops.isdisjoint(self._options.whole_loops)
             self._options = self._options._replace(whole_loops={*self._options.whole_loops, *loops})
@@ -90,6 +95,14 @@ class Graphs:
             amounts = Amounts(graph, given, device)
         self._amounts = [*self._amounts[-1:], amounts]
         return Sized(given, amounts)
+
+
+def _refuse_early_writes(plan: Plan, options: Options) -> None:
+    """To undo one, the chief would have to keep the whole variable."""
+    for node in plan.schedule.early:
+        for variable in plan.program.step.written_by(node):
+            if variable.name in options.shares:
+                raise NeedsWhole(variable, node)
 
 
 class Cut:
@@ -126,17 +139,15 @@ class _Candidate(NamedTuple):
     search: Search
 
 
-class _Found(NamedTuple):
+class Found(NamedTuple):
     graphs: Graphs
     sized: Sized
     fit: Fit
 
 
-def _fastest(
-    candidates: Iterator[_Candidate], room: Room, tried: list[_Candidate]
-) -> _Found | None:
+def _fastest(candidates: Iterator[_Candidate], room: Room, tried: list[_Candidate]) -> Found | None:
     """Searching takes time too, so the quick searches come first. `tried` gains the candidates."""
-    best: _Found | None = None
+    best: Found | None = None
     slow = []
 
     def consider(candidate: _Candidate, fit: Fit | None) -> float:
@@ -144,7 +155,7 @@ def _fastest(
         nonlocal best
         if fit is not None:
             if best is None or fit.usage.secs < _WORTH_ANOTHER_FORM * best.fit.usage.secs:
-                best = _Found(candidate.graphs, candidate.sized, fit)
+                best = Found(candidate.graphs, candidate.sized, fit)
         return (
             math.inf
             if best is None
@@ -168,8 +179,10 @@ def _fastest(
 
 class Fitter:
     def __init__(self, request: Request, options: Options, workers: int) -> None:
-        self._workers = workers
-        self.whole = Graphs(request, Variant(Form.WHOLE, is_pruned=False), options)
+        self._request, self._workers, self._has_shares = request, workers, bool(options.shares)
+        self.whole = Graphs(
+            request, Variant(Form.WHOLE, is_pruned=False), options._replace(shares={})
+        )
         self._usual, self._with_loops = (
             [Graphs(request, Variant(form, in_loops), options) for form in (Form.SPLIT, Form.WHOLE)]
             for in_loops in (False, True)
@@ -178,6 +191,13 @@ class Fitter:
         self._fitting: list[tuple[TaskGraph, Mapping[Symbol, int]]] = []  # Sizes that fit whole.
         self.most_bytes = math.inf  # An estimate above this has proved too much.
         self.may_use_rules = True
+
+    def with_options(self, options: Options, workers: int) -> Fitter:
+        """It keeps what has been learnt of the memory, and none of the cuts."""
+        result = Fitter(self._request, options, workers)
+        result.whole, result.most_bytes = self.whole, self.most_bytes
+        result.may_use_rules = self.may_use_rules
+        return result
 
     # Whole.
 
@@ -205,14 +225,26 @@ class Fitter:
 
     # Cut.
 
-    def choose(self, inputs: Inputs, device: Device, room: Room) -> Choice:
-        """One of the cuts that there are, if that fits, for a new one takes long to prepare."""
-        room = room._replace(device=min(room.device, self.most_bytes))
-        found = list(self._known_choices(inputs, device, room))
-        if found:
-            return min(found, key=lambda choice: choice.fit.usage.secs)
+    def bytes_to_prepare(self, inputs: Inputs) -> int:
+        """What the host needs for a new cut: for planning it, and for TensorFlow's kernels."""
+        return BYTES_PER_OP * len(self.whole.find(inputs)[0].tasks)
+
+    def _room(self, reading: Reading, reserved: float) -> Room:
+        room = reading.room(reserved)
+        return room._replace(device=min(room.device, self.most_bytes))
+
+    def known_choice(self, inputs: Inputs, reading: Reading) -> Choice | None:
+        """Among the cuts that there are, for a new one takes long to prepare."""
+        found = self._known_choices(inputs, reading.device, self._room(reading, 0))
+        return min(found, key=lambda choice: choice.fit.usage.secs, default=None)
+
+    def search(self, inputs: Inputs, reading: Reading, reserved: float) -> Found:
+        """With so many bytes set aside. It raises DoesNotFit."""
         with planning.without_garbage_collection():
-            graphs, sized, fit = self._search(inputs, device, room)
+            return self._search(inputs, reading.device, self._room(reading, reserved))
+
+    def new_choice(self, inputs: Inputs, reading: Reading, reserved: float) -> Choice:
+        graphs, sized, fit = self.search(inputs, reading, reserved)
         self._cuts.append(Cut(graphs, fit, sized.amounts))
         return Choice(self._cuts[-1], fit, sized.given)
 
@@ -241,14 +273,14 @@ class Fitter:
                 if has_parts and not self.may_use_rules:
                     continue
                 has_rows = has_parts and search.most_parts(sized.amounts, self._workers) > 0
-                workers = self._workers if has_rows else 1
+                workers = self._workers if has_rows or self._has_shares else 1
                 yield _Candidate(graphs, sized, Search(sized.amounts, workers))
             except NoRows:
                 continue
             except Unsplittable as error:
                 reasons.append(str(error))
 
-    def _search(self, inputs: Inputs, device: Device, room: Room) -> _Found:
+    def _search(self, inputs: Inputs, device: Device, room: Room) -> Found:
         reasons: list[str] = []
         tried: list[_Candidate] = []
         has_loops = any(node.scope.frames for node in self.whole.step.order)
@@ -256,9 +288,10 @@ class Fitter:
             best = _fastest(self._searches(forms, inputs, device, reasons), room, tried)
             if best is not None:
                 return best
-        enough = room._replace(device=4 * self.whole_bytes(inputs, device) + (1 << 30))
+        held = sum(variables.bytes_held_by(each.op) for each in self.whole.step.variables)
+        enough = room._replace(device=4 * (self.whole_bytes(inputs, device) + held) + (1 << 30))
         least = [(graphs, sized, each.smallest(enough)) for graphs, sized, each in tried]
-        found = [_Found(graphs, sized, fit) for graphs, sized, fit in least if fit is not None]
+        found = [Found(graphs, sized, fit) for graphs, sized, fit in least if fit is not None]
         if not found:
             raise DoesNotFit(None, [*reasons, "its loops keep too much state"][0])
         smallest = min(found, key=lambda each: each.fit.usage.device)

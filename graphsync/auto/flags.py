@@ -6,10 +6,20 @@ import json
 from typing import NamedTuple
 
 
+class Question(NamedTuple):
+    """That of `graphsync plan`."""
+
+    workers: int
+    memory: int | None
+    on_cards: bool
+    as_json: bool
+
+
 class Flags(NamedTuple):
     always_splits: bool = False
     checks: bool = False
     memory: int | None = None
+    question: Question | None = None
 
     def encode(self) -> str:
         """As one word of a command."""
@@ -17,4 +27,5 @@ class Flags(NamedTuple):
 
     @classmethod
     def decode(cls, word: str) -> Flags:
-        return cls(*json.loads(word))
+        flags = cls(*json.loads(word))
+        return flags._replace(question=flags.question and Question(*flags.question))

@@ -22,7 +22,7 @@ _STATE = "_graphsync_auto"
 
 
 def install(chief: Chief) -> None:
-    if chief.check is not None:
+    if chief.protects_files:
         patches.protect_files()
     compat.intercept_runs(functools.partial(_run, chief))
     compat.patch(BaseSession, "__init__", functools.partial(_open, chief))
@@ -62,7 +62,9 @@ def _open(
     used = tf.ConfigProto()
     used.CopyFrom(compat.config_of(sess))
     has_gpus = has_gpus and used.device_count.get("GPU", 1) > 0
-    setattr(sess, _STATE, SessionState(sess, used, spare_pool, new_workers, has_gpus))
+    state = SessionState(sess, used, spare_pool, new_workers, has_gpus)
+    state.holding = chief.new_holding(state)
+    setattr(sess, _STATE, state)
 
 
 def _close(chief: Chief, original: Any, sess: Any) -> None:
@@ -88,7 +90,8 @@ def _run(chief: Chief, original: Callable[..., Any]) -> Callable[..., Any]:
             ends = state.ends(fetches, targets)
         if ends.unwatched > 0 and sum([fed.nbytes for fed in feeds.values()]) > ends.fed_bytes:
             ends.unwatched = 0
-        if ends.unwatched > 0 or handle is not None or compat.asks_for_more(rest[0]):
+        is_special = handle is not None or rest[0] is True or state.is_finding_kernels
+        if ends.unwatched > 0 or is_special:
             ends.unwatched = max(0, ends.unwatched - 1)
             ends.has_run_whole = True
             if state.replicas is not None:
@@ -98,7 +101,9 @@ def _run(chief: Chief, original: Callable[..., Any]) -> Callable[..., Any]:
             finally:
                 state.alone.add(ends if handle is None else None)
         whole = functools.partial(original, sess, handle, targets, fetches, feeds, *rest)
-        return chief.run(state, ends, compat.feeds_by_name(feeds), whole)
+        return chief.run(
+            state, ends, compat.feeds_by_name(feeds), whole, compat.asks_for_more(rest[0])
+        )
 
     return run
 

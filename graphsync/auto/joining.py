@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+from typing import TextIO
+
 from graphsync.auto import environment, executor, interception
+from graphsync.auto.answering import Answerer
 from graphsync.auto.checking import Check
 from graphsync.auto.chief import Chief
 from graphsync.auto.flags import Flags
@@ -13,7 +16,7 @@ from graphsync.process.exits import stop_job
 from graphsync.runtime import api, startup
 
 
-def join(launchers: dict[str, str], flags: Flags) -> Chief:
+def join(launchers: dict[str, str], flags: Flags, output: TextIO) -> Chief:
     cards = environment.take_back_choice_of_cards()
     with environment.launcher_shown(launchers):
         job = startup.join(Options())
@@ -28,9 +31,12 @@ def join(launchers: dict[str, str], flags: Flags) -> Chief:
     launcher.release_environment()
     api.init(backend="local")
     limit = Limit(flags.memory, job.task_server.local_size)
-    chief = Chief(
-        job, flags.always_splits or flags.checks, Check() if flags.checks else None, limit
-    )
+    if flags.question is not None:
+        chief: Chief = Answerer(job, flags.question, output)
+    else:
+        chief = Chief(
+            job, flags.always_splits or flags.checks, Check() if flags.checks else None, limit
+        )
     interception.install(chief)
     environment.apply({environment.CARDS: cards})  # As if the script had chosen them only now.
     return chief

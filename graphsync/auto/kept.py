@@ -18,7 +18,7 @@ class Turn(NamedTuple):
     part: int = 0
     is_first: bool = True  # Of its pass.
     is_last: bool = True
-    begins_step: bool = False
+    begins_step: bool = True
 
 
 class Kept:

@@ -41,7 +41,7 @@ class Planned:
         self.lowered: Lowered | None = None  # Once it has been compared with the whole step.
         self.trusted: set[Branch] = set()  # The branches that those runs have taken.
         self.sharded: Planned | None = None
-        self.shardable_elements = sum(update.length for update in plan.shardable().values())
+        self.shardable_elements = sum(layout.elements for layout in plan.shardable().values())
         step = plan.program.step
         early = [variable for node in plan.schedule.early for variable in step.written_by(node)]
         self.written_early = list(dict.fromkeys(early))

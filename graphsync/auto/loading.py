@@ -7,16 +7,17 @@ from typing import Any, Iterable, NamedTuple, Sequence
 import numpy as np
 
 from graphsync import compat
-from graphsync.analysis.ancestry import VARIABLES
 from graphsync.auto.kept import Kept, Turn
 from graphsync.cluster import memory
 from graphsync.compat import Graph, tf
 from graphsync.ops.allgather import Allgather
 from graphsync.ops.allreduce import Allreduce
-from graphsync.ops.lowering import lower, step
+from graphsync.ops.alltoall import alltoall
+from graphsync.ops.lowering import extension, lower, step
+from graphsync.ops.lowering.extension import Extension
 from graphsync.ops.lowering.graph_state import state_of
 from graphsync.ops.reducescatter import Reducescatter
-from graphsync.partition.lowering.lowered import SHARE, Signature
+from graphsync.partition.lowering.lowered import Signature
 from graphsync.partition.lowering.writer import STEP_ID, Collective, node_of
 from graphsync.runtime.group import Group
 
@@ -75,7 +76,9 @@ def _add_collectives(
             elif wanted.op != "gather":
                 collective = Allreduce(group, wanted.op, name, _KIND)
             given = [stand_in(*pair, wanted.device) for pair in zip(wanted.inputs, dtypes)]
-            if wanted.step_id is None:
+            if wanted.op == "alltoall":
+                outputs = list(alltoall(*given, name=name, group=group))
+            elif wanted.step_id is None:
                 outputs = lower.lower(collective, given)
             else:  # Only this way builds no node that would be outside the loop.
                 state.step_id = stand_in(wanted.step_id, tf.float64)
@@ -98,12 +101,6 @@ def _add_collectives(
     for name, tensor in results.items():
         add_node(graph_def, name, "Identity", [renamed(tensor.name)], T=tensor.dtype)
     return graph
-
-
-def shares_in(graph_def: tf.GraphDef) -> list[tf.NodeDef]:
-    """A plan's own variables, in which a worker has its share of one of the script's."""
-    held = [node for node in graph_def.node if node.op in VARIABLES]
-    return [node for node in held if node.attr["shared_name"].s.startswith(SHARE.encode())]
 
 
 def add_node(graph_def: Any, name: str, kind: str, inputs: Sequence[str], **attrs: Any) -> None:
@@ -130,29 +127,23 @@ class Variables:
 
     def __init__(self, sess: Any) -> None:
         self._sess = sess
-        self._readers: dict[str, str] = {}
+        self._nodes: dict[str, _Access] = {}
         self._callables: dict[Any, Any] = {}
 
-    def add(self, graph_def: Any, variables: Iterable[Any]) -> None:
-        """Puts the nodes for these NodeDefs into a GraphDef that is about to be added."""
-        for variable in variables:
-            name, dtype = variable.name, tf.as_dtype(variable.attr["dtype"].type)
-            if name not in self._readers:
-                value, assign = self._names(name)
-                add_node(graph_def, value, "Placeholder", [], dtype=dtype)
-                self._readers[name] = name
-                if variable.op == "VarHandleOp":
-                    self._readers[name] = f"{assign}/read"
-                    add_node(graph_def, f"{assign}/read", "ReadVariableOp", [name], dtype=dtype)
-                    add_node(graph_def, assign, "AssignVariableOp", [name, value], dtype=dtype)
-                else:
-                    add_node(
-                        graph_def, assign, "Assign", [name, value], T=dtype, validate_shape=False
-                    )
-
-    @staticmethod
-    def _names(variable: str) -> tuple[str, str]:
-        return f"graphsync_copy/{variable}/value", f"graphsync_copy/{variable}/assign"
+    def add(self, graph_def: Any, variables: Iterable[tf.NodeDef]) -> None:
+        """Puts the nodes for these into a GraphDef that is about to be added to the Session."""
+        nodes = Extension()
+        for given in variables:
+            if given.name not in self._nodes:
+                variable = tf.NodeDef(name=given.name, op=given.op, attr=given.attr)  # Any device.
+                value = nodes.add("Placeholder", [], "", dtype=extension.dtype_of(variable))
+                self._nodes[variable.name] = _Access(
+                    nodes.read(variable),
+                    value,
+                    nodes.assign(variable, value),
+                    nodes.is_initialized(variable),
+                )
+        graph_def.MergeFrom(nodes.graph_def)
 
     def devices(self, names: Sequence[str]) -> dict[str, str]:
         """Where TensorFlow has placed them, as "/device:GPU:0". None of them is read."""
@@ -166,17 +157,34 @@ class Variables:
         return {name: f"/device:{specs[name].device_type}:0" for name in names if name in specs}
 
     def read(self, names: Sequence[str]) -> list[Any]:
-        key = ("read", *names)
-        if names and key not in self._callables:
-            self._callables[key] = make_callable(
-                self._sess, (), map(self._readers.__getitem__, names)
-            )
-        return self._callables[key]() if names else []
+        return self._run(fetches=tuple(self._nodes[name].read for name in names))
+
+    def are_initialized(self, names: Sequence[str]) -> list[bool]:
+        return self._run(fetches=tuple(self._nodes[name].is_initialized for name in names))
 
     def assign(self, names: Sequence[str], values: Sequence[Any]) -> None:
-        key = ("assign", *names)
-        if names and key not in self._callables:
-            feeds, targets = zip(*map(self._names, names))
-            self._callables[key] = make_callable(self._sess, feeds, (), targets)
-        if names:
-            self._callables[key](*values)
+        nodes = [self._nodes[name] for name in names]
+        self._run(tuple(n.value for n in nodes), (), tuple(n.assign for n in nodes), values)
+
+    def _run(
+        self,
+        feeds: tuple[str, ...] = (),
+        fetches: tuple[str, ...] = (),
+        targets: tuple[str, ...] = (),
+        values: Sequence[Any] = (),
+    ) -> list[Any]:
+        key = feeds, fetches, targets
+        if not any(key):
+            return []
+        if key not in self._callables:
+            self._callables[key] = make_callable(self._sess, *key)
+        return self._callables[key](*values)
+
+
+class _Access(NamedTuple):
+    """The nodes for one variable."""
+
+    read: str
+    value: str
+    assign: str
+    is_initialized: str

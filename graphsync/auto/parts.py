@@ -22,6 +22,7 @@ from graphsync.auto.sessions import Ends, SessionState
 from graphsync.auto.streams import Start
 from graphsync.compat import tf
 from graphsync.partition.inference.assumptions import Inputs
+from graphsync.partition.layouts import Position
 from graphsync.partition.lowering.crossing import Slot
 from graphsync.partition.lowering.lowered import Lowered
 from graphsync.partition.memory.tasks import Value
@@ -31,8 +32,6 @@ Samples = Mapping[Slot, np.ndarray]
 AFTER_A_FAILURE = 0.75  # The share of a failed estimate that the next attempt may have.
 _PRECISION = 1e-2  # A ReLU's kink or a tie may take another way in a part of another size.
 _TIMES_THE_ROUNDING = 8
-# TensorFlow needs about so much for each node that it prepares to run.
-BYTES_PER_NODE = 6 << 10
 
 
 class PartsRun:
@@ -64,7 +63,7 @@ class PartsRun:
                         return results
                 except Failure as failure:
                     self._after_failure(failure, choice)
-                self._replicas.restore(self._before)
+                self._replicas.store.restore(self._before)
         finally:
             self._replicas.workers.kept.clear()
             if self.choice is not None and self.choice.fit.workers < self._replicas.workers.size:
@@ -72,22 +71,27 @@ class PartsRun:
 
     def _choose(self) -> Choice:
         """Planning and loading take memory too, so the choice stands only once they are over."""
+        reserved = self._fitter.bytes_to_prepare(self._inputs)
         while True:
             reading = self._read_memory()
-            choice = self._fitter.choose(self._inputs, reading.device, reading.room())
-            if self._replicas.has(choice.cut.lowered[0]):
+            choice = self._fitter.known_choice(self._inputs, reading)
+            if choice is not None and self._replicas.has(choice.cut.lowered[0]):
                 return choice
-            self._load(choice)
+            self._load(choice or self._fitter.new_choice(self._inputs, reading, reserved))
+            reserved *= 2
 
     def _load(self, choice: Choice) -> None:
         self._state.prepare_draws(choice.fit.graph.plan.program.step)
         self._replicas.load(choice.cut.lowered, is_alone=choice.fit.workers == 1)
+        for lowered in choice.cut.lowered:
+            for graph_def in lowered.graphs.values():
+                graph_def.Clear()  # The Sessions have the nodes now.
 
     def _after_failure(self, failure: Failure, choice: Choice) -> None:
         is_memory = isinstance(failure.error, tf.errors.ResourceExhaustedError)
         if self._journal.is_committed or not is_memory:
             if not self._journal.is_committed:
-                self._replicas.restore(self._before)
+                self._replicas.store.restore(self._before)
             compat.with_errors_of(self._state.sess, failure.raise_error)
         self._record.allocation_failures += 1
         self._fitter.note_too_much(AFTER_A_FAILURE * choice.fit.usage.device)
@@ -103,7 +107,7 @@ class PartsRun:
             self._run(choice, 0, count)
             is_trusted = self._journal.branches <= (cut.trusted or set())
             if not is_trusted:
-                self._replicas.restore(self._before)
+                self._replicas.store.restore(self._before)
         if not is_trusted:
             if not self._compare(choice, count):
                 return None
@@ -114,7 +118,7 @@ class PartsRun:
 
     def _begin(self, choice: Choice) -> None:
         """Each random stream moves on once, however often the step is attempted."""
-        cut, replicas = choice.cut, self._replicas
+        cut = choice.cut
         found = {s.node.name: s for lowered in cut.lowered for s in lowered.streams}
         new = [stream for name, stream in found.items() if name not in self._starts]
         drawn = {
@@ -123,7 +127,7 @@ class PartsRun:
         if not drawn.isdisjoint(name for name, start in self._starts.items() if start.is_scripts):
             raise streams.LostStream
         self._starts.update(self._state.streams.starts(new, choice.given, self._journal.kept, True))
-        self._before = replicas.copies_of(cut.written_early)
+        self._before = self._replicas.store.copies_of(cut.written_early)
 
     def _run(self, choice: Choice, first: int, end: int, is_reversed: bool = False) -> list[Any]:
         """Those of its segments. Returns the fetches of the last."""
@@ -141,15 +145,13 @@ class PartsRun:
         return results
 
     def _feeds(self, choice: Choice, lowered: Lowered, part: int) -> list[list[np.ndarray]]:
-        """For each worker. Its parts count as so many workers in a row."""
+        """For each worker."""
         _, fit, given = choice
         found = []
         for rank in range(fit.workers):
-            place, count = rank * fit.parts + part, fit.workers * fit.parts
-            values = lowered.values_for(self._inputs, given, place, count, is_chief=rank == 0)
-            found.append(
-                values + streams.states(lowered.streams, self._starts, given, place, count)
-            )
+            position = Position(rank, fit.workers, part, fit.parts)
+            values = lowered.values_for(self._inputs, given, position)
+            found.append(values + streams.states(lowered.streams, self._starts, given, position))
         return found
 
     # The comparison.
@@ -168,13 +170,13 @@ class PartsRun:
         if not self._replicas.has(other.cut.lowered[0]):
             self._load(other)
         theirs = self._samples(other)
-        self._replicas.restore(self._before)
+        self._replicas.store.restore(self._before)
         ours = self._samples(choice)
         self._record.compared_runs += 1
         precision = differences.COARSE if self._state.has_gpus else _PRECISION
         if _first_difference(ours, theirs, precision) is None:
             return True
-        self._replicas.restore(self._before)
+        self._replicas.store.restore(self._before)
         again = self._samples(choice, is_reversed=True)
         found = _first_difference(ours, theirs, precision, again)
         if found is not None:

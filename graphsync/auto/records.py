@@ -28,6 +28,15 @@ class Fitted(NamedTuple):
     repeated_share: float  # The work that is done again, as a share of the step's own.
 
 
+def describe_obstacles(cost: Cost) -> list[str]:
+    """The two that cost the most, each with the script's line."""
+    found = [
+        f"{cause.value.format(node.op.type)} ({frames.line_of(node.op)})"
+        for cause, node in cost.obstacles[:20]
+    ]
+    return list(dict.fromkeys(found))[:2]
+
+
 class Record:
     def __init__(self, policy: Policy) -> None:
         self.line, self.policy = frames.here(), policy
@@ -39,6 +48,7 @@ class Record:
         self.reason = ""  # Why it was last run whole, though splitting was wanted.
         self.obstacles: list[str] = []
         self.fitted: dict[Fitted, int] = collections.Counter()  # With the number of such runs.
+        self.split_variables = 0  # Those of its own that do not fit on each worker.
         self.allocation_failures = 0
         self.unestimated = ""  # Why its memory is not known.
         self.peak_bytes = 0  # Of the process, if a run has taken it past the limit.
@@ -49,11 +59,7 @@ class Record:
 
     def note_cost(self, cost: Cost) -> None:
         self.share, self.product_share = cost.share, cost.product_share
-        found = [
-            f"{cause.value.format(node.op.type)} ({frames.line_of(node.op)})"
-            for cause, node in cost.obstacles[:20]
-        ]
-        self.obstacles = list(dict.fromkeys(found))[:2]
+        self.obstacles = describe_obstacles(cost)
 
     @property
     def is_notable(self) -> bool:

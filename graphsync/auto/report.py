@@ -87,6 +87,8 @@ def _way(record: Record) -> str:
     found = []
     if usual.workers > 1:
         found.append(f"were split over {usual.workers} workers")
+    if record.split_variables:
+        found.append(f"had {_counted(record.split_variables, 'variable')} in shares")
     if most > 1:
         parts = f"{most} parts" if fewest == most else f"{fewest} to {most} parts"
         found.append(f"took their rows in {parts} and {_counted(max(1, usual.passes), 'pass')}")

@@ -43,6 +43,15 @@ class Reading(NamedTuple):
         return self.used + beside + self.overhead * nbytes
 
 
+def pool_within(limit: int) -> float:
+    """How much of so many bytes of a card TensorFlow's pool may have."""
+    return limit - min(_CARD_RESERVE, limit / 4)
+
+
+def of_empty_card(pool: float) -> Reading:
+    return Reading(footprint.GPU, pool, 0, _CARD_OVERHEAD)
+
+
 class Limit:
     """That of --memory, or else what is at hand."""
 
@@ -58,18 +67,19 @@ class Limit:
                 config.gpu_options.per_process_gpu_memory_fraction = self._pool_bytes() / card_bytes
 
     def _pool_bytes(self) -> float:
-        if self.given is None:
-            return math.inf
-        return self.given - min(_CARD_RESERVE, self.given / 4)
+        return math.inf if self.given is None else pool_within(self.given)
 
-    def read(self, sess: Any, trims: bool = False) -> Reading:
-        """If it `trims`, what malloc has kept of earlier steps goes back to the system first."""
+    def read(self, sess: Any, trims: bool = False, absent: float = 0) -> Reading:
+        """If it `trims`, what malloc has kept of earlier steps goes back to the system first.
+
+        `absent` are the bytes of the graph's variables that this worker does not hold.
+        """
         if trims:
             memory.give_back_freed()
         resident, share = self._process.memory_info().rss, memory.free_bytes() / self._local_workers
         pool = compat.pool_bytes(sess)
         if pool is not None:
-            limit, used = min(pool, self._pool_bytes()), _bytes_on_card(sess.graph)
+            limit, used = min(pool, self._pool_bytes()), max(0, _bytes_on_card(sess.graph) - absent)
             return Reading(footprint.GPU, limit, used, _CARD_OVERHEAD, share)
         limit = min(resident + share, self.given or math.inf)
         return Reading(footprint.CPU, limit, resident, _HOST_OVERHEAD)

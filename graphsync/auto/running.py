@@ -120,7 +120,7 @@ class Run:
         replicas, lowered, streams = self._replicas, planned.lowered, self._state.streams
         assert lowered is not None
         size, way = replicas.workers.size, Way.SPLIT if replicas.has(lowered) else Way.SET_UP
-        early = replicas.copies_of([variable.name for variable in planned.written_early])
+        early = replicas.store.copies_of([variable.name for variable in planned.written_early])
         try:
             values = self._state.feeds_for(
                 lowered, self._inputs, self._given, size, planned.trusted
@@ -135,7 +135,7 @@ class Run:
             if self._journal.is_committed or failure.is_on_chief:
                 compat.with_errors_of(self._state.sess, failure.raise_error)
             streams.take_back()
-            replicas.restore(early)
+            replicas.store.restore(early)
             return self._after(failure, planned)
         self.way = way
         return results
@@ -175,10 +175,10 @@ class Run:
         try:
             fetched = self._whole(more, copy)
         except tf.errors.ResourceExhaustedError as error:
-            replicas.restore({name: before[name] for name in written})
+            replicas.store.restore({name: before[name] for name in written})
             raise OutOfMemory(self._journal) from error
         results = fetched[: len(self._step.fetches)]
-        outcome = Outcome(fetched, replicas.copies_of(written))
+        outcome = Outcome(fetched, replicas.store.copies_of(written))
         try:
             with trial.opened(state, literal.variables, self._inputs, before, written) as opened:
                 finding = comparison.find(opened, outcome, before, self._wishes.may_search)
@@ -211,9 +211,9 @@ class Run:
     def _copy_variables(self, literal: Step) -> dict[str, Any]:
         replicas, names = self._replicas, [variable.name for variable in literal.variables]
         replicas.prepare(literal.variables)
-        if self._state.has_gpus and names:
-            replicas.devices.update(replicas.variables.devices(names))
-        return replicas.copies_of(names)
+        if self._state.has_gpus:
+            replicas.store.find_devices(names)
+        return replicas.store.copies_of(names)
 
 
 def find_kernels(
@@ -228,7 +228,11 @@ def find_kernels(
     targets = list(kind.request.targets)
     if is_taken:
         targets = [op for op in targets if op.name not in step.input_targets]
-    results, _ = state.sess.run([list(kind.request.fetches), targets], feeds, options, metadata)
+    state.is_finding_kernels = True
+    try:
+        results, _ = state.sess.run([list(kind.request.fetches), targets], feeds, options, metadata)
+    finally:
+        state.is_finding_kernels = False
     try:
         state.streams.find_kernels(step, metadata.partition_graphs)
     except Unsplittable as error:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from typing import Any, Callable, Collection, Mapping, Sequence
+from typing import Any, Callable, Collection, Iterable, Mapping, Sequence
 
 import numpy as np
 
@@ -19,10 +19,12 @@ from graphsync.auto.workers import Workers
 from graphsync.compat import Operation, Tensor, tf
 from graphsync.ops import variables
 from graphsync.partition.inference.assumptions import PRODUCTS, Inputs
+from graphsync.partition.layouts import Position
 from graphsync.partition.lowering.lowered import Branch, Lowered
+from graphsync.partition.sharding import ASK_IF_INITIALIZED
 from graphsync.partition.sizes import Symbol
 from graphsync.partition.step import roles
-from graphsync.partition.step.nodes import Unsplittable
+from graphsync.partition.step.nodes import Node, Unsplittable
 from graphsync.partition.step.step import Step
 
 _MOST_ENDS = 512  # Some scripts build a new op for every run.
@@ -40,6 +42,13 @@ _WORK = (
 _CALLS = ("Call", "If", "Case", "While")
 
 
+def valued_among(ops: Iterable[Operation], ends: Sequence[Tensor | Operation]) -> set[str]:
+    """The variables whose values these ops read or write. Some only ask if there is a value."""
+    tensors = [tensor for op in ops if op.type not in ASK_IF_INITIALIZED for tensor in op.inputs]
+    tensors += [end for end in ends if not isinstance(end, tf.Operation)]
+    return {tensor.op.name for tensor in tensors if tensor.op.type in VARIABLES}
+
+
 class Reach:
     """What a run of some ops in the script's own graph may touch."""
 
@@ -47,8 +56,11 @@ class Reach:
         ops = ancestry.ancestors(ends)
         held = [op for op in ops if op.type in VARIABLES]
         self.used = {op.name for op in held}
+        self.valued = valued_among(ops, ends)
+        self.saves = any(op.type.startswith("Save") for op in ops)
+        self.restores = any(op.type == "RestoreV2" for op in ops)
         self.written = roles.written_by(ops) if held else set()
-        self.draws = {op.name for op in ops if op.type.startswith("Random")}
+        self.draws = {op.name for op in ops if op.type.startswith(("Random", "Truncated"))}
         self.calls = tuple(op.name + "/" for op in ops if op.type.endswith(_CALLS))
         self.extent = Extent(len(ops), sum(map(variables.bytes_held_by, held)))
         # Whether it is more than an initializer, a save or the like.
@@ -69,6 +81,7 @@ class Ends:
         self.fed_bytes = 0  # unless their feeds are larger than this.
         self.has_run_whole = False
         self.additions = 0  # How often the script has run them through ops that it has just built.
+        self.transfers: dict[Any, Any] = {}  # The callables that transfers.py has made for them.
         self._inputs: dict[Any, Ends] = {}
         self._reach: Reach | None = None
 
@@ -105,6 +118,8 @@ class SessionState:
         self.streams = Streams(self.sess, spare_pool)
         self.callbacks = Callbacks(self.streams)
         self.replicas: Replicas | None = None
+        self.holding: Any = None  # The `Holding` that keeps its variables within the limit.
+        self.is_finding_kernels = False  # The run that does so is to be left alone.
         self.by_ids: dict[tuple[int, ...], Ends] = {}
         self.version = 0  # Of the graph, when new ends were last run.
         # What has run on the chief alone since the last split step. None may have changed anything.
@@ -133,9 +148,9 @@ class SessionState:
         while self.alone:
             ends = self.alone.pop()
             if ends is None:
-                self.replicas.fresh.clear()
-            elif self.replicas.fresh:
-                self.replicas.fresh -= ends.reach.written
+                self.replicas.store.fresh.clear()
+            elif self.replicas.store.fresh:
+                self.replicas.store.fresh -= ends.reach.written
         return self.replicas
 
     def note_whole(self, ends: Ends) -> None:
@@ -143,13 +158,18 @@ class SessionState:
         ends.has_run_whole = True
         self.alone.add(ends)
 
+    def has_drawn(self, draw: Node | Operation) -> bool:
+        """Whether the script's own graph may have run it."""
+        earlier = [ends for ends in list(self.by_ids.values()) if ends.has_run_whole]
+        in_a_run = any(ends.reach.may_draw(draw.name) for ends in earlier)
+        return in_a_run or self.streams.has_drawn_whole(draw.name)
+
     def prepare_draws(self, step: Step) -> None:
         """For a step that cannot be run whole, and so cannot show where its kernels are."""
         streams.check(step)
         lacking = self.streams.lacking_kernels(step)
-        earlier = [ends.reach for ends in list(self.by_ids.values()) if ends.has_run_whole]
         for node in filter(roles.is_seeded, lacking):
-            if any(reach.may_draw(node.name) for reach in earlier):
+            if self.has_drawn(node):
                 raise Unsplittable("a seeded random op in a function has drawn unseen", node)
         self.streams.take_over(lacking)
 
@@ -164,21 +184,31 @@ class SessionState:
         """Those of each worker. It moves the random streams on."""
         starts = self.streams.starts(lowered.streams, given, self.callbacks.journal.kept)
         return [
-            lowered.values_for(inputs, given, rank, size, rank == 0, trusted)
-            + streams.states(lowered.streams, starts, given, rank, size)
-            for rank in range(size)
+            lowered.values_for(inputs, given, position, trusted)
+            + streams.states(lowered.streams, starts, given, position)
+            for position in [Position(rank, size) for rank in range(size)]
         ]
 
     def lags_for(self, ends: Ends) -> bool:
         """Whether the script's graph needs `catch_up` before it runs these."""
-        if self.replicas is None or not (self.replicas.sharded or self.streams.followed):
+        if self.replicas is None:
             return False
-        reach = ends.reach
-        has_shares = not reach.used.isdisjoint([*self.replicas.sharded])
-        return has_shares or any(map(reach.may_draw, self.streams.followed))
+        store, followed = self.replicas.store, self.streams.followed
+        if not (store.lasting or store.borrowed or followed):
+            return False
+        has_shares = not ends.reach.valued.isdisjoint([*store.lasting, *store.borrowed])
+        return has_shares or any(map(ends.reach.may_draw, followed))
 
     def catch_up(self, ends: Ends) -> None:
-        """Gives the script's graph the slots and the random streams that the workers have had."""
+        """Gives the script's graph the variables and the random streams that the workers have."""
         if self.replicas is not None and self.lags_for(ends):
-            self.replicas.gather_slots(ends.reach.used)
-            self.streams.catch_up(list(filter(ends.reach.may_draw, self.streams.followed)))
+            self.catch_up_with_borrowed(ends)
+            lasting = ends.reach.valued.intersection(self.replicas.store.lasting)
+            if lasting:
+                self.replicas.store.make_whole(lasting)
+
+    def catch_up_with_borrowed(self, ends: Ends) -> None:
+        """As `catch_up`, but shares that last stay where they are."""
+        store = self.current_replicas().store
+        store.gather(ends.reach.valued & store.borrowed)
+        self.streams.catch_up(list(filter(ends.reach.may_draw, self.streams.followed)))

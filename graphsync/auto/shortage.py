@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import collections
+import math
 from typing import Sequence
 
+from graphsync.auto import large_variables
 from graphsync.auto.fitting import DoesNotFit
 from graphsync.auto.room import Reading
+from graphsync.compat import Graph, Operation
 from graphsync.ops import variables
 from graphsync.partition.memory import footprint
 from graphsync.partition.memory.footprint import Amounts, Footprint
@@ -15,7 +18,7 @@ from graphsync.partition.step.nodes import Node
 from graphsync.util import byte_sizes, frames
 from graphsync.util.byte_sizes import describe
 
-_MARGIN = 1.03  # Another launch of the same script may hold a little more.
+MARGIN = 1.03  # Another launch of the same script may hold a little more.
 
 
 def message(
@@ -25,14 +28,18 @@ def message(
     held: Sequence[Node],
     whole_bytes: float,
     reserved: float,
+    absent: float,
 ) -> str:
-    """`held` are the step's variables. Preparing it would take `reserved` bytes of the host."""
+    """`held` are the step's variables, of which other workers have the `absent` bytes.
+
+    Preparing the step would take `reserved` bytes of the host.
+    """
     head = f"graphsync --auto: the step at {line} does not fit in {describe(reading.limit)}"
     sizes = {variable.name: variables.bytes_held_by(variable.op) for variable in held}
     rows: list[tuple[str, float, str]] = [
-        ("variables and slots", sum(sizes.values()), _largest(sizes))
+        ("variables and slots", sum(sizes.values()) - absent, _largest(sizes))
     ]
-    rest = reading.used - sum(sizes.values())
+    rest = reading.used - rows[0][1]
     if reading.device is footprint.CPU:
         rows.append(("TensorFlow, the script and its data", rest + reserved, ""))
     elif rest > 0:
@@ -46,13 +53,44 @@ def message(
         head += ", even one row at a time" if has_rows else ", even if it computes tensors again"
         where = f"the most at {largest_line(fit, amounts)}"
         rows.append(("one row" if has_rows else "the step", reading.overhead * needed, where))
-    width = max(len(name) for name, _, _ in rows)
-    table = [
-        f"  {name:{width}}  {describe(nbytes):>8}" + (f"  ({note})" if note else "")
-        for name, nbytes, note in rows
+    enough = byte_sizes.as_option(MARGIN * reading.limit_for(needed, reserved))
+    return "\n".join(
+        [head, *_table(rows), f"It needs --memory {enough}, and that much to be free."]
+    )
+
+
+def of_variables(held: Sequence[Operation], graph: Graph, reading: Reading, workers: int) -> str:
+    """For variables that do not fit even before any step."""
+    sizes = {op.name: variables.bytes_held_by(op) for op in held}
+    room, on = reading.limit - reading.used, f" on each of {workers} workers" if workers > 1 else ""
+    rows = [
+        ("variables and slots", sum(sizes.values()) / workers, _largest(sizes)),
+        ("the rest of the process", reading.used, ""),
     ]
-    enough = byte_sizes.as_option(_MARGIN * reading.limit_for(needed, reserved))
-    return "\n".join([head, *table, f"It needs --memory {enough}, and that much to be free."])
+    needed = large_variables.room_for(held, graph, workers)
+    advice = f"They need --memory {byte_sizes.as_option(MARGIN * (reading.used + needed))}"
+    if room > 0:
+        advice += f", or {math.ceil(needed * workers / room)} workers"
+    head = f"graphsync --auto: the variables do not fit in {describe(reading.limit)}{on}"
+    return "\n".join([head, *_table(rows), advice + ". `graphsync plan` tells what a step needs."])
+
+
+def of_whole_variables(line: str, reason: str, held: Sequence[Operation], reading: Reading) -> str:
+    """For a run that cannot use the shares of these."""
+    sizes = {op.name: variables.bytes_held_by(op) for op in held}
+    enough = byte_sizes.as_option(MARGIN * (reading.used + 2 * sum(sizes.values())))
+    return (
+        f"graphsync --auto: the run at {line} does not fit in {describe(reading.limit)}, "
+        f"as {reason}\n"
+        f"  it needs {describe(sum(sizes.values()))} of variables whole  ({_largest(sizes)})\n"
+        f"It needs --memory {enough}, and that much to be free."
+    )
+
+
+def _table(rows: Sequence[tuple[str, float, str]]) -> list[str]:
+    width = max(len(name) for name, _, _ in rows)
+    lines = [f"  {name:{width}}  {describe(nbytes):>8}" for name, nbytes, _ in rows]
+    return [f"{line}  ({note})" if note else line for line, (_, _, note) in zip(lines, rows)]
 
 
 def _largest(sizes: dict[str, int]) -> str:

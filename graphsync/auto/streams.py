@@ -7,6 +7,7 @@ script's kernel then lags behind, and draws what it has missed before it is used
 
 from __future__ import annotations
 
+import collections
 import functools
 import re
 import secrets
@@ -16,8 +17,9 @@ import numpy as np
 
 from graphsync import compat
 from graphsync.auto import loading, philox
-from graphsync.compat import tf
-from graphsync.partition import layouts, sizes
+from graphsync.compat import Operation, tf
+from graphsync.partition import sizes
+from graphsync.partition.layouts import Position
 from graphsync.partition.lowering.lowered import Stream
 from graphsync.partition.sizes import Symbol
 from graphsync.partition.step import functions, roles
@@ -52,14 +54,13 @@ def states(
     streams: Sequence[Stream],
     starts: Mapping[str, Start],
     given: Mapping[Symbol, int],
-    rank: int,
-    size: int,
+    position: Position,
 ) -> list[np.ndarray]:
-    """Those of the generators for the run of rows at place `rank`, among `size` runs."""
+    """Those of the generators for the rows at that position."""
     found = []
     for stream in streams:
         rows, each = (sizes.evaluate(length, given) for length in (stream.rows, stream.each))
-        first, _ = layouts.bounds(rows, rank, size)
+        first, _ = position.bounds(rows)
         found.append(philox.state(*starts[stream.node.name][:3], first * each))
     return found
 
@@ -101,6 +102,8 @@ class Streams:
         self._places: dict[str, _Place] = {}
         self._undo: list[tuple[_Place, int]] = []
         self._taken_over: set[str] = set()  # The ops whose streams only our own kernels follow.
+        self._initialized: dict[str, int] = collections.Counter()  # The numbers made for each op.
+        self._drawn_whole: set[str] = set()
 
     def lacks_kernels_for(self, step: Step) -> bool:
         """Whether `find_kernels` has to be shown a run of the script's own graph first."""
@@ -250,6 +253,32 @@ class Streams:
                 found[node.name] = Start(secrets.randbits(63), secrets.randbits(63), 0, False)
         return found
 
+    def start_of_initializer(self, op: Operation) -> Start:
+        """For a draw that is made by rows in every run. Its kernel has never drawn."""
+        seeds = op.get_attr("seed"), op.get_attr("seed2")
+        if not any(seeds):
+            return Start(secrets.randbits(63), secrets.randbits(63), 0, False)
+        place = self._initialized[op.name]
+        self._initialized[op.name] += op.outputs[0].shape.num_elements()
+        return Start(*seeds, place, True)
+
+    def note_drawn_whole(self, ops: Iterable[Operation]) -> None:
+        """Before the script's graph runs these. Their kernels first draw what was made by rows."""
+        for op in ops:
+            if op.type.startswith(("Random", "Truncated")):
+                self._drawn_whole.add(op.name)
+                missed = self._initialized.pop(op.name, 0)
+                if missed:
+                    draw = loading.make_callable(self._sess, [op.inputs[0].name], [op.name])
+                    for first in range(0, missed, _MOST_AT_ONCE):
+                        shape = [min(_MOST_AT_ONCE, missed - first)] + [1] * (
+                            op.outputs[0].shape.ndims - 1
+                        )
+                        draw(np.array(shape, op.inputs[0].dtype.as_numpy_dtype))
+
+    def has_drawn_whole(self, name: str) -> bool:
+        return name in self._drawn_whole
+
     def _move_on(
         self, stream: Stream, given: Mapping[Symbol, int], kept: list[Any], saves_memory: bool
     ) -> int:
@@ -266,6 +295,7 @@ class Streams:
             self._undo.append((place, count))
         elif saves_memory:
             first = self._draw_flat(node, philox.NUMBERS_PER_COUNTER)
+            strides += [sizes.evaluate(stream.dims[-1], given), 1]  # It cannot draw a second time.
             start = self._locate(place, first, strides, philox.MOST_TRIED_AT_ANY_COST)
             place.missed += count - first.size
         else:

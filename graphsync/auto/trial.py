@@ -42,7 +42,7 @@ class Trial:
 
     def _reset(self) -> None:
         self._state.callbacks.journal.rewind()
-        self._replicas.restore({name: self._before[name] for name in self._changed})
+        self._replicas.store.restore({name: self._before[name] for name in self._changed})
         self._changed = list(self._written)
 
     def split(self, plan: Plan, given: Mapping[Symbol, int], fetches: Sequence[Out]) -> Outcome:
@@ -50,8 +50,8 @@ class Trial:
         self._reset()
         values = self._state.feeds_for(lowered, self._inputs, given, size)
         fetched = list(map(_copy, self._replicas.run(lowered, values)))
-        self._replicas.gather_slots()
-        return Outcome(fetched, self._replicas.copies_of(self._written))
+        self._replicas.store.gather(self._replicas.store.borrowed)
+        return Outcome(fetched, self._replicas.store.copies_of(self._written))
 
     def whole(self, literal: Step, fetches: Sequence[Out], given: Mapping[Out, Any]) -> Outcome:
         """The readers of the `given` tensors get those values in place of what it computes."""
@@ -60,7 +60,7 @@ class Trial:
         self._reset()
         inputs = {**self._inputs, **{tensor.name: np.array(given[tensor]) for tensor in given}}
         fetched = list(map(_copy, self._replicas.run_alone(lowered, inputs)))
-        return Outcome(fetched, self._replicas.copies_of(self._written))
+        return Outcome(fetched, self._replicas.store.copies_of(self._written))
 
 
 def _copy(value: Any) -> Any:
@@ -87,6 +87,6 @@ def opened(
     with contextlib.closing(tf.Session(graph=tf.Graph(), config=config)) as sess:
         with contextlib.closing(state.new_workers(sess, config)) as workers:
             replicas = Replicas(sess, workers, state.callbacks, state.sess.graph)
-            replicas.devices = state.current_replicas().devices
+            replicas.store.devices = state.current_replicas().store.devices
             replicas.prepare(variables)
             yield Trial(state, replicas, inputs, before, written)

@@ -18,8 +18,10 @@ from graphsync.auto.streams import LostStream
 from graphsync.cluster import memory
 from graphsync.compat import tf
 from graphsync.partition.inference.assumptions import Inputs
+from graphsync.partition.layouts import Share
 from graphsync.partition.lowering import calls
 from graphsync.partition.memory import footprint
+from graphsync.partition.sharding import NeedsWhole
 from graphsync.partition.step import roles
 from graphsync.partition.step.nodes import Unsplittable
 from graphsync.partition.step.step import Step
@@ -28,6 +30,7 @@ _FIRST_RUNS = 3  # Batches that have had one length so often are taken to keep i
 _FAR = 64  # No later batch is expected to need so many times what an earlier one did.
 _NEAR_ON_A_CARD = 8  # A step that needs this fraction of a card may yet fail on it.
 _WITH_GAPS = 2.5  # How many times its tensors a step may take of glibc's heaps.
+BYTES_TO_PREPARE_AN_OP = 6 << 10  # What TensorFlow needs for its kernels and its executor.
 _SURELY_TOO_MUCH = 1.5
 
 
@@ -42,6 +45,8 @@ class Watch:
         self, state: SessionState, ends: Ends, kind: Kind, limit: Limit, size: int
     ) -> None:
         self._state, self._ends, self._kind, self._limit = state, ends, kind, limit
+        self._workers = size
+        self._shares: dict[str, Share] = {}  # Those for which the fitter plans.
         self.fitter = Fitter(kind.request, kind.options, size)
         self._runs = 0
         self._shapes: set[Any] = set()  # Of what it has taken.
@@ -67,7 +72,7 @@ class Watch:
         step = self.step
         if step is None or not (step.taken or step.input_targets):
             return False
-        if self._runs < _FIRST_RUNS or self._has_been_cut:
+        if self._runs < _FIRST_RUNS or self.is_cut:
             return True
         if self._state.streams.lacks_kernels_for(step):  # They may differ from feeds to feeds.
             return True
@@ -80,9 +85,14 @@ class Watch:
         return self._is_near and (has_lengths or len(self._shapes) > 1)
 
     @property
+    def is_cut(self) -> bool:
+        """Whether some of its runs cannot be left to the script's graph."""
+        return self._has_been_cut or self._state.holding.has_split(self._ends)
+
+    @property
     def is_idle(self) -> bool:
         """Whether runs with feeds that are no larger may go by unseen."""
-        return not (self._has_been_cut or self.is_tight or self.takes_input)
+        return not (self.is_cut or self.is_tight or self.takes_input)
 
     def has_room_for(self, nbytes: float) -> bool:
         """Beside the whole step."""
@@ -95,7 +105,7 @@ class Watch:
             return Verdict.FITS
         if self._runs <= _FIRST_RUNS:
             self._shapes.add(tuple(inputs[name].shape for name in step.taken))
-        if self._state.streams.has_taken_over(self._ends.reach.may_draw):
+        if self._cannot_run_whole():
             return Verdict.TOO_LARGE
         try:
             if self.fitter.is_known_to_fit(inputs):
@@ -105,8 +115,12 @@ class Watch:
             self._give_up(error)
             return Verdict.FITS
 
+    def _cannot_run_whole(self) -> bool:
+        has_taken_over = self._state.streams.has_taken_over(self._ends.reach.may_draw)
+        return has_taken_over or self._state.holding.has_split(self._ends)
+
     def _estimated_verdict(self, inputs: Inputs) -> Verdict:
-        reading = self._limit.read(self._state.sess)
+        reading = self._read_memory(trims=False)
         needed = self._estimate = self.fitter.whole_bytes(inputs, reading.device)
         reserved = 0 if self._spare_bytes < float("inf") else self._bytes_to_prepare()
         if needed > reading.room(reserved).device:
@@ -122,10 +136,10 @@ class Watch:
         return Verdict.MAY_FIT if is_risky else Verdict.FITS
 
     def _bytes_to_prepare(self) -> int:
-        return parts.BYTES_PER_NODE * self._ends.extent().ops
+        return BYTES_TO_PREPARE_AN_OP * self._ends.extent().ops
 
-    def _read_memory(self) -> Reading:
-        return self._limit.read(self._state.sess, trims=True)
+    def _read_memory(self, trims: bool = True) -> Reading:
+        return self._state.holding.read_memory(trims)
 
     @property
     def should_find_kernels(self) -> bool:
@@ -159,7 +173,7 @@ class Watch:
 
     def note_allocation_failure(self, inputs: Inputs) -> None:
         """Of a whole run."""
-        needed = self.fitter.whole_bytes(inputs, self._limit.read(self._state.sess).device)
+        needed = self.fitter.whole_bytes(inputs, self._read_memory(trims=False).device)
         self._kind.record.allocation_failures += 1
         self.fitter.note_too_much(parts.AFTER_A_FAILURE * needed)
 
@@ -171,7 +185,7 @@ class Watch:
         replicas = state.current_replicas()
         replicas.prepare(step.variables)
         written = {variable.name for node in step.order for variable in step.written_by(node)}
-        before = replicas.copies_of(sorted(written))
+        before = replicas.store.copies_of(sorted(written))
         called = [node for node in step.order if calls.is_called(node)]
         shown = [node for node in called if not roles.may_be_repeated(node)]
         if any(not roles.is_random(n) and n.type not in roles.PYTHON_CALLS for n in shown):
@@ -186,34 +200,51 @@ class Watch:
         try:
             return run()
         except tf.errors.ResourceExhaustedError:
-            replicas.restore(before)
+            replicas.store.restore(before)
             raise
         finally:
             state.note_whole(self._ends)
 
     def _run_cut(self, inputs: Inputs, always_compares: bool) -> list[Any]:
-        record = self._kind.record
-        run = PartsRun(self._state, self._ends, self.fitter, record, inputs, self._read_memory)
-        run.always_compares = always_compares
-        try:
-            results = run.results()
-        except LostStream:
-            reason = "its seeded random numbers cannot be followed"
-            raise self._refusal(DoesNotFit(None, reason), inputs) from None
-        except (DoesNotFit, Unsplittable) as error:
-            found = error if isinstance(error, DoesNotFit) else DoesNotFit(None, str(error))
-            if run.choice is None and self._is_worth_a_try(found, inputs):
-                return self._run_whole_anyway(found, inputs)
-            raise self._refusal(found, inputs) from None
+        holding, record = self._state.holding, self._kind.record
+        while True:
+            self._follow_the_store()
+            run = PartsRun(self._state, self._ends, self.fitter, record, inputs, self._read_memory)
+            run.always_compares = always_compares
+            try:
+                results = run.results()
+                break
+            except NeedsWhole as error:
+                holding.make_whole(error.name, str(error), record.line)
+            except LostStream:
+                reason = "its seeded random numbers cannot be followed"
+                raise self._refusal(DoesNotFit(None, reason), inputs) from None
+            except (DoesNotFit, Unsplittable) as error:
+                found = error if isinstance(error, DoesNotFit) else DoesNotFit(None, str(error))
+                if run.choice is not None:
+                    raise self._refusal(found, inputs) from None
+                if found.smallest is None or not holding.split_more():
+                    if self._is_worth_a_try(found, inputs):
+                        return self._run_whole_anyway(found, inputs)
+                    raise self._refusal(found, inputs) from None
         assert run.choice is not None
         self._has_been_cut, self._estimate = True, run.choice.fit.usage.device
+        record.split_variables = len(self._shares)
         return results
+
+    def _follow_the_store(self) -> None:
+        """Plans hold only for as long as the same variables are split."""
+        lasting = self._state.current_replicas().store.lasting
+        shares = {name: lasting[name] for name in self._ends.reach.valued.intersection(lasting)}
+        if shares != self._shares:
+            options = self._kind.options._replace(shares=shares)
+            self._shares, self.fitter = shares, self.fitter.with_options(options, self._workers)
 
     def _is_worth_a_try(self, found: DoesNotFit, inputs: Inputs) -> bool:
         """With no --memory, an estimate alone must not stop a script that would have run."""
         if self._limit.given is not None or self._kind.record.allocation_failures:
             return False
-        if self._state.streams.has_taken_over(self._ends.reach.may_draw):
+        if self._cannot_run_whole():
             return False
         reading = self._read_memory()
         needed = self.fitter.whole_bytes(inputs, reading.device)
@@ -224,16 +255,23 @@ class Watch:
             results = self._run_whole_or_undo(inputs)
         except tf.errors.ResourceExhaustedError as error:
             raise self._refusal(found, inputs) from error
-        self.fitter.note_fitting(inputs, self._limit.read(self._state.sess).device)
+        self.fitter.note_fitting(inputs, self._read_memory(trims=False).device)
         return results
 
     def _refusal(self, found: DoesNotFit, inputs: Inputs) -> tf.errors.OpError:
         assert self.step is not None
         reading, line = self._read_memory(), self._kind.record.line
         whole_bytes = self.fitter.whole_bytes(inputs, reading.device)
-        repeats = 1.0 if found.smallest is None else found.smallest[0].node_ratio
-        reserved = repeats * 3 * self._bytes_to_prepare()
-        text = shortage.message(line, found, reading, self.step.variables, whole_bytes, reserved)
+        reserved = self.fitter.bytes_to_prepare(inputs)
+        text = shortage.message(
+            line,
+            found,
+            reading,
+            self.step.variables,
+            whole_bytes,
+            reserved,
+            self._state.current_replicas().store.absent_bytes(),
+        )
         return tf.errors.ResourceExhaustedError(None, None, text)
 
     def after_run(self) -> None:

@@ -12,6 +12,7 @@ from graphsync import compat
 from graphsync.auto import commands, loading
 from graphsync.auto.kept import Kept, Turn
 from graphsync.auto.settings import Settings
+from graphsync.auto.shares import Order, OwnShares, Spec
 from graphsync.compat import tf
 from graphsync.ops.lowering import waiting
 from graphsync.partition.lowering.lowered import Lowered, graph_def_of, shared_nodes, shared_proto
@@ -50,12 +51,12 @@ class Workers(abc.ABC):
         """Sets these variables of every executor's."""
 
     @abc.abstractmethod
-    def assign_shares(self, names: Sequence[str], values: Sequence[Sequence[np.ndarray]]) -> None:
-        """Sets these variables to other values on each executor."""
+    def add_shares(self, specs: Sequence[Spec]) -> None:
+        """Gives every worker the nodes for its share of these variables."""
 
     @abc.abstractmethod
-    def gather_shares(self, names: Sequence[str], own: Sequence[np.ndarray]) -> list[np.ndarray]:
-        """Joins the chief's values and those of the executors' variables."""
+    def order(self, orders: Sequence[Order]) -> list[np.ndarray]:
+        """One for each worker, the chief too. Returns the rows that each has read."""
 
     @abc.abstractmethod
     def close(self) -> None: ...
@@ -71,13 +72,17 @@ class GroupWorkers(Workers):
         self._shared: set[str] = set()
         self._runners: dict[str, loading.Runner] = {}
         self._graphs: list[tf.Graph] = []
+        self._shares = OwnShares(sess)
+
+    def _open(self) -> None:
+        if not self._is_open:
+            commands.send_to_all(self._group, commands.Open(self._number, self._settings))
+            self._is_open = True
 
     def load(
         self, plans: Sequence[Lowered], graph_def: tf.GraphDef, devices: Mapping[str, str]
     ) -> None:
-        if not self._is_open:
-            commands.send_to_all(self._group, commands.Open(self._number, self._settings))
-            self._is_open = True
+        self._open()
         new = [node for node in shared_nodes(plans) if node.name not in self._shared]
         shared = [shared_proto(node, is_chief=False) for node in new]
         for node in shared:
@@ -114,12 +119,17 @@ class GroupWorkers(Workers):
     def assign(self, names: Sequence[str], values: Sequence[Any]) -> None:
         commands.send_values(self._group, self._number, names, values)
 
-    def assign_shares(self, names: Sequence[str], values: Sequence[Sequence[np.ndarray]]) -> None:
-        commands.send(self._group, [commands.AssignShares(self._number, names, v) for v in values])
+    def add_shares(self, specs: Sequence[Spec]) -> None:
+        self._open()
+        commands.send_to_all(self._group, commands.AddShares(self._number, specs))
+        self._shares.add(specs)
 
-    def gather_shares(self, names: Sequence[str], own: Sequence[np.ndarray]) -> list[np.ndarray]:
-        commands.send_to_all(self._group, commands.GatherShares(self._number, names))
-        return commands.gather_values(self._group, own)
+    def order(self, orders: Sequence[Order]) -> list[np.ndarray]:
+        try:
+            commands.send(self._group, [commands.UseShare(self._number, o) for o in orders[1:]])
+            return commands.gather_rows(self._group, self._shares.obey(orders[0]))
+        except tf.errors.OpError as error:
+            raise self.recover(error)[0] from None
 
     def close(self) -> None:
         if self._is_open and self._group.engine.failure is None:

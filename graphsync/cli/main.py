@@ -7,7 +7,7 @@ import sys
 from typing import Sequence
 
 import graphsync
-from graphsync.cli import doctor, execute, run
+from graphsync.cli import doctor, execute, plan, run
 from graphsync.util.base_errors import SetupError
 
 
@@ -15,7 +15,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="graphsync", description=graphsync.__doc__)
     parser.add_argument("--version", action="version", version=graphsync.__version__)
     commands = parser.add_subparsers(dest="command", required=True)
-    for name, module in [("run", run), ("exec", execute), ("doctor", doctor)]:
+    for name, module in [("run", run), ("exec", execute), ("plan", plan), ("doctor", doctor)]:
         command = commands.add_parser(
             name, help=module.__doc__, description=module.__doc__, allow_abbrev=False
         )

@@ -20,8 +20,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--as-horovod", action="store_true", help="make graphsync answer imports of horovod")
     add("--auto", action="store_true", help="share the steps of an unedited script among workers")
     add("--always-split", action="store_true", help="with --auto: even where that is slower")
-    add("--memory", metavar="SIZE", help="with --auto: the most that a worker may use, such as 12G")
     add("--check", action="store_true", help="run a few steps, and report what is wrong")
+    add_script_arguments(parser)
+
+
+def add_script_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--memory", metavar="SIZE", help="under --auto, the most that a worker may use: 12G")
     add("-m", dest="module", nargs=argparse.REMAINDER, help="a module to run, and its arguments")
     add("script", nargs=argparse.REMAINDER, help="a Python script and its arguments")
 
@@ -40,13 +45,27 @@ def command(args: argparse.Namespace) -> list[str]:
         raise SetupError("--memory is an option of --auto: add that")
     if args.auto and args.as_horovod:
         raise SetupError("a script for Horovod is distributed already: leave --auto out")
-    if (args.auto or args.check) and words[0].startswith("-") and words[0] != "-m":
-        raise SetupError(f"--auto and --check need a script or -m MODULE, and not {words[0]}")
     if args.auto:
-        memory = None if args.memory is None else byte_sizes.parse(args.memory, "--memory")
-        flags = Flags(args.always_split, args.check, memory)
-        return [*python, "-m", "graphsync.auto", flags.encode(), *words]
-    return [*python, "-m", "graphsync.check", *words] if args.check else [*python, *words]
+        return auto_command(args, Flags(args.always_split, args.check, memory_of(args)))
+    if args.check:
+        _refuse_other_than_a_script(words)
+        return [*python, "-m", "graphsync.check", *words]
+    return [*python, *words]
+
+
+def memory_of(args: argparse.Namespace) -> int | None:
+    return None if args.memory is None else byte_sizes.parse(args.memory, "--memory")
+
+
+def auto_command(args: argparse.Namespace, flags: Flags) -> list[str]:
+    python, words = _split(args)
+    _refuse_other_than_a_script(words)
+    return [*python, "-m", "graphsync.auto", flags.encode(), *words]
+
+
+def _refuse_other_than_a_script(words: list[str]) -> None:
+    if words[0].startswith("-") and words[0] != "-m":
+        raise SetupError(f"--auto and --check need a script or -m MODULE, and not {words[0]}")
 
 
 def _split(args: argparse.Namespace) -> tuple[list[str], list[str]]:

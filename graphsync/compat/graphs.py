@@ -62,6 +62,13 @@ def unfinalized(graph: Graph) -> Iterator[None]:
                 graph.finalize()
 
 
+def copy_op(op: Operation, inputs: Sequence[Tensor]) -> Operation:
+    """In the default graph, with no device and no colocation."""
+    attrs = {name: value for name, value in op.node_def.attr.items() if not name.startswith("_")}
+    dtypes = [tensor.dtype for tensor in op.outputs]
+    return tf.get_default_graph()._create_op_internal(op.type, list(inputs), dtypes, attrs=attrs)
+
+
 def copy_of(tensor: Tensor) -> Tensor:
     """Unlike `tf.identity`, it keeps the value that a ref variable has now."""
     return tf.raw_ops.DeepCopy(x=tensor)

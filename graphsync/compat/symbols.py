@@ -6,6 +6,7 @@ import ctypes
 import os
 from typing import Any, Callable
 
+from tensorflow.core.protobuf import tensor_bundle_pb2
 from tensorflow.python.framework import kernels, ops
 
 from graphsync.compat.versions import TESTED_VERSIONS, VERSION
@@ -53,3 +54,7 @@ def compute_stream_finder() -> Callable[[int], int] | None:
         return word(method(word(word(interface), 2))(interface))
 
     return find
+
+
+BundleEntryProto = tensor_bundle_pb2.BundleEntryProto
+BundleHeaderProto = tensor_bundle_pb2.BundleHeaderProto

@@ -66,6 +66,11 @@ def bytes_held_by(op: Operation) -> int:
     return bytes_of(op.get_attr("dtype"), op.get_attr("shape")) if op.type in VARIABLES else 0
 
 
+def static_shape(op: Operation) -> tuple[int, ...]:
+    """Of a variable's op whose `bytes_held_by` are not 0."""
+    return tuple(tf.TensorShape(op.get_attr("shape")).as_list())
+
+
 def is_on_ps(variable: Variable) -> bool:
     device = getattr(compat.components(variable)[0], "device", "")
     return tf.DeviceSpec.from_string(device or "").job == "ps"

@@ -6,7 +6,7 @@ from typing import Any, Iterator, NamedTuple, Sequence
 
 from graphsync.partition import layouts, sizes
 from graphsync.partition.inference.facts import NodeFacts
-from graphsync.partition.layouts import PRIVATE, REPLICATED, SUM, Layout, Partial, Split
+from graphsync.partition.layouts import PRIVATE, REPLICATED, SUM, Layout, Partial, Share, Split
 from graphsync.partition.rules.table import Label, Merged, Part, Private, Sizes, entries
 from graphsync.partition.sizes import Size
 
@@ -34,6 +34,10 @@ class Candidate(NamedTuple):
     @property
     def is_split(self) -> bool:
         return any(isinstance(layout, Split) for layout in [*self.inputs, *self.outputs])
+
+    @property
+    def has_share(self) -> bool:
+        return any(isinstance(layout, Share) for layout in [*self.inputs, *self.outputs])
 
 
 def whole(facts: NodeFacts, layout: Layout = REPLICATED) -> Candidate:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple, Sequence
 from graphsync.compat import tf
 from graphsync.partition import layouts, rules, sizes
 from graphsync.partition.inference import containers
-from graphsync.partition.layouts import ON_CHIEF, REPLICATED, Layout, Partial, Split
+from graphsync.partition.layouts import ON_CHIEF, REPLICATED, Layout, Partial, Share, Split
 from graphsync.partition.program import Compute, Feed, Program, Relayout
 from graphsync.partition.rules.composites import SUM_TO_SHAPE
 from graphsync.partition.rules.op import Fact
@@ -142,6 +142,7 @@ def of_program(program: Program) -> Cost:
             is_reduced = (
                 isinstance(instruction.source, Partial) and instruction.source != layouts.JOIN
             )
+            is_reduced &= not isinstance(instruction.target, Share)
             moved["reduced" if is_reduced else "gathered"] += nbytes
             if isinstance(instruction.source, Split) and tensor.dtype.is_floating:
                 gathered[tensor] = instruction.source, nbytes

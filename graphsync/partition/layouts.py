@@ -4,6 +4,9 @@ from __future__ import annotations
 
 from typing import NamedTuple, Sequence, Union
 
+import numpy as np
+
+from graphsync.ops import reducescatter
 from graphsync.partition import sizes
 from graphsync.partition.sizes import Size
 
@@ -37,12 +40,69 @@ class Partial(NamedTuple):
     reduction: str  # "sum", "product", "max", "min", or one of the two below.
 
 
-Layout = Union[Whole, Split, Partial]
+class Share(NamedTuple):
+    """Each worker has some of the elements of a variable of that shape, or of a tensor like it.
+
+    Unlike a `Split` tensor, it is the same for all the parts of a worker's rows.
+    """
+
+    shape: tuple[int, ...]
+    # For a table: row `i` lies on worker `i % size`, which spreads the low ids, as those are
+    # the frequent ones. Otherwise the elements are in one line, and each worker has a run of it.
+    by_rows: bool = False
+
+    @property
+    def elements(self) -> int:
+        return int(np.prod(self.shape))
+
+    @property
+    def row_shape(self) -> tuple[int, ...]:
+        """That of one row of a share."""
+        return self.shape[1:] if self.by_rows else ()
+
+    @property
+    def length(self) -> int:
+        """The rows of all the shares together."""
+        return self.shape[0] if self.by_rows else self.elements
+
+    def own_length(self, rank: int, size: int) -> int:
+        first, end = reducescatter.bounds(self.length, rank, size)
+        return end - first
+
+    def run_of(self, first: int, end: int, rank: int, size: int) -> tuple[tuple[int, int], slice]:
+        """For those rows of the variable: where a worker has its own, and which of them they are.
+
+        The slice counts in rows of a share.
+        """
+        if self.by_rows:
+            own_first, own_end = (max(0, -(-(row - rank) // size)) for row in (first, end))
+            return (own_first, own_end), slice(own_first * size + rank - first, None, size)
+        first, end = (row * self.elements // self.shape[0] for row in (first, end))
+        low, high = reducescatter.bounds(self.length, rank, size)
+        begin, stop = (min(high, max(low, place)) for place in (first, end))
+        places = slice(begin - first, stop - first) if stop > begin else slice(0, 0)
+        return (begin - low, stop - low), places
+
+
+class Position(NamedTuple):
+    """Of one part of one worker's rows. The parts of all workers are runs of rows, in order."""
+
+    rank: int = 0
+    size: int = 1
+    part: int = 0
+    parts: int = 1
+
+    def bounds(self, rows: int) -> tuple[int, int]:
+        """Its first row and the end of its run. The chief has more to do, so gets the least."""
+        place, count = self.rank * self.parts + self.part, self.size * self.parts
+        return rows * place // count, rows * (place + 1) // count
+
+
+Layout = Union[Whole, Split, Partial, Share]
 REPLICATED, ON_CHIEF = Whole("replicated"), Whole("on the chief")
 SUM = Partial("sum")
 JOIN = Partial("join")  # End to end along the first axis, on which they may differ in length.
 PRIVATE = Partial("private")  # Nothing can combine them: a kernel keeps them for its gradient.
-ALL_ELEMENTS = -1  # In place of an axis: the tensor is flattened first.
 
 
 def split_of(axis: int, outer: Size | None, factor: Size, inner: Size | None) -> Split | None:
@@ -89,8 +149,3 @@ def cut_like(dims: Sequence[Size] | None, like: Split) -> Split | None:
         if outer is not None and inner is not None:
             return split_of(like.axis, outer, like.factor, inner)
     return None
-
-
-def bounds(rows: int, rank: int, size: int) -> tuple[int, int]:
-    """A worker's first row and the end of its run. The chief has more to do, so gets the least."""
-    return rows * rank // size, rows * (rank + 1) // size

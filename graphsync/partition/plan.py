@@ -13,7 +13,7 @@ from graphsync.partition.assignment import Assignment, Limits, Override
 from graphsync.partition.cost import Cost
 from graphsync.partition.inference import assumptions, facts
 from graphsync.partition.inference.assumptions import Guess, History, Inputs
-from graphsync.partition.layouts import Split
+from graphsync.partition.layouts import Share, Split
 from graphsync.partition.lowering import split
 from graphsync.partition.lowering.calls import Mode
 from graphsync.partition.lowering.lowered import Branch, Lowered
@@ -41,6 +41,7 @@ class Options(NamedTuple):
     override: Override | None = None
     repeats_draws: bool = False  # For this and the next, see `Limits`.
     whole_loops: Collection[str] = ()
+    shares: Mapping[str, Share] = {}  # The variables that are split, by name.
 
 
 class Plan(NamedTuple):
@@ -81,12 +82,13 @@ class Plan(NamedTuple):
         with without_garbage_collection():
             return split.lower(self.program, self.schedule, new_prefix(), mode, trusted)
 
-    def shardable(self) -> Mapping[Node, sharding.Update]:
-        return sharding.find(self.program.step, self.assignment)
+    def shardable(self) -> Mapping[str, Share]:
+        return sharding.slots_worth_sharing(self.program.step, self.assignment)
 
     def sharded(self) -> Plan:
-        """The same plan, in which each worker updates only a share of the `shardable` variables."""
-        chosen = sharding.shard(self.assignment, self.shardable())
+        """The same plan, in which each worker has only a share of the `shardable` slots."""
+        step, proven = self.program.step, self.program.facts
+        chosen = sharding.spread(step, proven, self.assignment, self.shardable())
         return self._rebuilt(chosen, self.program.fetches)._replace(is_sharded=True)
 
     def fetching(self, fetches: Sequence[Out]) -> Plan:
@@ -166,6 +168,7 @@ def _try(
         skipping, options.repeats_draws, options.whole_loops, is_whole, options.override
     )
     chosen = assignment.assign(step, proven, limits)
+    chosen = sharding.spread(step, proven, chosen, options.shares)
     built = program.build(step, proven, chosen, step.fetches)
     return _Tried(built, chosen, cost.of_program(built), skipping)
 

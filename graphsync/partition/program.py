@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from typing import Mapping, NamedTuple, Sequence, Union
 
-from graphsync.partition import layouts
 from graphsync.partition.candidates import Candidate
 from graphsync.partition.definitions import is_number
 from graphsync.partition.inference.facts import Facts
-from graphsync.partition.layouts import ON_CHIEF, PRIVATE, REPLICATED, Layout, Split
+from graphsync.partition.layouts import ON_CHIEF, PRIVATE, REPLICATED, SUM, Layout, Share
 from graphsync.partition.step import nodes
 from graphsync.partition.step.nodes import Node, Out, Unsplittable
 from graphsync.partition.step.step import Step
@@ -102,7 +101,8 @@ def _providing(tensor: Out, own: Layout, wanted: Sequence[Layout]) -> list[Instr
         missing = [each for each in wanted if each != own]
     if missing and (own == PRIVATE or not (own is REPLICATED or is_number(tensor.dtype))):
         raise Unsplittable(f"{tensor.node.type} gives what cannot be sent to a worker", tensor.node)
-    shares = [each for each in missing if _is_share(each)]
+    is_scattered = own == SUM and tensor.dtype.is_floating
+    shares = [each for each in missing if is_scattered and isinstance(each, Share)]
     result += [Relayout(tensor, own, each) for each in shares]
     missing = [each for each in missing if each not in shares]
     if missing and own is not REPLICATED:
@@ -110,7 +110,3 @@ def _providing(tensor: Out, own: Layout, wanted: Sequence[Layout]) -> list[Instr
     return result + [
         Relayout(tensor, REPLICATED, each) for each in missing if each is not REPLICATED
     ]
-
-
-def _is_share(layout: Layout) -> bool:
-    return isinstance(layout, Split) and layout.axis == layouts.ALL_ELEMENTS

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from typing import Collection, NamedTuple, Sequence
 
-from graphsync.partition.layouts import ON_CHIEF, REPLICATED
+from graphsync.partition.layouts import Partial, Share, Split
 from graphsync.partition.program import Compute, Program, Relayout
 from graphsync.partition.step import nodes, ordering, roles, scopes
 from graphsync.partition.step.nodes import Node, Out
@@ -34,11 +34,12 @@ def schedule(program: Program) -> Schedule:
     for instruction in program.instructions:
         if isinstance(instruction, Compute):
             for layout in (*instruction.candidate.inputs, *instruction.candidate.outputs):
-                if layout is not REPLICATED and layout is not ON_CHIEF:
+                if isinstance(layout, (Split, Partial)):
                     split.add(instruction.node)
                     break
         elif isinstance(instruction, Relayout) and instruction.is_collective:
-            sending.add(instruction.tensor.node)
+            if not isinstance(instruction.source, Share):  # That may follow the variable's update.
+                sending.add(instruction.tensor.node)
     live = list(program.facts.nodes)
     inside = {node.scope for node in split if node.type not in nodes.SWITCHES}
     merges = [node for node in split if node.type in nodes.MERGES]

@@ -8,7 +8,7 @@ from typing import Collection
 from graphsync.partition import joins, layouts, sizes
 from graphsync.partition.candidates import Candidate
 from graphsync.partition.inference import containers
-from graphsync.partition.layouts import ON_CHIEF, REPLICATED, SUM, Layout, Partial, Split
+from graphsync.partition.layouts import ON_CHIEF, REPLICATED, SUM, Layout, Partial, Share, Split
 from graphsync.partition.program import Compute, Feed, Program, Relayout
 from graphsync.partition.schedule import Schedule
 from graphsync.partition.step import accesses, nodes, roles
@@ -48,7 +48,7 @@ def _verify_layouts(program: Program) -> None:
             tensor, source, target = instruction
             _require((tensor, source) in made, tensor.node, f"is not there as {source}")
             is_possible = REPLICATED in (source, target) or (
-                source == SUM and type(target) is Split
+                source == SUM and type(target) is Share
             )
             is_possible &= layouts.PRIVATE not in (source, target)
             is_possible &= target == SUM or not isinstance(target, Partial)
@@ -79,7 +79,7 @@ def _verify_layouts(program: Program) -> None:
     for fetch in program.fetches:
         _require((fetch, ON_CHIEF) in made, fetch.node, "does not reach the chief")
     for tensor, layout in made:
-        if isinstance(layout, Split) and layout.axis != layouts.ALL_ELEMENTS:
+        if isinstance(layout, Split):
             _verify_length(program, tensor, layout)
 
 
@@ -152,7 +152,7 @@ def _verify_state(program: Program, skipping: Collection[Node]) -> None:
 
 
 def _is_whole_or_share(layout: Layout) -> bool:
-    return layout is REPLICATED or (type(layout) is Split and layout.axis == layouts.ALL_ELEMENTS)
+    return layout is REPLICATED or type(layout) is Share
 
 
 def _verify_order(program: Program, schedule: Schedule) -> None:
@@ -173,7 +173,8 @@ def _verify_order(program: Program, schedule: Schedule) -> None:
             done.add(node)
         elif isinstance(instruction, Relayout) and instruction.is_collective:
             node = instruction.tensor.node
-            _require(node not in schedule.late, node, "is sent after the gate, which waits for it")
+            is_in_time = node not in schedule.late or isinstance(instruction.source, Share)
+            _require(is_in_time, node, "is sent after the gate, which waits for it")
     last_writes: dict[Node, Node] = {}
     reads: dict[Node, list[Node]] = collections.defaultdict(list)
     for node, variable, is_write in accesses.find(step.order, step.handles):

@@ -5,36 +5,34 @@ import math
 import random
 from unittest import mock
 
-from graphsync.auto import fitting, parts
-from graphsync.auto.room import Reading
+from graphsync.auto import fitting, large_variables, store, watching
+from graphsync.auto.holding import Holding
 from graphsync.auto.watching import Watch
 from graphsync.partition.lowering import segments as lowering
-from graphsync.partition.memory import footprint, search, segments
-
-
-class FixedLimit:
-    """A step has so many bytes, whatever the process holds."""
-
-    def __init__(self, nbytes, device=footprint.CPU):
-        self.given, self.device = nbytes, device
-
-    def read(self, sess, trims=False):
-        return Reading(self.device, self.given, 0, 1)
+from graphsync.partition.memory import search, segments
 
 
 @contextlib.contextmanager
 def even_small_tensors():
-    with mock.patch.object(segments, "_SMALL_BYTES", 0):
-        with mock.patch.object(lowering, "_LEAST_WINDOW_BYTES", 0):
-            with mock.patch.object(parts, "BYTES_PER_NODE", 0):
-                yield
+    """Everything that is meant for large tensors then applies to a test's."""
+    small = [
+        (segments, "_SMALL_BYTES", 0),
+        (lowering, "_LEAST_WINDOW_BYTES", 0),
+        (fitting, "BYTES_PER_OP", 0),
+        (large_variables, "LEAST_BYTES", 8),
+        (store, "CHUNK_BYTES", 64),
+    ]
+    with contextlib.ExitStack() as patches:
+        for each in small:
+            patches.enter_context(mock.patch.object(*each))
+        yield
 
 
-def within(nbytes, device=footprint.CPU):
-    """For a `Job`'s `cuts`."""
-    return lambda state, ends, kind, size: Watch(
-        state, ends, kind, FixedLimit(nbytes, device), size
-    )
+class SplittingAll(Holding):
+    """For a `Job`'s `holding`."""
+
+    def to_split(self, new, room):
+        return new
 
 
 class _RandomFitter(fitting.Fitter):
@@ -43,6 +41,9 @@ class _RandomFitter(fitting.Fitter):
     def __init__(self, request, options, workers, choices, compares):
         super().__init__(request, options, workers)
         self._choices, self._compares = choices, compares
+
+    def with_options(self, options, workers):
+        return _RandomFitter(self._request, options, workers, self._choices, self._compares)
 
     def _known_choices(self, inputs, device, room):
         """The first look of a run picks the parts, and the second finds what has been loaded."""
@@ -54,8 +55,10 @@ class _RandomFitter(fitting.Fitter):
     def _search(self, inputs, device, room):
         choices, reasons = self._choices, []
         forms = choices.choice([self._usual, self._with_loops])
-        forms = forms[choices.random() < 0.2 :]
+        forms = forms[1:] if choices.random() < 0.2 else forms
         for graphs, sized, each in self._searches(forms, inputs, device, reasons):
+            if not each.counts:
+                continue
             count = choices.choice(each.counts)
             free = each.attempt(count, math.inf, room)
             peak = free.usage.device if free else self.whole_bytes(inputs, device)
@@ -74,8 +77,8 @@ class _RandomFitter(fitting.Fitter):
 
 
 def at_random(seed, compares):
-    def make(state, ends, kind, size):
-        watch = Watch(state, ends, kind, FixedLimit(1e15), size)
+    def make(state, ends, kind, limit, size):
+        watch = Watch(state, ends, kind, limit, size)
         choices = random.Random(seed + 1000 * len(state.by_ids))
         watch.fitter = _RandomFitter(kind.request, kind.options, size, choices, compares)
         watch.step = watch.fitter.whole.step
@@ -84,12 +87,26 @@ def at_random(seed, compares):
     return make
 
 
+_kept_patches = contextlib.ExitStack()
+
+
+def everywhere(splits_variables):
+    """For the rest of a process that runs under --auto."""
+    _kept_patches.enter_context(even_small_tensors())
+    choices = random.Random(0)
+    watching.Fitter = lambda *given: _RandomFitter(*given, choices, compares=True)
+    Watch._estimated_verdict = lambda *_: watching.Verdict.TOO_LARGE
+    if splits_variables:
+        large_variables.to_split = lambda held, *_: held
+
+
 def features(job):
     """What there is to count about its cuts."""
     found = [each for kind in job.kinds for each in kind.record.fitted]
     kinds = {
         "  in parts": any(each.parts > 1 for each in found),
         "  in parts on several workers": any(each.parts > 1 < each.workers for each in found),
+        "  with variables in shares": any(kind.record.split_variables for kind in job.kinds),
         "  in several passes": any(each.parts > 1 < each.passes for each in found),
         "  with work done again": any(each.repeated_share > 0.05 for each in found),
     }

@@ -23,7 +23,7 @@ from planner import cutting, random_graphs, splitting
 
 SPLIT, FAILED = "agree, and were split", "differ, or fail when split"
 UNUSABLE = "are refused by TensorFlow itself"
-_TOLERANCE, _LONGEST_SECS = 2e-3, 300
+_TOLERANCE, _LONGEST_SECS = 2e-3, 90
 
 
 class Unusable(Exception):
@@ -93,9 +93,12 @@ def check(seed, compares=None, on_planning=lambda: None, is_cut=False):
         on_planning()
         workers = graph.workers
         if is_cut:
-            workers = random.Random(seed).choice([1, 1, 2])
+            workers = random.Random(seed).choice([1, 1, 2, 2, 3])
             options["cuts"] = cutting.at_random(seed, options["compares"])
-        with cutting.even_small_tensors(), splitting.Job(workers, **options) as job:
+            if workers > 1 and seed % 3:
+                options["holding"] = cutting.SplittingAll
+        sizes = cutting.even_small_tensors() if is_cut else contextlib.nullcontext()
+        with sizes, splitting.Job(workers, **options) as job:
             for number, found in enumerate(_observe(graph, values, job.run_alone, job.run)):
                 assert len(found) == len(wanted[number]), (
                     f"run {number} has called Python otherwise"

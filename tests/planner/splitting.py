@@ -11,20 +11,22 @@ import tensorflow.compat.v1 as tf
 from graphsync import compat
 from graphsync.analysis.ancestry import VARIABLES
 from graphsync.auto import loading
+from graphsync.auto.holding import Holding
 from graphsync.auto.kept import Kept
 from graphsync.auto.kinds import Kind
 from graphsync.auto.policy import Budget, Policy
 from graphsync.auto.records import Record
+from graphsync.auto.room import Reading
 from graphsync.auto.running import Run, Way, Wishes, find_kernels
 from graphsync.auto.sessions import SessionState
+from graphsync.auto.shares import OwnShares
 from graphsync.auto.watching import Verdict
 from graphsync.auto.workers import Workers
-from graphsync.ops import reducescatter
 from graphsync.partition import plan as planning
 from graphsync.partition.inference import assumptions
 from graphsync.partition.lowering.lowered import graph_def_of, shared_nodes, shared_proto
-from graphsync.partition.lowering.numbers import Measure
 from graphsync.partition.lowering.writer import STEP_ID, Writer
+from graphsync.partition.memory import footprint
 from graphsync.partition.rules.worker import Ref
 from graphsync.partition.step.step import Request
 
@@ -53,6 +55,7 @@ class InOneSession(Workers):
         super().__init__(size)
         self._sess, self._kept = sess, [self.kept, *(Kept() for _ in range(1, size))]
         self.variables = loading.Variables(sess)
+        self._shares = [OwnShares(sess, _of(rank, "")) for rank in range(size)]
         self.loaded = []
         self._shared, self._callables = set(), {}
 
@@ -91,7 +94,6 @@ class InOneSession(Workers):
 
     def _add_collectives(self, lowered, graph_def):
         writer, ranks = Writer(lowered.prefix + "collectives/"), range(self.size)
-        lengths = [n.size for n in lowered.numbers[1] if n.measure is Measure.COUNT_OF_SHARE]
         for rank in ranks:
             zero = writer.constant(0, tf.float64)
             writer.op("Identity", zero, name=_of(rank, lowered.prefix + STEP_ID))
@@ -102,6 +104,9 @@ class InOneSession(Workers):
             ]
             given = writer.outputs("IdentityN", *given)  # None gets a result before all have come.
             zero = writer.op("Rank", writer.op("Size", given[0]))  # It lies in their loop.
+            if wanted.op == "alltoall":
+                self._exchange(writer, given[: self.size], given[self.size :], wanted.outputs)
+                continue
             for place, output in enumerate(wanted.outputs):
                 parts = given[place * self.size : (place + 1) * self.size]
                 if wanted.op == "gather":
@@ -111,19 +116,24 @@ class InOneSession(Workers):
                     result = writer.op(how, writer.op("Pack", *parts), zero)
                 results = [result] * self.size
                 if wanted.op == "scatter":
-                    results = self._shares(writer, result, set(lengths))
+                    results = self._scattered(writer, result)
                 for rank in ranks:
                     writer.op("Identity", results[rank], name=_of(rank, output))
         for each in writer.graphs.values():
             graph_def.MergeFrom(each)
 
-    def _shares(self, writer, total, lengths):
-        table = np.zeros([max(lengths) + 1, self.size], int)
-        for length in lengths:
-            runs = [reducescatter.bounds(length, rank, self.size) for rank in range(self.size)]
-            table[length] = [end - first for first, end in runs]
-        counts = writer.op("GatherV2", writer.constant(table.tolist()), writer.op("Size", total), 0)
+    def _scattered(self, writer, total):
+        op, rows = writer.op, writer.op("GatherV2", writer.op("Shape", total), 0, 0)
+        is_longer = op("Less", list(range(self.size)), op("FloorMod", rows, self.size))
+        counts = op("Add", op("FloorDiv", rows, self.size), writer.cast(is_longer, tf.int32))
         return writer.outputs("SplitV", total, counts, 0, num_split=self.size)
+
+    def _exchange(self, writer, rows, counts, outputs):
+        sent = [writer.outputs("SplitV", *own, 0, num_split=self.size) for own in zip(rows, counts)]
+        for rank, received in enumerate(zip(*sent)):
+            writer.op("ConcatV2", *received, 0, name=_of(rank, outputs[0]))
+            table = writer.op("Pack", *counts)
+            writer.op("GatherV2", table, rank, 1, name=_of(rank, outputs[1]))
 
     def run(self, lowered, values, turn):
         signatures, call = self._callables[lowered.prefix]
@@ -142,18 +152,18 @@ class InOneSession(Workers):
         return error, True
 
     def assign(self, names, values):
-        self.assign_shares(names, [values] * (self.size - 1))
-
-    def assign_shares(self, names, values):
         copies = [_of(rank, name) for rank in range(1, self.size) for name in names]
-        self.variables.assign(copies, [np.array(value) for own in values for value in own])
+        self.variables.assign(copies, list(map(np.array, values)) * (self.size - 1))
 
     def read(self, rank, names):
         return self.variables.read([_of(rank, name) for name in names])
 
-    def gather_shares(self, names, own):
-        shares = [own, *(self.read(rank, names) for rank in range(1, self.size))]
-        return list(map(np.concatenate, zip(*shares)))
+    def add_shares(self, specs):
+        for own in self._shares:
+            own.add(specs)
+
+    def order(self, orders):
+        return [own.obey(order) for own, order in zip(self._shares, orders)]
 
     def close(self):
         """The Session's own end frees them."""
@@ -170,21 +180,46 @@ class _TrustingRun(Run):
         return self._split(planned)
 
 
+class FixedLimit:
+    """A step has so many bytes, whatever the process holds."""
+
+    def __init__(self, nbytes, device=footprint.CPU):
+        self.given, self.device = nbytes, device
+
+    def read(self, sess, trims=False, absent=0):
+        return Reading(self.device, self.given, 0, 1)
+
+
+def _arrays(feeds):
+    return {t.name: np.asarray(value, t.dtype.as_numpy_dtype) for t, value in feeds.items()}
+
+
 class Job:
     """A Session on the default graph, whose runs are split over `size` workers."""
 
     def __init__(
-        self, size, compares=False, optimizes=False, shards=False, guess=None, cuts=None, **options
+        self,
+        size,
+        compares=False,
+        optimizes=False,
+        shards=False,
+        guess=None,
+        cuts=None,
+        limit=None,
+        holding=None,
+        **options,
     ):
         """`guess` gives the only guess about the rows, from those that the planner would try.
 
         `cuts` makes a kind's `Watch`, and its runs are then cut as if they did not fit in memory.
+        `holding` takes the place of the class that splits variables.
         """
-        self._cuts = cuts
+        self._cuts, self._limit = cuts, limit or FixedLimit(1e15)
         self.sess = tf.Session(config=config(optimizes))
         self.state = SessionState(
             self.sess, config(optimizes), -1, functools.partial(InOneSession, size)
         )
+        self.state.holding = (holding or Holding)(self.state, self._limit, size)
         self.kinds, self.plans, self.ways = [], [], []
         self._size, self._options, self._guess = size, planning.Options(**options), guess
         self._run_class = Run if compares else _TrustingRun
@@ -197,14 +232,18 @@ class Job:
         self.sess.close()
 
     def run_alone(self, fetches, feeds=None, targets=()):
-        ends = self.state.ends(fetches, targets)
+        ends, holding = self.state.ends(fetches, targets), self.state.holding
+        if holding.has_new_variables(ends):
+            holding.place_new_variables()
+        if holding.has_split(ends):
+            return holding.transfer(ends, _arrays(feeds or {}), "the test")
         self.state.catch_up(ends)
         self.state.note_whole(ends)
         return self.sess.run([fetches, targets], feeds)[0]
 
     def run(self, fetches, feeds=None, targets=()):
         feeds = feeds or {}
-        inputs = {t.name: np.asarray(value, t.dtype.as_numpy_dtype) for t, value in feeds.items()}
+        inputs = _arrays(feeds)
         flags = {n: bool(v) for n, v in inputs.items() if v.dtype == np.bool_ and not v.ndim}
         ends, key = self.state.ends(fetches, targets), (frozenset(inputs), frozenset(flags.items()))
         if key not in ends.kinds:
@@ -222,7 +261,7 @@ class Job:
         return self._run_split(ends, kind, step, inputs)
 
     def _run_cut(self, ends, kind, step, inputs):
-        kind.watch = kind.watch or self._cuts(self.state, ends, kind, self._size)
+        kind.watch = kind.watch or self._cuts(self.state, ends, kind, self._limit, self._size)
         self.state.catch_up(ends.of_input(step))
         with self._guessing():
             results = kind.watch.run(Verdict.TOO_LARGE, kind.take_input(step, inputs), False)
@@ -278,10 +317,10 @@ class Job:
 
     def assert_copies_are_equal(self):
         replicas = self.state.current_replicas()
-        names = sorted(replicas.fresh - set(replicas.sharded))
+        names = sorted(replicas.store.fresh - replicas.store.borrowed)
         for rank in range(1, self._size):
             for ours, theirs in zip(
-                replicas.variables.read(names), replicas.workers.read(rank, names)
+                replicas.store.whole.read(names), replicas.workers.read(rank, names)
             ):
                 np.testing.assert_array_equal(ours, theirs, "the workers' copies differ")
 

@@ -53,6 +53,12 @@ class Extension:
             return self.add("ReadVariableOp", [variable.name], variable.device, dtype=dtype)
         return self.add("Identity", [variable.name], variable.device, T=dtype)
 
+    def is_initialized(self, variable: tf.NodeDef) -> str:
+        if variable.op == "VarHandleOp":
+            return self.add("VarIsInitializedOp", [variable.name], variable.device)
+        inputs, dtype = [variable.name], dtype_of(variable)
+        return self.add("IsVariableInitialized", inputs, variable.device, dtype=dtype)
+
     def assign(self, variable: tf.NodeDef, value: str) -> str:
         inputs, dtype = [variable.name, value], dtype_of(variable)
         if variable.op == "VarHandleOp":

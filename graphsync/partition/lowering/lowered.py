@@ -9,9 +9,9 @@ import numpy as np
 
 from graphsync import compat
 from graphsync.compat import tf
-from graphsync.partition import definitions, layouts, sizes
+from graphsync.partition import definitions, sizes
 from graphsync.partition.inference.assumptions import Inputs
-from graphsync.partition.layouts import ON_CHIEF, Layout, Split
+from graphsync.partition.layouts import ON_CHIEF, Layout, Position, Share, Split
 from graphsync.partition.lowering import numbers
 from graphsync.partition.lowering.crossing import Crossing
 from graphsync.partition.lowering.numbers import Number
@@ -77,13 +77,13 @@ class Lowered(NamedTuple):
     # The chief is fed which of these branches may be taken.
     guards: tuple[str, Sequence[Branch]] | None = None
     streams: Sequence[Stream] = ()
-    shares: Mapping[Node, str] = {}  # For a sharded slot, the plan's variable that has its share.
+    shares: Mapping[Node, Share] = {}  # The variables that it needs in shares.
     crossing: Crossing | None = None  # If it is only one segment of the step.
 
     @property
     def variables(self) -> list[Node]:
         """Those that it needs whole."""
-        return [n for n in self.shared if n.role is roles.Role.VARIABLE and n not in self.shares]
+        return [n for n in self.shared if n.role is roles.Role.VARIABLE]
 
     def placeholders(self, is_chief: bool) -> list[str]:
         names = [name for _, name, layout in self.feeds if is_chief or layout is not ON_CHIEF]
@@ -105,24 +105,19 @@ class Lowered(NamedTuple):
         self,
         inputs: Inputs,
         given: Mapping[Symbol, int],
-        rank: int,
-        size: int,
-        is_chief: bool,
+        position: Position,
         trusted: Collection[Branch] = (),
     ) -> list[np.ndarray]:
-        """For a worker's `placeholders`, but for those of the streams.
-
-        Its rows are the run at place `rank`, among `size` runs.
-        """
-        values = []
+        """For a worker's `placeholders`, but for those of the streams."""
+        values, is_chief = [], position.rank == 0
         for tensor, _, layout in self.feeds:
             if isinstance(layout, Split):
-                run = slice(*layouts.bounds(sizes.evaluate(layout.factor, given), rank, size))
+                run = slice(*position.bounds(sizes.evaluate(layout.factor, given)))
                 values.append(inputs[tensor][(slice(None),) * layout.axis + (run,)])
             elif is_chief or layout is not ON_CHIEF:
                 values.append(inputs[tensor])
         if self.numbers is not None:
-            values.append(numbers.values_of(self.numbers[1], given, rank, size))
+            values.append(numbers.values_of(self.numbers[1], given, position))
         if self.guards is not None and is_chief:
             values.append(np.array([branch in trusted for branch in self.guards[1]], np.int32))
         return values

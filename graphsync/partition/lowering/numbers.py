@@ -12,35 +12,42 @@ import numpy as np
 
 from graphsync.compat import tf
 from graphsync.ops import reducescatter
-from graphsync.partition import layouts, sizes
+from graphsync.partition import sizes
+from graphsync.partition.layouts import Position
 from graphsync.partition.lowering.writer import Writer
 from graphsync.partition.rules.worker import Ref
 from graphsync.partition.sizes import Size, Symbol
 
 
 class Measure(enum.Enum):
-    """A number about a split factor. A sharded update's shares are cut as by a reduce-scatter."""
+    """A number about a size, or about the worker. Shares are cut as by a reduce-scatter."""
 
-    TOTAL, FIRST, COUNT, FIRST_OF_SHARE, COUNT_OF_SHARE = range(5)
+    TOTAL, FIRST, COUNT, FIRST_OF_SHARE, COUNT_OF_SHARE, RANK, WORKERS = range(7)
 
 
 class Number(NamedTuple):
     measure: Measure
     size: Size
 
-    def value(self, given: Mapping[Symbol, int], rank: int, workers: int) -> int:
+    def value(self, given: Mapping[Symbol, int], position: Position) -> int:
+        if self.measure is Measure.RANK:
+            return position.rank
+        if self.measure is Measure.WORKERS:
+            return position.size
         total = sizes.evaluate(self.size, given)
         if self.measure is Measure.TOTAL:
             return total
-        is_share = self.measure in (Measure.FIRST_OF_SHARE, Measure.COUNT_OF_SHARE)
-        first, end = (reducescatter.bounds if is_share else layouts.bounds)(total, rank, workers)
+        if self.measure in (Measure.FIRST, Measure.COUNT):
+            first, end = position.bounds(total)
+        else:
+            first, end = reducescatter.bounds(total, position.rank, position.size)
         return first if self.measure in (Measure.FIRST, Measure.FIRST_OF_SHARE) else end - first
 
 
 def values_of(
-    numbers: Sequence[Number], given: Mapping[Symbol, int], rank: int, workers: int
+    numbers: Sequence[Number], given: Mapping[Symbol, int], position: Position
 ) -> np.ndarray:
-    return np.array([number.value(given, rank, workers) for number in numbers], np.int32)
+    return np.array([number.value(given, position) for number in numbers], np.int32)
 
 
 class Numbers:

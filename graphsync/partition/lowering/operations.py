@@ -5,10 +5,10 @@ from __future__ import annotations
 from typing import Any, Sequence
 
 from graphsync.compat import tf
-from graphsync.partition import definitions, sharding, sizes
+from graphsync.partition import definitions, sizes
 from graphsync.partition.candidates import Candidate, Cut
 from graphsync.partition.inference.facts import NodeFacts
-from graphsync.partition.lowering.lowered import SHARE, Stream
+from graphsync.partition.lowering.lowered import Stream
 from graphsync.partition.lowering.numbers import Measure, Numbers
 from graphsync.partition.lowering.writer import Writer, tensor_of
 from graphsync.partition.rules.composites import BUILDERS
@@ -60,7 +60,6 @@ class _Worker(Worker):
 class Operations:
     def __init__(self, writer: Writer, numbers: Numbers) -> None:
         self.streams: list[Stream] = []
-        self.shares: dict[Node, str] = {}
         self._writer, self._numbers = writer, numbers
 
     def build(
@@ -117,46 +116,6 @@ class Operations:
         each = sizes.divide(sizes.product(dims), rows)
         assert each is not None
         self.streams.append(Stream(node, state.name, dims, rows, each))
-
-    def update_share(
-        self, node: Node, name: str, inputs: Sequence[Ref], after: Sequence[str]
-    ) -> None:
-        """A sharded update. It ends in an assignment to the whole variable, which has that name."""
-        writer, update = self._writer, sharding.update_of(node)
-        op, dtype = writer.op, update.variable.attr("dtype")
-        is_ref = update.variable.type != "VarHandleOp"
-
-        def read(link: Ref, after: Sequence[str]) -> Ref:
-            if is_ref:
-                return op("Identity", link, after=after)
-            return op("ReadVariableOp", link, after=after, dtype=dtype)
-
-        def assign(link: Ref, value: Ref, name: str | None = None) -> str:
-            if is_ref:
-                return writer.act("Assign", link, value, name=name, validate_shape=False)
-            return writer.act("AssignVariableOp", link, value, name=name)
-
-        measures = Measure.FIRST_OF_SHARE, Measure.COUNT_OF_SHARE
-        bounds = [op("Pack", self._numbers.get(measure, update.length)) for measure in measures]
-        mine = op("Slice", op("Reshape", read(inputs[0], after), [-1]), *bounds)
-        weights, *slots = map(self._share_of, [update.variable, *update.slots])
-        self.shares.update(zip(update.slots, (slot.name for slot in slots)))
-        given = [each.name for each in [weights, *slots, *inputs[1 + len(slots) :]]]
-        applied = writer.name(node.type)
-        writer.write(node.definition, applied, [*given, "^" + assign(weights, mine)])
-        nbytes = dtype.size * update.length
-        (flat,) = writer.collective(
-            "gather", [read(weights, [applied])], nbytes, bucket_key=node.scope
-        )
-        shape = tf.TensorShape(update.variable.attr("shape")).as_list()
-        assign(inputs[0], op("Reshape", flat, shape), name)
-
-    def _share_of(self, variable: Node) -> Ref:
-        """By its shared name, every plan finds the same memory."""
-        name = self._writer.name(variable.type)
-        changes = {"shape": tf.TensorShape(None), "shared_name": SHARE + variable.name}
-        self._writer.write(variable.definition.changed(**changes), name, ())
-        return Ref(name, variable.dtypes[0])
 
 
 def _opened(node: Node, cut: Cut) -> Any:

@@ -7,8 +7,9 @@ from typing import Any, Sequence
 
 from graphsync.compat import tf
 from graphsync.partition import cost, layouts, sizes
-from graphsync.partition.layouts import ALL_ELEMENTS, JOIN, ON_CHIEF, SUM, Layout, Partial, Split
+from graphsync.partition.layouts import JOIN, ON_CHIEF, SUM, Layout, Partial, Share, Split
 from graphsync.partition.lowering.numbers import Measure, Numbers
+from graphsync.partition.lowering.shares import Shares
 from graphsync.partition.lowering.writer import Who, Writer
 from graphsync.partition.rules.op import Fact
 from graphsync.partition.rules.worker import Ref
@@ -16,16 +17,21 @@ from graphsync.partition.sizes import Size
 
 
 class Relayouts:
-    def __init__(self, writer: Writer, numbers: Numbers, is_first: Ref | None) -> None:
+    def __init__(
+        self, writer: Writer, numbers: Numbers, shares: Shares, is_first: Ref | None
+    ) -> None:
         self._writer, self._numbers, self._op = writer, numbers, writer.op
-        self._is_first = is_first
+        self._shares, self._is_first = shares, is_first
 
     def convert(
         self, tensor: Ref, fact: Fact, source: Layout, target: Layout, bucket_key: Any
     ) -> Ref:
-        if isinstance(target, Split) and target.axis == ALL_ELEMENTS:
-            flat, nbytes = self._op("Reshape", tensor, [-1]), cost.bytes_of(fact, tensor.dtype)
-            return self._writer.collective("scatter", [flat], nbytes, bucket_key)[0]
+        if isinstance(source, Share):
+            return self._shares.gather(tensor, source, bucket_key)
+        if isinstance(target, Share):
+            if source == SUM:
+                return self._shares.scatter(tensor, target, bucket_key)
+            return self._shares.take(tensor, target)
         if isinstance(source, (Split, Partial)):
             sent = self.outgoing(tensor, fact, source)
             return self.incoming(sent, tensor.dtype, fact, source, bucket_key)

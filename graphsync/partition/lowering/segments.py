@@ -8,10 +8,10 @@ from typing import ContextManager, Sequence
 from graphsync.compat import tf
 from graphsync.partition import definitions, layouts
 from graphsync.partition import plan as planning
-from graphsync.partition.layouts import ON_CHIEF, REPLICATED, Layout, Partial
+from graphsync.partition.layouts import ON_CHIEF, REPLICATED, Layout, Partial, Share
 from graphsync.partition.lowering.calls import Mode
 from graphsync.partition.lowering.crossing import SAMPLED_ELEMENTS, Crossing, Keep, Read, Slot
-from graphsync.partition.lowering.lowered import Call, Lowered, Purpose
+from graphsync.partition.lowering.lowered import SHARE, Call, Lowered, Purpose
 from graphsync.partition.lowering.numbers import Measure
 from graphsync.partition.lowering.split import Lowering
 from graphsync.partition.lowering.writer import Who, Writer, node_of
@@ -93,12 +93,24 @@ class _Segment(Lowering):
                 self._contribute(task, work.relayout)
             elif isinstance(work, Combine):
                 self._combine(task, work.relayout)
+            elif isinstance(work, Relayout) and self._window_waits:
+                self._gather_in_its_window(work)
             else:
                 self.add(work)
                 if isinstance(work, Compute) and not work.node.scope.frames:
                     self._ends[task] = self._names[work.node], work.node.scope
                     if task.is_loop and task.is_required:
                         self._targets.append(self._names[work.node])
+
+    def _gather_in_its_window(self, gathering: Relayout) -> None:
+        """Or every variable would be gathered at the start."""
+        key = gathering.tensor, gathering.source
+        with self._placed_with(gathering.tensor):
+            held = self._writer.op("Identity", self._tensors[key], after=self._window_waits)
+            whole = self._relayouts.convert(
+                held, self._facts.of(key[0]), *gathering[1:], scopes.scope_of(key[0])
+            )
+        self._tensors[gathering.tensor, gathering.target] = whole
 
     def _fetched(self, tensor: Out) -> str:
         with self._writer.placed(()):
@@ -192,8 +204,12 @@ class _Segment(Lowering):
             elif value.storage is Storage.VARIABLE:
                 variable = self._step.handles.variable_of(tensor)
                 assert variable is not None
-                self._shared.append(variable)
-                own = Ref(variable.name, variable.dtypes[0])
+                if isinstance(value.layout, Share):
+                    self._in_shares[variable], name = value.layout, SHARE + variable.name
+                else:
+                    self._shared.append(variable)
+                    name = variable.name
+                own = Ref(name, variable.dtypes[0])
                 self._tensors[tensor, value.layout] = self._only_in(scope, own)
             else:
                 fed = self._feed_slot(Slot(value.number), tensor.dtype, value)
@@ -232,10 +248,13 @@ class _Segment(Lowering):
         return self._writer.placed((), tensor.node.definition.device, tensor.node.colocation)
 
     def _contribute(self, task: Task, relayout: Relayout) -> None:
-        (value,), (tensor, source, _) = task.outputs, relayout
+        (value,), (tensor, source, target) = task.outputs, relayout
         with self._placed_with(tensor):
             own = self._tensors[tensor, source]
-            given = self._relayouts.outgoing(own, self._facts.of(tensor), source)
+            if isinstance(target, Share):  # A worker has no room for the whole total.
+                given = [self._shares.scatter(own, target, scopes.scope_of(tensor))]
+            else:
+                given = self._relayouts.outgoing(own, self._facts.of(tensor), source)
             if value.storage is Storage.TOTAL:
                 done = self._add_to_total(value, given[0])
                 self._keep(Slot(value.number), self._sample_of(given[0]), value, "sum")
@@ -297,7 +316,9 @@ class _Segment(Lowering):
         scope = scopes.scope_of(tensor)
         with self._placed_with(tensor):
             given, fact = self._given[task.inputs[0]], self._facts.of(tensor)
-            result = self._relayouts.incoming(given, tensor.dtype, fact, source, scope)
+            result = given[0]
+            if not isinstance(target, Share):
+                result = self._relayouts.incoming(given, tensor.dtype, fact, source, scope)
             self._tensors[tensor, target] = self._writer.op("Identity", result)
             self._ends[task] = self._tensors[tensor, target].name, scope
 
@@ -331,7 +352,9 @@ class _Windows:
     def waits_of(self, task: Task, ends: dict[Task, tuple[str, Scope]]) -> list[str]:
         nbytes = sum(map(self._footprint.allocated_for, task.outputs))
         is_plain = bool(task.op_type) and task.op_type not in nodes.FLOW and not task.is_free
-        may_wait = is_plain and nbytes > self._most / _WINDOWS
+        work = task.work[0]
+        is_gathering = isinstance(work, Relayout) and isinstance(work.source, Share)
+        may_wait = (is_plain or is_gathering) and nbytes > self._most / _WINDOWS
         if may_wait and self._made > self._most:
             self._begin_next(ends)
         self._tasks.append(task)

@@ -11,10 +11,11 @@ from typing import Collection, Sequence
 from graphsync.compat import tf
 from graphsync.partition import definitions
 from graphsync.partition.candidates import Candidate
-from graphsync.partition.layouts import ON_CHIEF, REPLICATED, Layout, Split
+from graphsync.partition.layouts import ON_CHIEF, REPLICATED, Layout, Share, Split
 from graphsync.partition.lowering.calls import Calls, Mode
 from graphsync.partition.lowering.lowered import (
     NEW_BRANCH,
+    SHARE,
     Branch,
     Call,
     Lowered,
@@ -25,6 +26,7 @@ from graphsync.partition.lowering.lowered import (
 from graphsync.partition.lowering.numbers import Numbers
 from graphsync.partition.lowering.operations import Operations
 from graphsync.partition.lowering.relayouts import Relayouts
+from graphsync.partition.lowering.shares import Shares
 from graphsync.partition.lowering.waiting import Waiting
 from graphsync.partition.lowering.writer import Who, Writer, node_of, tensor_of
 from graphsync.partition.program import Compute, Feed, Program, Relayout
@@ -72,7 +74,8 @@ class Lowering:
         self._program, self._step, self._facts = program, program.step, program.facts
         self._schedule, self._writer, self._mode, self._trusted = schedule, writer, mode, trusted
         self._numbers = Numbers(writer)
-        self._relayouts = Relayouts(writer, self._numbers, is_first)
+        self._shares = Shares(writer, self._numbers)
+        self._relayouts = Relayouts(writer, self._numbers, self._shares, is_first)
         self._operations = Operations(writer, self._numbers)
         self._calls = Calls(writer, mode)
         self._waiting = Waiting(writer, list(self._facts.nodes), self._predicate)
@@ -82,6 +85,7 @@ class Lowering:
         self._inputs = {node: name for name, node in self._step.inputs.items()}
         self._feeds: list[tuple[str, str, Layout]] = []
         self._shared: list[Node] = []
+        self._in_shares: dict[Node, Share] = {}
         self._on_chief: set[str] = set()
         self._zeros: set[str] = set()  # The tensors that are zeros on the executors.
         self._sent: list[tuple[str, Scope]] = []  # The results of collectives.
@@ -134,6 +138,8 @@ class Lowering:
         writer, name = self._writer, self._writer.prefix + node.name
         if node in self._names:  # It enters a loop in one more layout.
             name = writer.name(node.type)
+        elif node.role is Role.VARIABLE and isinstance(candidate.outputs[0], Share):
+            name, self._in_shares[node] = SHARE + node.name, candidate.outputs[0]
         elif (not node.inputs or node.role is not Role.PLAIN) and is_shared(node):
             name = node.name
             self._shared.append(node)
@@ -147,7 +153,7 @@ class Lowering:
                 self._zeros.add(tensor.name)
         if node.type == nodes.INPUT:
             writer.act("NoOp", name=name)
-        elif name != node.name:
+        elif name.startswith(writer.prefix):
             self._build(node, candidate, name)
 
     def _build(self, node: Node, candidate: Candidate, name: str) -> None:
@@ -166,14 +172,13 @@ class Lowering:
             if predicate not in self._predicates or node.type == "LoopCond":
                 self._predicates[predicate] = self._tensors.get((predicate, REPLICATED), inputs[-1])
             inputs[-1] = self._watch(node, inputs[-1])
-        if node.role is Role.PLAIN or node.role is Role.CONTAINER:
+        if candidate.has_share:
+            self._shares.build(node, own, candidate, name, inputs, after)
+        elif node.role is Role.PLAIN or node.role is Role.CONTAINER:
             self._operations.build(node, own, candidate, name, inputs, after)
         elif node.role is Role.WRITE:
             self._writer.in_turns.update(node.scope.frames)
-            if candidate.is_split:
-                self._operations.update_share(node, name, inputs, after)
-            else:
-                self._operations.build(node, own, candidate, name, inputs, after)
+            self._operations.build(node, own, candidate, name, inputs, after)
         elif node.role is not Role.DRAW or candidate.outputs[0] is ON_CHIEF:
             self._build_on_chief(node, name, inputs, after)
         else:
@@ -387,5 +392,5 @@ class Lowering:
             (self._numbers.placeholder.name, self._numbers.fed),
             (self._may_take.name, self._guarded) if self._guarded else None,
             self._operations.streams,
-            self._operations.shares,
+            self._in_shares,
         )

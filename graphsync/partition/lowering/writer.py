@@ -25,7 +25,7 @@ class Who(enum.Enum):
 class Collective(NamedTuple):
     """It stands between nodes of the plan, and gives each output its name."""
 
-    op: str  # "gather", "scatter" (of a sum), or how it reduces.
+    op: str  # "gather", "scatter" (of a sum), "alltoall", or how it reduces.
     inputs: list[str]
     dtypes: list[int]
     outputs: list[str]

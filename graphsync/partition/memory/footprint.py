@@ -7,8 +7,8 @@ from typing import Collection, Mapping, NamedTuple, Sequence
 
 from graphsync.analysis import op_types
 from graphsync.compat import tf
-from graphsync.partition import layouts, sizes
-from graphsync.partition.layouts import Layout, Split
+from graphsync.partition import layouts, sharding, sizes
+from graphsync.partition.layouts import Layout, Partial, Share, Split
 from graphsync.partition.memory import tasks
 from graphsync.partition.memory.tasks import (
     ALIASES,
@@ -40,25 +40,30 @@ class Device(NamedTuple):
 
     operations_per_sec: float
     bytes_per_sec: float
+    wire_bytes_per_sec: float
     # Where kept tensors wait on the host, the speed of getting them there or back.
     host_bytes_per_sec: float | None = None
 
 
-CPU = Device(5e10, 5e9)
-GPU = Device(1e13, 5e11, 1e10)
+CPU = Device(5e10, 5e9, 2e9)
+GPU = Device(1e13, 5e11, 1e10, 1e10)
 _SECS_PER_OP = 3e-6
 
 
 class _Amount(NamedTuple):
-    """Bytes or seconds: those that every part has in full, and those that the parts share."""
+    """Bytes or seconds, by how they are divided."""
 
-    whole: float = 0
-    split: float = 0
+    whole: float = 0  # Every part has all of them.
+    split: float = 0  # Among the parts of all workers.
+    shared: float = 0  # Among the workers.
 
-    def plus(self, amount: float, is_split: bool) -> _Amount:
-        if is_split:
-            return _Amount(self.whole, self.split + amount)
-        return _Amount(self.whole + amount, self.split)
+    def plus(self, amount: float, *used: Layout) -> _Amount:
+        """For a tensor in that layout, or for an op that uses those."""
+        if any(isinstance(each, Split) or each in (layouts.JOIN, layouts.PRIVATE) for each in used):
+            return self._replace(split=self.split + amount)
+        if any(isinstance(each, Share) for each in used):
+            return self._replace(shared=self.shared + amount)
+        return self._replace(whole=self.whole + amount)
 
 
 class Amounts:
@@ -139,15 +144,20 @@ class Amounts:
             if isinstance(work, Compute):
                 node, candidate = work
                 turns = self.turns_of(node)
-                secs = secs.plus(turns * self._secs_of(node), candidate.is_split)
-                secs = secs.plus(turns * _SECS_PER_OP, False)
-                scratch = scratch.plus(self._scratch_of(node, task.is_loop), candidate.is_split)
+                used = *candidate.inputs, *candidate.outputs
+                secs = secs.plus(turns * self._secs_of(node), *used).plus(turns * _SECS_PER_OP)
+                scratch = scratch.plus(self._scratch_of(node, task.is_loop), *used)
                 if node.role is Role.DRAW and candidate.outputs[0] is layouts.ON_CHIEF:
                     self.drawn_bytes += turns * sum(map(self.bytes_of, node.outputs))
             elif isinstance(work, Contribute):
-                tensor, source, _ = work.relayout
+                tensor, source, target = work.relayout
                 adding = 3 * self.bytes_of(tensor) / self.device.bytes_per_sec
-                secs = secs.plus(adding, _is_cut(source))
+                secs = secs.plus(adding, source)
+                if isinstance(target, Share):
+                    scratch = scratch.plus(self.bytes_of(tensor), target)
+                    scratch = scratch.plus(self.bytes_of(tensor) if target.by_rows else 0)
+            elif isinstance(work, Relayout) and isinstance(work.source, Share):
+                scratch = scratch.plus(self.bytes_of(work.tensor) if work.source.by_rows else 0)
         self.secs[task], self.scratch[task] = secs, scratch
         held: set[Out] = set()
         for value in task.outputs:
@@ -157,7 +167,7 @@ class Amounts:
                 is_new = root not in held and root.node.type != "ReadVariableOp"
                 held.add(root)
                 nbytes *= self.turns_of(root.node) if is_new and root.node.scope.frames else 0
-            self.values[value] = _Amount().plus(nbytes, _is_cut(value.layout))
+            self.values[value] = _Amount().plus(nbytes, value.layout)
 
     def _does_nothing(self, node: Node) -> bool:
         """Whether it neither allocates nor computes."""
@@ -187,10 +197,6 @@ class Amounts:
         return 0
 
 
-def _is_cut(layout: Layout) -> bool:
-    return isinstance(layout, Split) or layout in (layouts.JOIN, layouts.PRIVATE)
-
-
 class Footprint:
     """Of the busiest worker, when each of `workers` takes its rows in so many `parts`."""
 
@@ -202,21 +208,54 @@ class Footprint:
         self._of_worker = -(-rows // workers) / rows
 
     def of_one_part(self, value: Value) -> float:
-        whole, split = self.amounts.values[value]
-        return whole + split * self._of_part
+        return self._for_one_part(self.amounts.values[value])
+
+    def _for_one_part(self, amount: _Amount) -> float:
+        return amount.whole + amount.split * self._of_part + amount.shared / self.workers
 
     def of_all_parts(self, value: Value) -> float:
-        whole, split = self.amounts.values[value]
         if value.storage is Storage.VARIABLE:
             return 0
         if value.producer.is_per_part and value.storage is not Storage.TOTAL:
-            return whole * self.parts + split * self._of_worker
-        return whole
+            return self._for_parts(self.amounts.values[value], self.parts)
+        return self.of_one_part(value)
+
+    def _for_parts(self, amount: _Amount, count: int) -> float:
+        return (
+            amount.whole + amount.shared / self.workers
+        ) * count + amount.split * self._of_worker
 
     def secs(self, task: Task, is_per_part: bool) -> float:
         """For all the parts together."""
-        whole, split = self.amounts.secs[task]
-        return whole * (self.parts if is_per_part else 1) + split * self._of_worker
+        return self._for_parts(self.amounts.secs[task], self.parts if is_per_part else 1)
+
+    def wire_bytes(self, task: Task) -> float:
+        """What a worker receives from the others in one run of it, on average over the workers."""
+        total = 0.0
+        for work in task.work:
+            if isinstance(work, Compute):
+                if work.node.type in sharding.LOOKUPS and work.candidate.has_share:
+                    rows = _Amount().plus(
+                        self.amounts.bytes_of(Out(work.node)), *work.candidate.outputs
+                    )
+                    total += self._for_one_part(rows)
+            elif isinstance(work, Feed):
+                fed = _Amount().plus(self.amounts.bytes_of(work.tensor), work.layout)
+                total += 0 if work.layout is layouts.ON_CHIEF else self._for_one_part(fed)
+            elif isinstance(work, (Relayout, Contribute, Combine)):
+                total += self._moved_by(work)
+        return total * (self.workers - 1) / self.workers
+
+    def _moved_by(self, work: Relayout | Contribute | Combine) -> float:
+        tensor, source, target = work if isinstance(work, Relayout) else work.relayout
+        nbytes = self.amounts.bytes_of(tensor) * self.amounts.turns_of(tensor.node)
+        if source is layouts.REPLICATED:
+            return 0
+        if isinstance(target, Share):  # Each part's term is scattered at once.
+            return 0 if isinstance(work, Combine) else nbytes
+        if isinstance(work, Contribute):
+            return 0
+        return 2 * nbytes if isinstance(source, Partial) and source != layouts.JOIN else nbytes
 
     def allocated_for(self, value: Value) -> float:
         """The new memory that its producer needs for it."""
@@ -263,16 +302,17 @@ class Footprint:
             freed = [held.pop(value, 0) for value in used if ends[value] == place]
             made = [0 if v in owners else self.allocated_for(v) for v in task.outputs]
             held.update(zip(task.outputs, made))
-            whole, split = self.amounts.scratch[task]
             reused = max(made) if made and max(made) in freed and self._is_in_place(task) else 0
             live += sum(made)
-            found.append(live - reused + whole + split * self._of_part)
+            found.append(live - reused + self._for_one_part(self.amounts.scratch[task]))
             live -= sum(freed) + sum(held.pop(v) for v in task.outputs if v not in ends)
         return found
 
     def _is_in_place(self, task: Task) -> bool:
-        is_alone = isinstance(task.work[0], Combine) and self.workers == 1
-        return is_alone or task.op_type in _IN_PLACE
+        work = task.work[0]
+        if isinstance(work, Combine):
+            return self.workers == 1 or isinstance(work.relayout.target, Share)
+        return task.op_type in _IN_PLACE
 
 
 def _shares(given: Value, result: Value) -> bool:

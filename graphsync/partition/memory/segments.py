@@ -15,6 +15,7 @@ from typing import Collection, Iterable, NamedTuple, Sequence
 from graphsync.partition.memory.footprint import Footprint
 from graphsync.partition.memory.stages import depth_first
 from graphsync.partition.memory.tasks import Storage, Task, Value
+from graphsync.partition.program import Relayout
 from graphsync.partition.step import roles
 from graphsync.partition.step.roles import Role
 
@@ -232,7 +233,7 @@ def _writes(task: Task) -> bool:
 
 def _reads_a_variable(task: Task) -> bool:
     for value in task.inputs:
-        while value.producer.is_alias:
+        while value.producer.is_alias or isinstance(value.producer.work[0], Relayout):
             value = value.producer.inputs[0]
         if value.tensor.node.role in (Role.VARIABLE, Role.WRITE):
             return task.op_type not in roles.READ_THE_SHAPE
@@ -448,6 +449,9 @@ def _waiting(
 def _secs(footprint: Footprint, segment: Segment, parts: int) -> float:
     secs = parts * _SECS_PER_RUN
     secs += sum(footprint.secs(task, segment.is_per_part) for task in segment.tasks)
+    secs += (
+        parts * sum(map(footprint.wire_bytes, segment.tasks)) / footprint.device.wire_bytes_per_sec
+    )
     speed = footprint.device.host_bytes_per_sec
     if speed is not None:
         moved = [v for v in [*segment.reads, *segment.keeps] if v.storage is Storage.KEPT]

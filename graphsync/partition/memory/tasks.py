@@ -9,7 +9,7 @@ from graphsync.partition import layouts, sizes
 from graphsync.partition.definitions import is_fetchable, is_ref
 from graphsync.partition.inference import containers
 from graphsync.partition.inference.facts import Facts
-from graphsync.partition.layouts import ON_CHIEF, REPLICATED, SUM, Layout, Partial, Split
+from graphsync.partition.layouts import ON_CHIEF, REPLICATED, SUM, Layout, Partial, Share, Split
 from graphsync.partition.plan import Plan
 from graphsync.partition.program import Compute, Feed, Instruction, Relayout
 from graphsync.partition.step import nodes, ordering, roles, scopes
@@ -397,20 +397,21 @@ class _Builder:
                 self._tokens.add(value)
 
     def _add_relayout(self, task: Task, relayout: Relayout) -> None:
-        """One that needs no other part: a broadcast, or a part's own rows of a whole tensor."""
+        """One that needs no other part: a broadcast, a variable's gathering, or a slice."""
         tensor, source, target = relayout
         task.work, task.is_alias = [relayout], target is ON_CHIEF
         self._take(task, tensor, source)
         self._take_predicates(task, [scopes.scope_of(tensor)])
         self._give(task, tensor, target).storage = Storage.NONE
-        task.is_free = all(value.producer.is_free for value in task.inputs)
+        is_from_free = all(value.producer.is_free for value in task.inputs)
+        task.is_free = is_from_free and not isinstance(source, Share)
 
     def _add_collective(self, relayout: Relayout) -> None:
         tensor, source, target = relayout
         first, second = self._new_task(tensor.node), self._new_task(tensor.node)
         first.work, second.work = [Contribute(relayout)], [Combine(relayout)]
         self._take(first, tensor, source)
-        given = self._new_value(first, tensor, source)
+        given = self._new_value(first, tensor, target if isinstance(target, Share) else source)
         if source == SUM and tensor.dtype.is_floating:
             given.storage = Storage.TOTAL
         second.inputs.append(given)

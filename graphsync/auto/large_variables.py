@@ -1,0 +1,65 @@
+"""Chooses which variables are split over the workers, because they would not fit on each."""
+
+from __future__ import annotations
+
+import collections
+from typing import Collection, Iterable, Sequence
+
+from graphsync.analysis import ancestry
+from graphsync.compat import Graph, Operation, tf
+from graphsync.ops import variables
+from graphsync.partition.layouts import Share
+from graphsync.partition.sharding import LOOKUPS
+
+LEAST_BYTES = 256 << 10  # Splitting a smaller one would save less than its collectives take.
+_SHARE_OF_THE_ROOM = 0.7  # The rest is for the activations.
+
+
+def among(ops: Iterable[Operation]) -> list[Operation]:
+    """The variables that could be split."""
+    held = [op for op in ops if variables.bytes_held_by(op) >= LEAST_BYTES]
+    return [op for op in held if op.get_attr("dtype").is_floating and not op.control_inputs]
+
+
+def layouts_of(held: Sequence[Operation], graph: Graph) -> dict[str, Share]:
+    """Variables of one shape are split alike, so a slot's rows lie with those of its table."""
+    tables = {variables.static_shape(op) for op in _tables(graph)}
+    shapes = {op.name: variables.static_shape(op) for op in held}
+    return {name: Share(shape, by_rows=shape in tables) for name, shape in shapes.items()}
+
+
+def _tables(graph: Graph) -> list[Operation]:
+    sources = [ancestry.origin(op.inputs[0]) for op in graph.get_operations() if op.type in LOOKUPS]
+    return among(set(sources))
+
+
+def bytes_with_gradients(
+    held: Sequence[Operation], graph: Graph, split: Collection[Operation], workers: int
+) -> float:
+    """What each worker has of them in a training step. A table's gradient has only some rows."""
+    trained = {variable.op for variable in graph.get_collection(tf.GraphKeys.TRAINABLE_VARIABLES)}
+    trained.difference_update(_tables(graph))
+    total = 0.0
+    for op in held:
+        nbytes = variables.bytes_held_by(op) / (workers if op in split else 1)
+        total += 2 * nbytes if op in trained else nbytes
+    return total
+
+
+def room_for(held: Sequence[Operation], graph: Graph, workers: int) -> float:
+    """What each worker needs, if all of them are split."""
+    return bytes_with_gradients(held, graph, set(held), workers) / _SHARE_OF_THE_ROOM
+
+
+def to_split(held: Sequence[Operation], graph: Graph, workers: int, room: float) -> list[Operation]:
+    """As few as leave room for a step, and the largest first."""
+    by_shape = collections.defaultdict(list)
+    for op in held:
+        by_shape[variables.static_shape(op)].append(op)
+    groups = sorted(by_shape.values(), key=lambda ops: -variables.bytes_held_by(ops[0]))
+    chosen: set[Operation] = set()
+    while groups and workers > 1:
+        if bytes_with_gradients(held, graph, chosen, workers) <= _SHARE_OF_THE_ROOM * room:
+            break
+        chosen.update(groups.pop(0))
+    return [op for op in held if op in chosen]
