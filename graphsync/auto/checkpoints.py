@@ -122,6 +122,7 @@ class Writer:
         self._folder = b"%s_temp_%s" % (prefix, uuid.uuid4().hex.encode())
 
     def add(self, entries: Sequence[Entry], values: Sequence[np.ndarray]) -> None:
+        tf.io.gfile.makedirs(self._folder)
         self._parts.append(os.path.join(self._folder, b"part-%d" % len(self._parts)))
         keys, specs = map(list, zip(*entries))
         with scratch_session() as sess:

@@ -97,7 +97,8 @@ def _variable_in(tensor: Tensor) -> Operation | None:
         while switch.inputs and not switch.type.endswith("Switch"):
             switch = switch.inputs[0].op
         asks = bool(switch.inputs) and ancestry.origin(switch.inputs[1]).type in ASK_IF_INITIALIZED
-        return variable if asks and variable.type in ancestry.VARIABLES else None
+        # An initializer has a copy of the cond, which reads the variable through a second one.
+        return _variable_in(variable.outputs[0]) if asks else None
     if op.type in ("If", "StatelessIf") and tensor.value_index == 0:
         question = ancestry.origin(op.inputs[0])
         branch = compat.function_graph(op.graph, op.get_attr("then_branch").name)

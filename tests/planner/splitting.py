@@ -190,7 +190,7 @@ class FixedLimit:
         return Reading(self.device, self.given, 0, 1)
 
 
-def _arrays(feeds):
+def arrays(feeds):
     return {t.name: np.asarray(value, t.dtype.as_numpy_dtype) for t, value in feeds.items()}
 
 
@@ -233,17 +233,19 @@ class Job:
 
     def run_alone(self, fetches, feeds=None, targets=()):
         ends, holding = self.state.ends(fetches, targets), self.state.holding
+        if self.state.streams.has_taken_over(ends.reach.may_draw):
+            return self.run(fetches, feeds, targets)
         if holding.has_new_variables(ends):
             holding.place_new_variables()
         if holding.has_split(ends):
-            return holding.transfer(ends, _arrays(feeds or {}), "the test")
+            return holding.transfer(ends, arrays(feeds or {}), "the test")
         self.state.catch_up(ends)
         self.state.note_whole(ends)
         return self.sess.run([fetches, targets], feeds)[0]
 
     def run(self, fetches, feeds=None, targets=()):
         feeds = feeds or {}
-        inputs = _arrays(feeds)
+        inputs = arrays(feeds)
         flags = {n: bool(v) for n, v in inputs.items() if v.dtype == np.bool_ and not v.ndim}
         ends, key = self.state.ends(fetches, targets), (frozenset(inputs), frozenset(flags.items()))
         if key not in ends.kinds:

@@ -30,15 +30,11 @@ class Fit(NamedTuple):
     def passes(self) -> int:
         return len({segment.stage for segment in self.segments if segment.is_per_part})
 
-    @property
-    def node_ratio(self) -> float:
-        """How many times an op is in a segment, on average."""
-        return sum(len(segment.tasks) for segment in self.segments) / len(self.graph.tasks)
-
     def repeated_share(self, amounts: Amounts) -> float:
         """The time of the tasks that are run again, as a share of that of all tasks."""
         footprint = Footprint(amounts, self.workers, 1)
         runs = [task for segment in self.segments for task in segment.tasks]
+        runs = [task for task in runs if not (task.is_free or task.is_alias)]
         once, every = (sum(footprint.secs(task, False) for task in ts) for ts in (set(runs), runs))
         return every / once - 1 if once else 0.0
 

@@ -118,12 +118,13 @@ class _Turn:
         repeated = [node for node in self._repeatable if node in needed]
         sources = [given for node in repeated for given in self._sources(node)]
         starts = list(dict.fromkeys(g for g in sources if g.node not in self._repeatable))
-        dtypes = {tensor.dtype for tensor in [*starts, *(stack.popped for stack in spare)]}
-        if not 0 < len(starts) < len(spare) or len(dtypes) > 1:
+        carried = [*starts, *(stack.pushed for stack in floats if stack not in spare)]
+        dtypes = {tensor.dtype for tensor in [*carried, *(stack.popped for stack in spare)]}
+        if not carried or len(starts) >= len(spare) or len(dtypes) > 1:
             return {}
         were_pushed = [stack.pushed for stack in spare]
         for place, stack in enumerate(spare):  # Those that are left over share a tensor's memory.
-            start = starts[min(place, len(starts) - 1)]
+            start = carried[min(place, len(carried) - 1)]
             _carry(stack, start)
             self._copies.setdefault(start, stack.popped)
         for node in repeated:
