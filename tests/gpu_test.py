@@ -102,6 +102,36 @@ class TensorFlowTest(RigCase):
             largest = max(map(int, re.findall(r"alloc card=\d bytes=(\d+)", log)))
             self.assertLess(largest, 64 << 20, "memory growth was not kept")
 
+    def run_too_large(self, way, *words):
+        command = support.python(*words, support.PROGRAMS / "gpu_too_large.py", way)
+        return support.run(command, 240, env=self.environment(MOCK_GPU_DELAY_US="0"))
+
+    @support.exhaustive
+    def test_without_auto_the_scripts_that_are_too_large_die(self):
+        for way in ("step", "variables"):
+            self.assertIn("ResourceExhaustedError", self.run_too_large(way).output)
+
+    @parameterized.parameters(
+        ("step", 1, r"2 of 2 runs took their rows in \d+ parts"),
+        ("underestimated", 1, "after 1 failed allocation, which cost no batch"),
+        ("variables", 2, "split over 2 workers, and had 18 variables in shares"),
+    )
+    @support.slow
+    def test_auto_fits_what_is_too_large_for_a_card(self, way, workers, report):
+        words = ["-m", "graphsync", "run", "-n", workers, "--auto"]
+        output = self.run_too_large(way, *words).succeeded()
+        self.assertRegex(output, f"(?s)trained.*{report}")
+        if workers > 1:
+            self.assertNotIn("through the host", output)
+            self.assertRegex(self.log.read_text(), "(?s)ncclAllGather.*ncclReduceScatter")
+
+    @support.slow
+    def test_a_worker_keeps_to_its_limit_on_a_card(self):
+        words = ["-m", "graphsync", "run", "-n", 1, "--auto", "--memory=200M"]
+        self.assertIn("trained", self.run_too_large("step", *words).succeeded())
+        allocated = re.findall(r"alloc card=0 bytes=(\d+)", self.log.read_text())
+        self.assertBetween(sum(map(int, allocated)), 100 << 20, 200 << 20)
+
     @support.slow
     def test_a_sharded_job_goes_on_after_a_kill(self):
         words = ["run", "--min-workers", 2, support.PROGRAMS / "gpu_restart.py"]

@@ -29,7 +29,7 @@ class _Replica:
         self.variables = loading.Variables(self.sess)
         self.runners: dict[str, loading.Runner] = {}
         self.shares = OwnShares(self.sess)
-        self._kept = Kept()
+        self._kept = Kept(self.sess)
         self._graphs: list[tf.Graph] = []
         self._shared: set[str] = set()
 

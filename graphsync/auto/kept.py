@@ -1,12 +1,16 @@
-"""The arrays that a worker keeps between the segments of a step."""
+"""What a worker keeps between the segments of a step: numbers in arrays, and tensors' handles."""
 
 from __future__ import annotations
 
 import functools
-from typing import Any, NamedTuple, Sequence
+from typing import Any, Iterable, NamedTuple, Sequence
 
 import numpy as np
 
+from graphsync import compat
+from graphsync.compat import tf
+from graphsync.ops.lowering import extension
+from graphsync.ops.lowering.extension import Extension
 from graphsync.partition.lowering.crossing import SAMPLED_ELEMENTS, Crossing, Read, Slot
 
 _REDUCTIONS = {"sum": np.add, "product": np.multiply, "max": np.maximum, "min": np.minimum}
@@ -22,33 +26,56 @@ class Turn(NamedTuple):
 
 
 class Kept:
-    def __init__(self) -> None:
+    def __init__(self, sess: Any) -> None:
+        self._sess = sess
         self._arrays: dict[Slot, dict[int, np.ndarray]] = {}  # By part.
         self._shared: dict[Slot, np.ndarray] = {}  # Those that serve all parts.
+        self._delete: Any = None
         # If it is not None, it gets some elements of all that the parts have contributed.
         self.samples: dict[Slot, np.ndarray] | None = None
 
     def clear(self) -> None:
-        self._arrays, self._shared = {}, {}
+        arrays, shared, self._arrays, self._shared = self._arrays, self._shared, {}, {}
+        self._free([*shared.values(), *(each for own in arrays.values() for each in own.values())])
+
+    def _free(self, arrays: Iterable[np.ndarray]) -> None:
+        for handle in [array.item() for array in arrays if array.dtype == object]:
+            if self._delete is None:
+                nodes = Extension()
+                fed = nodes.add("Placeholder", [], "", dtype=tf.string)
+                deletion = nodes.add("DeleteSessionTensor", [fed], "/device:CPU:0")
+                compat.extend_session(self._sess, nodes.graph_def)
+                self._delete = extension.callable_of(self._sess, [fed], targets=[deletion])
+            self._delete(as_array(handle))
 
     def feeds(self, crossing: Crossing, turn: Turn) -> list[np.ndarray]:
-        """For the `placeholders` of the crossing. It lets go of what is read for the last time."""
+        """For the `placeholders` of the crossing."""
         if turn.begins_step:
             self.clear()
         arrays = [self._read(read, turn, crossing.is_per_part) for read in crossing.reads]
         return [np.array(turn.is_first), *arrays]
 
     def _read(self, read: Read, turn: Turn, is_per_part: bool) -> np.ndarray:
-        slot = read.slot
-        if slot in self._shared:
-            return self._shared.pop(slot) if read.is_last and turn.is_last else self._shared[slot]
+        if read.slot in self._shared:
+            return self._shared[read.slot]
+        arrays = self._arrays[read.slot]
         if is_per_part:
-            arrays = self._arrays[slot]
-            return arrays.pop(turn.part) if read.is_last else arrays[turn.part]
-        arrays = self._arrays.pop(slot) if read.is_last else self._arrays[slot]
+            return arrays[turn.part]
         return _combined(arrays, read.reduction) if read.reduction else arrays[0]
 
+    def _forget(self, read: Read, turn: Turn, is_per_part: bool) -> list[np.ndarray]:
+        """What has been read for the last time."""
+        if read.slot in self._shared:
+            return [self._shared.pop(read.slot)] if turn.is_last else []
+        if is_per_part:
+            return [self._arrays[read.slot].pop(turn.part)]
+        return list(self._arrays.pop(read.slot).values())
+
     def store(self, crossing: Crossing, turn: Turn, fetched: Sequence[Any]) -> None:
+        """After a run of the segment."""
+        for read in crossing.reads:
+            if read.is_last:
+                self._free(self._forget(read, turn, crossing.is_per_part))
         for keep, array in zip(crossing.keeps, map(as_array, fetched)):
             if not crossing.is_per_part:
                 self._shared[keep.slot] = array

@@ -18,8 +18,9 @@ from graphsync.partition.memory.segments import Room
 _CARD_RESERVE = (
     512 << 20
 )  # For CUDA's context, and for the libraries that bypass TensorFlow's pool.
+_HOST_RESERVE = 24 << 20  # For the stacks and buffers of threads, and the code of kernels.
 # A step needs this much more than its tensors, as an allocator cannot use every gap between them.
-_HOST_OVERHEAD, _CARD_OVERHEAD = 1.08, 1.1
+_HOST_OVERHEAD, _CARD_OVERHEAD = 1.05, 1.1
 
 
 class Reading(NamedTuple):
@@ -39,8 +40,10 @@ class Reading(NamedTuple):
 
     def limit_for(self, nbytes: float, reserved: float = 0) -> float:
         """The limit under which a step would have so much room."""
-        beside = _CARD_RESERVE if self.device is footprint.GPU else reserved
-        return self.used + beside + self.overhead * nbytes
+        needed = self.used + self.overhead * nbytes
+        if self.device is footprint.GPU:  # The reverse of `pool_within`.
+            return needed + min(_CARD_RESERVE, needed / 3)
+        return needed + reserved
 
 
 def pool_within(limit: int) -> float:
@@ -82,7 +85,7 @@ class Limit:
             limit, used = min(pool, self._pool_bytes()), max(0, _bytes_on_card(sess.graph) - absent)
             return Reading(footprint.GPU, limit, used, _CARD_OVERHEAD, share)
         limit = min(resident + share, self.given or math.inf)
-        return Reading(footprint.CPU, limit, resident, _HOST_OVERHEAD)
+        return Reading(footprint.CPU, limit, resident + _HOST_RESERVE, _HOST_OVERHEAD)
 
 
 def _bytes_on_card(graph: Graph) -> int:

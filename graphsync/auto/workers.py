@@ -23,9 +23,9 @@ _sessions = itertools.count()
 
 
 class Workers(abc.ABC):
-    def __init__(self, size: int) -> None:
+    def __init__(self, size: int, sess: Any) -> None:
         self.size = size
-        self.kept = Kept()  # The chief's.
+        self.kept = Kept(sess)  # The chief's.
 
     @abc.abstractmethod
     def load(
@@ -66,7 +66,7 @@ class GroupWorkers(Workers):
     """The executors are the other processes of the job."""
 
     def __init__(self, group: Group, sess: Any, settings: Settings) -> None:
-        super().__init__(group.size())
+        super().__init__(group.size(), sess)
         self._group, self._sess, self._settings = group, sess, settings
         self._number, self._is_open = next(_sessions), False
         self._shared: set[str] = set()

@@ -18,7 +18,7 @@ def even_small_tensors():
     small = [
         (segments, "_SMALL_BYTES", 0),
         (lowering, "_LEAST_WINDOW_BYTES", 0),
-        (fitting, "BYTES_PER_OP", 0),
+        (fitting, "_BYTES_PER_OP", 0),
         (large_variables, "LEAST_BYTES", 8),
         (store, "CHUNK_BYTES", 64),
     ]
@@ -106,7 +106,6 @@ def features(job):
     kinds = {
         "  in parts": any(each.parts > 1 for each in found),
         "  in parts on several workers": any(each.parts > 1 < each.workers for each in found),
-        "  with variables in shares": any(kind.record.split_variables for kind in job.kinds),
         "  in several passes": any(each.parts > 1 < each.passes for each in found),
         "  with work done again": any(each.repeated_share > 0.05 for each in found),
     }

@@ -95,8 +95,6 @@ def check(seed, compares=None, on_planning=lambda: None, is_cut=False):
         if is_cut:
             workers = random.Random(seed).choice([1, 1, 2, 2, 3])
             options["cuts"] = cutting.at_random(seed, options["compares"])
-            if workers > 1 and seed % 3:
-                options["holding"] = cutting.SplittingAll
         sizes = cutting.even_small_tensors() if is_cut else contextlib.nullcontext()
         with sizes, splitting.Job(workers, **options) as job:
             for number, found in enumerate(_observe(graph, values, job.run_alone, job.run)):

@@ -130,6 +130,74 @@ class TrainingTest(Case):
         self.assertEqual((set(held.lasting), held.must_stay_whole), ({"other"}, {"kernel"}))
 
 
+def random_update(choices):
+    """A loss and a train op, in which any of the ops may meet a share."""
+    ids, shape = tf.placeholder(tf.int32, [None]), (choices.randint(2, 9), choices.randint(1, 4))
+    tf.get_variable_scope().set_use_resource(choices.random() < 0.5)
+    held = [weights(name, *shape) for name in "abc"]
+    reads = [
+        lambda v: tf.gather(v, ids % shape[0]),
+        lambda v: tf.gather(tf.tanh(v), ids % shape[0]),
+        lambda v: tf.one_hot(ids % shape[0], shape[0]) @ v,
+        lambda v: tf.one_hot(ids % shape[0], shape[0]) @ tf.nn.l2_normalize(v),
+        lambda v: tf.reduce_max(v) * tf.cast(ids[:, None] + tf.size(v), tf.float32) / 50,
+    ]
+    loss = tf.reduce_mean(tf.sin(sum(choices.choice(reads)(v) for v in choices.choices(held, k=3))))
+    loss += choices.choice([0, 0.1]) * tf.nn.l2_loss(held[0])
+    gradients = [g for g in tf.gradients(loss, held) if g is not None]
+    values = [*(v + 0 for v in held), *map(tf.convert_to_tensor, gradients)]
+    is_low = tf.reduce_sum(ids) % 2 < 1
+    makers = [
+        lambda x, y: x * y,
+        lambda x, y: tf.where(x > y, x, 0.5 * y),
+        lambda x, y: x / (1 + tf.norm(y, keepdims=True)),
+        lambda x, y: x - tf.reduce_mean(y, 0),
+        lambda x, y: tf.reshape(tf.reverse(x, [0]), shape) + y,
+        lambda x, y: tf.cond(is_low, lambda: x + 1, lambda: y * x),
+        lambda x, y: tf.cast(tf.reduce_all(tf.is_finite(x)), tf.float32) * y,
+    ]
+    for _ in range(choices.randint(0, 6)):
+        values.append(choices.choice(makers)(*choices.choices(values, k=2)))
+    fetches, sparse = (
+        [loss, choices.choice(values)],
+        [g for g in gradients if hasattr(g, "indices")],
+    )
+    writes = [
+        lambda v, x: v.assign(tf.tanh(x)),
+        lambda v, x: v.assign_sub(0.1 * x),
+        lambda v, x: tf.cond(is_low, lambda: v.assign_add(0.1 * x) + 0, lambda: x),
+        lambda v, x: tf.scatter_add(v, ids % shape[0], tf.gather(x, ids % shape[0]) / 9),
+        lambda v, x: tf.train.AdagradOptimizer(0.1).apply_gradients([([*sparse, x][0], v)]),
+    ]
+    train = tf.group([*values, *fetches, *(g.values for g in sparse)])
+    for variable in choices.choices(held, k=3):
+        with tf.control_dependencies([train]):
+            train = tf.group(choices.choice(writes)(variable, choices.choice(values)))
+    return ids, fetches, train
+
+
+class RandomUpdatesTest(Case):
+    def check(self, seeds):
+        stayed_split = 0
+        for seed in seeds:
+            with tf.Graph().as_default():
+                print("seed", seed)
+                choices, numbers = random.Random(seed), np.random.RandomState(seed)
+                ids, fetches, train = random_update(choices)
+                batches = [{ids: numbers.randint(0, 99, rows)} for rows in (7, 2, 8)]
+                options = {"cuts": cutting.at_random(seed, False), "holding": cutting.SplittingAll}
+                job = splitting.compare(fetches, batches, choices.randint(2, 4), [train], **options)
+                stayed_split += bool(job.state.replicas.store.lasting)
+        self.assertGreaterEqual(stayed_split, len(seeds) / 2)
+
+    def test_a_few(self):
+        self.check(range(6))
+
+    @support.slow
+    def test_more(self):
+        self.check(range(6, 40))
+
+
 class TransferTest(Case):
     def build(self, is_resource):
         tf.get_variable_scope().set_use_resource(is_resource)

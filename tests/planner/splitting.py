@@ -52,8 +52,8 @@ class InOneSession(Workers):
     """The workers' loops share their frames, and so take their turns together."""
 
     def __init__(self, size, sess, _):
-        super().__init__(size)
-        self._sess, self._kept = sess, [self.kept, *(Kept() for _ in range(1, size))]
+        super().__init__(size, sess)
+        self._sess, self._kept = sess, [self.kept, *(Kept(sess) for _ in range(1, size))]
         self.variables = loading.Variables(sess)
         self._shares = [OwnShares(sess, _of(rank, "")) for rank in range(size)]
         self.loaded = []

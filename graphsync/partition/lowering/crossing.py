@@ -1,4 +1,8 @@
-"""The tensors that one segment of a step hands to another, by a fetch and a feed."""
+"""The tensors that one segment of a step hands to another, by a fetch and a feed.
+
+What the parts contribute to a collective is fetched as an array. Any other tensor stays in the
+Session, and only its handle is fetched: TensorFlow would copy it both ways.
+"""
 
 from __future__ import annotations
 

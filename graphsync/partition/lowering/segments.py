@@ -34,6 +34,7 @@ from graphsync.partition.rules.worker import Ref
 from graphsync.partition.step import nodes, scopes
 from graphsync.partition.step.nodes import TOP_LEVEL, Node, Out, Scope
 
+_HOST = "/device:CPU:0"  # Kept tensors wait there.
 _WINDOWS = 16  # TensorFlow may run ahead by this fraction of a segment's peak.
 _LEAST_WINDOW_BYTES = 1 << 20
 
@@ -77,7 +78,7 @@ class _Segment(Lowering):
             if task.is_required and task in self._ends:
                 self._targets.append(self._ends[task][0])
         for value in segment.keeps:
-            if value.storage is Storage.KEPT and not isinstance(value.producer.work[0], Contribute):
+            if value.storage is Storage.KEPT and not _is_contribution(value):
                 tensor = self._tensors[value.tensor, value.layout]
                 self._keep(Slot(value.number), tensor, value)
         crossing = Crossing(self._is_first.name, self._reads, self._keeps, segment.is_per_part)
@@ -199,7 +200,7 @@ class _Segment(Lowering):
         self._unread.remove(value)
         tensor, scope = value.tensor, scopes.scope_of(value.tensor)
         with self._writer.placed(()):
-            if isinstance(value.producer.work[0], Contribute):
+            if _is_contribution(value):
                 self._given[value] = self._read_contributions(value, scope)
             elif value.storage is Storage.VARIABLE:
                 variable = self._step.handles.variable_of(tensor)
@@ -218,9 +219,12 @@ class _Segment(Lowering):
     def _feed_slot(self, slot: Slot, dtype: tf.DType, value: Value, reduction: str = "") -> Ref:
         writer, is_on_chief = self._writer, value.layout is ON_CHIEF
         who = Who.CHIEF if is_on_chief else Who.ALL
-        fed = writer.placeholder(dtype, None, who)
+        fed = writer.placeholder(dtype if _is_contribution(value) else tf.string, None, who)
         is_last = value in self._segment.frees
         self._reads.append(Read(slot, fed.name, reduction, is_last, is_on_chief))
+        if not _is_contribution(value):
+            with writer.placed((), _HOST):
+                fed = writer.op("GetSessionTensor", fed, who=who, dtype=dtype)
         if is_on_chief:
             writer.op("Identity", 0, name=fed.name, who=Who.EXECUTORS)
         result = self._only_in(scopes.scope_of(value.tensor), fed, who)
@@ -240,6 +244,9 @@ class _Segment(Lowering):
                 ways.append(writer.op("Identity", empty, who=who, after=[pivot]))
             # It may be a tensor that is fed, and TensorFlow would not fetch that.
             tensor = writer.op("Merge" if ways[1:] else "Identity", *ways, who=who)
+        if not _is_contribution(value):
+            with writer.placed((), _HOST):
+                tensor = writer.op("GetSessionHandle", tensor, who=who)
         self._keeps.append(Keep(slot, tensor.name, is_on_chief, compared_as, is_sample))
 
     # Collectives.
@@ -270,10 +277,10 @@ class _Segment(Lowering):
     def _add_to_total(self, value: Value, term: Ref) -> str:
         writer = self._writer
         handle = self._totals[value] = Ref(writer.name("VarHandleOp"), tf.resource)
-        attrs = {
-            "dtype": term.dtype.base_dtype,
-            "shared_name": f"graphsync_total/{value.tensor.name}",
-        }
+        # Every cut of the step then finds the same memory, even if a run was given up.
+        kind = "share" if isinstance(value.layout, Share) else "whole"
+        name = f"graphsync_total/{kind}/{value.tensor.name}"
+        attrs = {"dtype": term.dtype.base_dtype, "shared_name": name}
         definition = definitions.define("VarHandleOp", (), **attrs)
         writer.write(definition.changed(shape=tf.TensorShape(None)), handle.name, ())
         later, first = writer.outputs("Switch", term, self._is_first)
@@ -321,6 +328,10 @@ class _Segment(Lowering):
                 result = self._relayouts.incoming(given, tensor.dtype, fact, source, scope)
             self._tensors[tensor, target] = self._writer.op("Identity", result)
             self._ends[task] = self._tensors[tensor, target].name, scope
+
+
+def _is_contribution(value: Value) -> bool:
+    return isinstance(value.producer.work[0], Contribute)
 
 
 def _reduction_of(layout: Layout) -> str:

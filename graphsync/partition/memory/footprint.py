@@ -156,6 +156,9 @@ class Amounts:
                 if isinstance(target, Share):
                     scratch = scratch.plus(self.bytes_of(tensor), target)
                     scratch = scratch.plus(self.bytes_of(tensor) if target.by_rows else 0)
+            elif isinstance(work, Combine) and task.inputs[0].storage is not Storage.TOTAL:
+                # NumPy joins the pieces, and TensorFlow copies what it is fed.
+                scratch = scratch.plus(2 * self.bytes_of(work.relayout.tensor))
             elif isinstance(work, Relayout) and isinstance(work.source, Share):
                 scratch = scratch.plus(self.bytes_of(work.tensor) if work.source.by_rows else 0)
         self.secs[task], self.scratch[task] = secs, scratch
@@ -268,8 +271,6 @@ class Footprint:
             return 0
         if isinstance(work, Relayout) and work.source is layouts.ON_CHIEF and self.workers == 1:
             return 0
-        if isinstance(work, Feed) and self.device.host_bytes_per_sec is None:
-            return 0  # TensorFlow reads the script's array where it lies.
         return 0 if value.storage is Storage.TOTAL else self.of_one_part(value)
 
     def profile(self, tasks: Sequence[Task], kept: Collection[Value] = ()) -> list[float]:
