@@ -20,6 +20,7 @@ from graphsync.auto.replicas import Failure
 from graphsync.auto.room import Reading
 from graphsync.auto.sessions import Ends, SessionState
 from graphsync.auto.streams import Start
+from graphsync.cluster import memory
 from graphsync.compat import tf
 from graphsync.partition.inference.assumptions import Inputs
 from graphsync.partition.layouts import Position
@@ -46,6 +47,7 @@ class PartsRun:
     ) -> None:
         self.choice: Choice | None = None
         self.always_compares = False
+        self.resident_bytes = 0  # Of the process, when the plan had been loaded.
         self._state, self._ends, self._fitter, self._record = state, ends, fitter, record
         self._inputs, self._read_memory = inputs, read_memory
         self._replicas, self._journal = state.current_replicas(), state.callbacks.journal
@@ -76,6 +78,7 @@ class PartsRun:
             reading = self._read_memory()
             choice = self._fitter.known_choice(self._inputs, reading)
             if choice is not None and self._replicas.has(choice.cut.lowered[0]):
+                self.resident_bytes = self.resident_bytes or memory.resident_bytes()
                 return choice
             self._load(choice or self._fitter.new_choice(self._inputs, reading, reserved))
             reserved *= 2

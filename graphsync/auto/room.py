@@ -5,8 +5,6 @@ from __future__ import annotations
 import math
 from typing import Any, NamedTuple
 
-import psutil
-
 from graphsync import compat
 from graphsync.cluster import memory
 from graphsync.compat import Graph, tf
@@ -20,7 +18,7 @@ _CARD_RESERVE = (
 )  # For CUDA's context, and for the libraries that bypass TensorFlow's pool.
 _HOST_RESERVE = 24 << 20  # For the stacks and buffers of threads, and the code of kernels.
 # A step needs this much more than its tensors, as an allocator cannot use every gap between them.
-_HOST_OVERHEAD, _CARD_OVERHEAD = 1.05, 1.1
+_MALLOC_OVERHEAD, _POOL_OVERHEAD, _CARD_OVERHEAD = 1.05, 1.25, 1.1
 
 
 class Reading(NamedTuple):
@@ -60,7 +58,13 @@ class Limit:
 
     def __init__(self, given: int | None, local_workers: int) -> None:
         self.given, self._local_workers = given, local_workers
-        self._process = psutil.Process()
+        self._pooled = 0  # What TensorFlow has kept of earlier steps, and will use again.
+
+    def note_step(self, resident_before: int) -> None:
+        """TensorFlow's allocator for oneDNN keeps what a step has freed."""
+        if compat.has_cpu_pool():
+            memory.give_back_freed()
+            self._pooled += max(0, memory.resident_bytes() - resident_before)
 
     def configure(self, config: tf.ConfigProto, card_bytes: int) -> None:
         """Keeps TensorFlow's pool on a card of that size within the limit."""
@@ -79,13 +83,14 @@ class Limit:
         """
         if trims:
             memory.give_back_freed()
-        resident, share = self._process.memory_info().rss, memory.free_bytes() / self._local_workers
+        resident, share = memory.resident_bytes(), memory.free_bytes() / self._local_workers
         pool = compat.pool_bytes(sess)
         if pool is not None:
             limit, used = min(pool, self._pool_bytes()), max(0, _bytes_on_card(sess.graph) - absent)
             return Reading(footprint.GPU, limit, used, _CARD_OVERHEAD, share)
+        overhead = _POOL_OVERHEAD if compat.has_cpu_pool() else _MALLOC_OVERHEAD
         limit = min(resident + share, self.given or math.inf)
-        return Reading(footprint.CPU, limit, resident + _HOST_RESERVE, _HOST_OVERHEAD)
+        return Reading(footprint.CPU, limit, resident - self._pooled + _HOST_RESERVE, overhead)
 
 
 def _bytes_on_card(graph: Graph) -> int:

@@ -31,6 +31,7 @@ _FAR = 64  # No later batch is expected to need so many times what an earlier on
 _NEAR_ON_A_CARD = 8  # A step that needs this fraction of a card may yet fail on it.
 _WITH_GAPS = 2.5  # How many times its tensors a step may take of glibc's heaps.
 BYTES_TO_PREPARE_AN_OP = 6 << 10  # What TensorFlow needs for its kernels and its executor.
+_MUCH_BYTES = 64 << 20
 _SURELY_TOO_MUCH = 1.5
 
 
@@ -54,6 +55,7 @@ class Watch:
         self.is_tight = False  # Whether a whole run fits only if malloc leaves no gaps.
         self._spare_bytes = float("inf")  # The least that a whole run has left.
         self._estimate, self._peak = 0.0, 0  # Of the present run, and of the process before it.
+        self._resident = 0  # Before the present run, if that has been estimated.
         self.step: Step | None = None  # None if its memory cannot be estimated.
         if ends.reach.computes:
             try:
@@ -125,6 +127,7 @@ class Watch:
         reserved = 0 if self._spare_bytes < float("inf") else self._bytes_to_prepare()
         if needed > reading.room(reserved).device:
             reading = self._read_memory()
+        self._resident = memory.resident_bytes()
         room = min(reading.room(reserved).device, self.fitter.most_bytes)
         if needed > room:
             return Verdict.TOO_LARGE
@@ -228,6 +231,7 @@ class Watch:
                         return self._run_whole_anyway(found, inputs)
                     raise self._refusal(found, inputs) from None
         assert run.choice is not None
+        self._resident = run.resident_bytes
         self._has_been_cut, self._estimate = True, run.choice.fit.usage.device
         record.split_variables = len(self._shares)
         return results
@@ -276,6 +280,9 @@ class Watch:
 
     def after_run(self) -> None:
         """An estimate is no limit. If the process has come too close, later runs take less."""
+        if self._resident and self._estimate > _MUCH_BYTES:
+            self._limit.note_step(self._resident)
+        self._resident = 0
         given, peak = self._limit.given, memory.peak_resident_bytes()
         if given is None or peak <= max(self._peak, given) or not self._estimate:
             return

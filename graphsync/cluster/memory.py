@@ -47,6 +47,10 @@ def free_bytes() -> float:
     return min([psutil.virtual_memory().available, *map(free_in_cgroup, _own_cgroups())])
 
 
+def resident_bytes() -> int:
+    return psutil.Process().memory_info().rss
+
+
 def peak_resident_bytes() -> int:
     """Of this process, since it began. Linux counts in kilobytes."""
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import gc
+import importlib
 from typing import Any, Callable, Mapping, Sequence
 
 import tensorflow.compat.v1 as tf
@@ -82,6 +83,14 @@ def extend_session(sess: Any, graph_def: Any) -> None:
 def config_of(sess: Any) -> tf.ConfigProto:
     """What the Session was opened with, once TensorFlow had added its process-wide settings."""
     return sess._config
+
+
+@functools.lru_cache(maxsize=None)
+def has_cpu_pool() -> bool:
+    """Whether tensors on the CPU come from a pool that never shrinks, as they do with oneDNN."""
+    module = "pywrap_tensorflow" if VERSION < (2, 1) else "_pywrap_util_port"
+    package = "tensorflow.python" if VERSION < (2, 5) else "tensorflow.python.util"
+    return bool(importlib.import_module(f"{package}.{module}").IsMklEnabled())
 
 
 def pool_bytes(sess: Any) -> int | None:
