@@ -27,6 +27,7 @@ from graphsync import compat
 from graphsync.auto import loading, policy
 from graphsync.partition import plan as plans
 from graphsync.partition.inference.assumptions import History
+from graphsync.partition.lowering.lowered import graph_def_of
 from graphsync.partition.step import step as steps
 
 _TRANSFORMER = functools.partial(architectures.transformer, 256, 2, 4)
@@ -263,7 +264,7 @@ def planning(_: Any) -> None:
             with plans.without_garbage_collection():
                 read = steps.read(steps.Request(graph, [loss], [step], list(feeds), {}))
             lowered = plans.make(read, inputs, History()).lower()
-            lowered.graph_def(is_chief=True), lowered.graph_def(is_chief=False)
+            graph_def_of([lowered], is_chief=True), graph_def_of([lowered], is_chief=False)
             rows.append([f"{graph.version:,}", built - began, time.perf_counter() - built])
     common.print_table(["Ops", "building the graph, s", "planning, s"], rows)
 

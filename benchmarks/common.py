@@ -45,6 +45,12 @@ def launch(ranks: int, *words: str, **environment: str) -> list[dict[str, Any]]:
     return collect([*find_mpirun().command(ranks), sys.executable, *words], **environment)
 
 
+def predictions(workers: int, *words: str) -> list[dict[str, Any]]:
+    """Those of `graphsync plan`, for up to so many workers."""
+    command = [sys.executable, "-m", "graphsync", "plan", f"-n{workers}", "--json", *words]
+    return json.loads(subprocess.run(command, capture_output=True, check=True).stdout)["plans"]
+
+
 def median_ms(step: Callable[[], Any], seconds: float, world: Any) -> float:
     """The mean over the ranks of each one's median. All take as many steps."""
     for _ in range(3):

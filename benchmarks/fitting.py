@@ -5,9 +5,7 @@ from __future__ import annotations
 
 import argparse
 import json
-import re
 import statistics
-import subprocess
 import sys
 import tempfile
 import time
@@ -93,18 +91,18 @@ def launch(command: list[str], name: str, way: str, steps: int) -> Result:
         return Result(**found, change=np.load(saved) if steps else None)
 
 
+def limit_for(name: str, megabytes: float) -> str:
+    """The flag that leaves the step so much memory."""
+    return f"--memory={launch(AUTO, name, PLAIN, 0).base + megabytes:.0f}M"
+
+
 def within(name: str, megabytes: float, steps: int) -> Result:
-    """Under --auto, with so much memory for the step."""
-    base = launch(AUTO, name, PLAIN, 0).base
-    return launch([*AUTO, f"--memory={base + megabytes:.0f}M"], name, PLAIN, steps)
+    return launch([*AUTO, limit_for(name, megabytes)], name, PLAIN, steps)
 
 
-def predicted_peak(name: str) -> float:
+def predicted_peak(name: str, *flags: str) -> float:
     words = [__file__, "--steps=1", "--train", name, PLAIN, "unused"]
-    command = [sys.executable, "-m", "graphsync", "plan", "-n", "1", "--json", *words]
-    printed = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-    (row,) = json.loads(re.search(r"(?ms)^\{.*", printed)[0])["plans"]
-    return row["peak_bytes"] / 2**20
+    return common.predictions(1, *flags, *words)[0]["peak_bytes"] / 2**20
 
 
 def targets(args: Any) -> None:
@@ -130,8 +128,20 @@ def fits(args: Any) -> None:
         commands = [[sys.executable], AUTO] * args.repeats
         found = [launch(command, name, PLAIN, args.steps) for command in commands]
         plain, auto = (statistics.median(each.secs for each in found[n::2]) for n in (0, 1))
-        rows.append([name, auto / plain, found[1].peak, predicted_peak(name)])
-    common.print_table(["A step that fits", "Time", "Peak, MB", "Predicted, MB"], rows)
+        rows.append([name, auto / plain])
+    common.print_table(["A step that fits", "Time, against the plain run"], rows)
+
+
+def predictions(args: Any) -> None:
+    rows = []
+    for name in args.models:
+        whole = launch(AUTO, name, PLAIN, 2)
+        limit = limit_for(name, large_steps.MODELS[name][2] * whole.megabytes)
+        cut = launch([*AUTO, limit], name, PLAIN, 1)
+        rows.append(
+            [name, predicted_peak(name) / whole.peak, predicted_peak(name, limit) / cut.peak]
+        )
+    common.print_table(["Predicted peak / measured", "With no limit", "With its limit"], rows)
 
 
 def curves(args: Any) -> None:
@@ -149,7 +159,7 @@ def curves(args: Any) -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (targets, fits, curves)}
+    parts = {part.__name__: part for part in (targets, fits, predictions, curves)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=parts, default=["targets", "fits"])
     parser.add_argument("--models", nargs="+", default=list(large_steps.MODELS))

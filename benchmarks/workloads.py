@@ -126,14 +126,23 @@ def recommender(rank: int, wrap: Wrap, megabytes: int = 1000) -> tf.Operation:
 
     Each row has 20 ids for each table. They follow Zipf's law, as words and products do.
     """
-    count, pooled = megabytes * 10**6 // (4 * 64 * 4), []
+    count, ids = table_rows(megabytes), []
     for number in range(4):
-        table = tf.Variable(tf.fill([count, 64], 0.01))
         ranks = tf.exp(tf.random_uniform([256, 20], 0, np.log(count), seed=4 * rank + number + 1))
-        ids = tf.minimum(tf.cast(ranks, tf.int64) - 1, count - 1)
-        pooled.append(tf.reduce_mean(tf.nn.embedding_lookup(table, ids), 1))
+        ids.append(tf.minimum(tf.cast(ranks, tf.int64) - 1, count - 1))
+    return recommend(ids, tf.random_uniform([256], 0, 2, tf.int32, seed=rank), count, wrap)
+
+
+def table_rows(megabytes: int) -> int:
+    return megabytes * 10**6 // (4 * 64 * 4)
+
+
+def recommend(ids: list[tf.Tensor], labels: tf.Tensor, count: int, wrap: Wrap) -> tf.Operation:
+    tables = [tf.Variable(tf.fill([count, 64], 0.01)) for _ in ids]
+    pooled = [tf.reduce_mean(tf.nn.embedding_lookup(*pair), 1) for pair in zip(tables, ids)]
     hidden = tf.nn.relu(_dense(tf.nn.relu(_dense(tf.concat(pooled, 1), 512)), 512))
-    return _classify(_dense(hidden, 2), rank, wrap, tf.train.AdagradOptimizer(0.01))
+    losses = tf.nn.sparse_softmax_cross_entropy_with_logits(labels=labels, logits=_dense(hidden, 2))
+    return wrap(tf.train.AdagradOptimizer(0.01)).minimize(tf.reduce_mean(losses))
 
 
 MODELS = {

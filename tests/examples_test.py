@@ -121,10 +121,15 @@ class UsersTest(support.TestCase):
     def test_single_process_under_auto(self):
         script = EXAMPLES / "single_process.py"
         self.assertNotRegex(script.read_text(), "(?m)^(import|from) graphsync")
-        command = support.python("-m", "graphsync", "run", "-n", 4, "--auto", script)
-        output = support.run(command).succeeded()
-        self.assertLen(re.findall(r"(?m)^test accuracy: 0\.(?:9|8[5-9])", output), 1)
-        self.assertIn("graphsync --auto: single_process.py:", output)
+        command = support.python("-m", "graphsync", "run", "-n", 2, "--auto", "--always-split")
+        outputs = [
+            support.run([*start, script, "--steps=30"]).succeeded()
+            for start in (command, support.python())
+        ]
+        ours, theirs = (re.findall(r"test loss: (.*), accuracy: (.*)", each) for each in outputs)
+        self.assertClose(list(map(float, *ours)), list(map(float, *theirs)), 1e-3)
+        self.assertGreater(float(ours[0][1]), 0.7)
+        self.assertIn("30 of 30 runs were split", outputs[0])
 
     @support.slow
     def test_tf_config_mnist(self):
