@@ -98,7 +98,7 @@ class LimitTest(support.TestCase):
 
     @support.slow
     def test_a_refusal_says_what_would_be_enough_and_that_is(self):
-        command = auto(1, f"--memory={self.limit('rows', 85)}M", SCRIPT, "rows", self.folder)
+        command = auto(1, f"--memory={self.limit('rows', 110)}M", SCRIPT, "rows", self.folder)
         job = support.run(command)
         self.assertEqual(job.status, 1, job.output)
         self.assertRegex(

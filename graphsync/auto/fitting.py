@@ -290,11 +290,14 @@ class Fitter:
                 return best
         held = sum(variables.bytes_held_by(each.op) for each in self.whole.step.variables)
         enough = room._replace(device=4 * (self.whole_bytes(inputs, device) + held) + (1 << 30))
-        least = [(graphs, sized, each.smallest(enough)) for graphs, sized, each in tried]
-        found = [Found(graphs, sized, fit) for graphs, sized, fit in least if fit is not None]
-        if not found:
+        smallest = None
+        for graphs, sized, each in tried:
+            fit = each.smallest(enough)
+            if fit is not None:
+                smallest = Found(graphs, sized, fit)
+                enough = enough._replace(device=_WORTH_ANOTHER_FORM * fit.usage.device)
+        if smallest is None:
             raise DoesNotFit(None, [*reasons, "its loops keep too much state"][0])
-        smallest = min(found, key=lambda each: each.fit.usage.device)
         if not smallest.fit.usage.is_within(room):
             raise DoesNotFit((smallest.fit, smallest.sized.amounts), "")
         return smallest

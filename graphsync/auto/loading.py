@@ -118,6 +118,8 @@ def make_callable(
     shows_graphs: bool = False,
 ) -> Any:
     feeds, fetches = ([n if ":" in n else f"{n}:0" for n in names] for names in (feeds, fetches))
+    if not fetches and not targets:  # TensorFlow refuses to run nothing.
+        return lambda *values: []
     options = tf.RunOptions(inter_op_thread_pool=pool, output_partition_graphs=shows_graphs)
     return compat.callable_of(sess, feeds, fetches, list(map(node_of, targets)), options)
 

@@ -42,7 +42,8 @@ for script in scripts:
     )
     print("kinds:", len(records), flush=True)
     print("sharded:", any(record.is_sharded for record in records), flush=True)
-    print("in shares:", max(record.split_variables for record in records), flush=True)
+    in_shares = max((record.split_variables for record in records), default=0)
+    print("in shares:", in_shares, flush=True)
     for record in records:
         if record.split_runs > 2:
             print("share:", record.product_share, flush=True)

@@ -21,6 +21,8 @@ from graphsync.partition.step.roles import Role
 
 _SECS_PER_RUN = 2e-4
 _SMALL_BYTES = 1024  # Dropping less would save nothing.
+# Tasks to run again for one value. With no bound, each gradient would be traced back to the input.
+_MOST_REPEATED = 256
 
 
 class Room(NamedTuple):
@@ -309,7 +311,7 @@ class _Dropping:
         tasks, starts = [value.producer], []
         seen = set(tasks)
         for task in tasks:
-            if task.runs_once:
+            if task.runs_once or len(tasks) > _MOST_REPEATED:
                 return None
             for given in task.inputs:
                 source = given.producer
