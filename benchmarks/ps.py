@@ -147,8 +147,9 @@ def launch(
             held.callback(process.kill)
         count = len(tasks) if task is publish else workers
         answers = sorted(results.get(timeout=600) for _ in range(count))
-        for process in processes[:-1] if ends else []:
-            process.join(60)
+        if ends:
+            for process in processes[:-1]:
+                process.join(60)
         workers_ended = time.time()
         processes[-1].join(60 if ends else 0)
         return [answer for _, answer in answers], time.time() - workers_ended

@@ -67,8 +67,11 @@ class Comparing(support.TestCase):
             wanted = alone.wait().succeeded()
         for script in scripts:
             self.assertSameFiles(folder / "auto" / script.stem, folder / "alone" / script.stem)
-        for kind in ("script", "caught"):
-            self.assertEqual(printed(output, kind), printed(wanted, kind))
+        self.assertEqual(printed(output, "script"), printed(wanted, "script"))
+        caught = [printed(each, "caught") for each in (output, wanted)]
+        if "CUT" in (env or {}):  # An error that quotes the batch has only the part that failed.
+            caught = [[text.split()[0] for text in each] for each in caught]
+        self.assertEqual(*caught)
         ours, theirs = (" ".join(printed(each, "loss")).split() for each in (output, wanted))
         self.assertClose(list(map(float, ours)), list(map(float, theirs)), 1e-4)
         self.assertEqual(printed(output, "refused"), [])

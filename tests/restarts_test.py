@@ -141,7 +141,9 @@ class DaemonTest(support.TestCase):
         self.daemon = daemon.Daemon(self.address, lambda *news: None)
 
     def ask(self, launch, *request, **options):
-        variable = {host_daemon.VARIABLE: host_daemon.Launch(launch, 1, self.job, [0, 1]).encode()}
+        variable = {
+            host_daemon.VARIABLE: host_daemon.LaunchSpec(launch, 1, self.job, [0, 1]).encode()
+        }
         with mock.patch.dict(os.environ, variable):
             return host_daemon.ask(*request, **options)
 

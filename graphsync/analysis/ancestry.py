@@ -64,9 +64,10 @@ def descendants(starts: Iterable[Operation], among: Iterable[Operation]) -> set[
     """These ops, and those `among` that need one of them."""
     found = set(starts)
     users: dict[Operation, list[Operation]] = {}
-    for op in among if found else ():
-        for source in sources_of(op):
-            users.setdefault(source, []).append(op)
+    if found:
+        for op in among:
+            for source in sources_of(op):
+                users.setdefault(source, []).append(op)
     stack = list(found)
     while stack:
         fresh = set(users.get(stack.pop(), ())) - found

@@ -147,7 +147,9 @@ class _Flow:
     def __init__(self, group: Any, weights: Sequence[Variable]) -> None:
         self._group = group
         self._weights = {
-            _identity(getattr(copy, "handle", None), copy): _WEIGHT | _OPAQUE * may_drift(weight)
+            _identity(getattr(copy, "handle", None), copy): (
+                _WEIGHT | _OPAQUE if may_drift(weight) else _WEIGHT
+            )
             for weight in filter(compat.is_variable, weights)
             for copy in compat.components(weight)
         }
@@ -179,21 +181,21 @@ class _Flow:
         reduction = marks.reductions.get(_key(tensor))
         if reduction is not None and reduction.covers(self._group):
             bit = self._reductions.setdefault(reduction, _FIRST_REDUCTION << len(self._reductions))
-            return bit | _SYNC * (reduction.by_hand is None), []
+            return (bit | _SYNC if reduction.by_hand is None else bit), []
         if reduction is not None:
             return _OPAQUE | _FORWARD, []
         if op.type in ancestry.VARIABLES:
             return 0 if op in marks.same else self._weights.get(op, _OPAQUE), []
         if op.type == "Placeholder":
             outer = compat.captured_from(tensor)
-            if compat.is_graph_value(outer):
+            if outer is not None and compat.is_graph_value(outer):
                 return 0, [outer]
             is_constant = outer is not None and outer.dtype != tf.resource
             return _OPAQUE if is_constant else self._weights.get(id(outer), _OPAQUE), []
         if op.type in _SHAPE_ONLY and op.inputs[0].shape.is_fully_defined():
             return 0, []
         is_opaque = op.type.startswith(("Placeholder", "PyFunc")) or op.op_def.is_stateful
-        return _OPAQUE * (is_opaque and op.type not in _NO_STATE), list(op.inputs)
+        return (_OPAQUE if is_opaque and op.type not in _NO_STATE else 0), list(op.inputs)
 
     def _spread(self, keys: list[Any]) -> None:
         """In the order of building, one pass does it; but for loops and nested graphs."""

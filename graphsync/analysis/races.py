@@ -30,10 +30,11 @@ class Counters:
             if op not in self._seen:
                 self._seen.add(op)
                 stack += [tensor.op for tensor in op.inputs]
-                for tensor in op.inputs if op.type != "Identity" else ():
-                    variable = ancestry.origin(tensor)
-                    if _is_scalar(variable) and _needs_nothing(op):
-                        self._readers.setdefault(variable, []).append(op)
+                if op.type != "Identity":
+                    for tensor in op.inputs:
+                        variable = ancestry.origin(tensor)
+                        if _is_scalar(variable) and _needs_nothing(op):
+                            self._readers.setdefault(variable, []).append(op)
 
     def order(self, writes: Iterable[Operation]) -> None:
         """The readers go first. They need no feed, so an increment can still be run by itself."""

@@ -15,7 +15,7 @@ from graphsync.auto.chief import Call, Chief
 from graphsync.auto.flags import Question
 from graphsync.auto.prediction import Prediction, Predictor
 from graphsync.auto.room import Limit, Reading
-from graphsync.auto.sessions import Ends, SessionState
+from graphsync.auto.sessions import FetchSet, SessionState
 from graphsync.check import files
 from graphsync.cluster import memory
 from graphsync.compat import Tensor, tf
@@ -40,12 +40,12 @@ class Answerer(Chief):
 
     def _run(self, call: Call, has_options: bool) -> Any:
         state = call.state
-        if _trains(call.ends):
+        if _trains(call.fetch_set):
             self._answer(call)
         absent = _absent_variables(state)
-        if absent.isdisjoint(call.ends.reach.used):
+        if absent.isdisjoint(call.fetch_set.reach.used):
             return super()._run(call, has_options)
-        return _run_without(state, call.ends, call.inputs, absent)
+        return _run_without(state, call.fetch_set, call.inputs, absent)
 
     def on_script_end(self, error: BaseException | None) -> None:
         if error is None or (isinstance(error, SystemExit) and not error.code):
@@ -85,10 +85,10 @@ class Answerer(Chief):
         return reading._replace(limit=limit or reading.limit, used=used)
 
 
-def _trains(ends: Ends) -> bool:
-    if not (ends.reach.computes and ends.reach.written):
+def _trains(fetch_set: FetchSet) -> bool:
+    if not (fetch_set.reach.computes and fetch_set.reach.written):
         return False
-    ops = ancestry.ancestors([*ends.fetches, *ends.targets])
+    ops = ancestry.ancestors([*fetch_set.fetches, *fetch_set.targets])
     trained = next(iter(ops)).graph.get_collection(tf.GraphKeys.TRAINABLE_VARIABLES)
     writes = [op for op in ops if not ancestry.is_write(op) or ancestry.is_relative(op)]
     return not roles.written_by(writes).isdisjoint(variable.op.name for variable in trained)
@@ -109,10 +109,12 @@ def _absent_variables(state: SessionState) -> set[str]:
     return known[graph.version]
 
 
-def _run_without(state: SessionState, ends: Ends, feeds: Inputs, absent: set[str]) -> list[Any]:
+def _run_without(
+    state: SessionState, fetch_set: FetchSet, feeds: Inputs, absent: set[str]
+) -> list[Any]:
     """Those variables count as initialized. What depends on their values is left out, or is 0."""
     graph = state.sess.graph
-    ops = ancestry.ancestors([*ends.fetches, *ends.targets])
+    ops = ancestry.ancestors([*fetch_set.fetches, *fetch_set.targets])
     questions = [
         op for op in ops if op.type.endswith(("IsVariableInitialized", "VarIsInitializedOp"))
     ]
@@ -121,17 +123,17 @@ def _run_without(state: SessionState, ends: Ends, feeds: Inputs, absent: set[str
     restores = [op for op in ops if op.type == "RestoreV2"]  # One op reads all the tensors.
     starts = [*map(graph.get_operation_by_name, absent), *restores]
     left_out = ancestry.descendants(starts, ops.difference(questions))
-    targets = [op for op in ops - left_out if ancestry.is_write(op) or op in ends.targets]
+    targets = [op for op in ops - left_out if ancestry.is_write(op) or op in fetch_set.targets]
     if restores:
         held = graph.get_collection(tf.GraphKeys.GLOBAL_VARIABLES)
-        small = [v for v in held if v.op.name in ends.reach.written - absent]
+        small = [v for v in held if v.op.name in fetch_set.reach.written - absent]
         targets += [variable.initializer for variable in small]
-    fetches = [t.name for t in ends.fetches if t.op not in left_out and t.name not in given]
+    fetches = [t.name for t in fetch_set.fetches if t.op not in left_out and t.name not in given]
     found = dict(given)
     if fetches or targets:
         run = loading.make_callable(state.sess, given, fetches, [op.name for op in targets])
         found.update(zip(fetches, run(*given.values())))
-    return [found[t.name] if t.name in found else _zeros_like(t) for t in ends.fetches]
+    return [found[t.name] if t.name in found else _zeros_like(t) for t in fetch_set.fetches]
 
 
 def _zeros_like(tensor: Tensor) -> Any:

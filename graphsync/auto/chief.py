@@ -18,12 +18,12 @@ from graphsync.auto import report, running
 from graphsync.auto.checking import Check
 from graphsync.auto.holding import Holding
 from graphsync.auto.journal import Journal
-from graphsync.auto.kinds import Kind
+from graphsync.auto.kinds import StepKind
 from graphsync.auto.policy import SHORTEST_SECS, Budget, Policy
 from graphsync.auto.records import Record
 from graphsync.auto.room import Limit
 from graphsync.auto.running import Run, Way, Wishes
-from graphsync.auto.sessions import Ends, SessionState
+from graphsync.auto.sessions import FetchSet, SessionState
 from graphsync.auto.watching import Verdict, Watch
 from graphsync.check import files
 from graphsync.cluster import memory
@@ -45,13 +45,13 @@ class Call:
     def __init__(
         self,
         state: SessionState,
-        ends: Ends,
-        kind: Kind,
+        fetch_set: FetchSet,
+        kind: StepKind,
         feeds: Inputs,
         whole: Callable[[], Any],
         began: float,
     ) -> None:
-        self.state, self.ends, self.kind, self.began = state, ends, kind, began
+        self.state, self.fetch_set, self.kind, self.began = state, fetch_set, kind, began
         self.inputs = feeds  # Once the input `is_taken`, they include that.
         self.whole = whole  # Runs what is left of it, in the script's own graph.
         self.is_taken = False
@@ -114,54 +114,54 @@ class Chief:
             # It may come from the garbage collector.
             self._calls.put((replicas.workers.close, Future()))
 
-    def catch_up(self, state: SessionState, ends: Ends) -> None:
+    def catch_up(self, state: SessionState, fetch_set: FetchSet) -> None:
         """Before the script's own graph runs these."""
-        if state.lags_for(ends):
+        if state.lags_for(fetch_set):
             if os.getpid() != self._pid:
                 raise errors.SetupError(
                     "a forked child cannot reach the variables or the random numbers "
                     "that are spread over the workers. Run this in the script's own process."
                 )
-            self._with_executors(functools.partial(state.catch_up, ends))
+            self._with_executors(functools.partial(state.catch_up, fetch_set))
 
-    def _kind(self, state: SessionState, ends: Ends, feeds: Inputs) -> Kind:
+    def _kind(self, state: SessionState, fetch_set: FetchSet, feeds: Inputs) -> StepKind:
         flags = {n: bool(v) for n, v in feeds.items() if v.dtype == np.bool_ and not v.ndim}
         key = frozenset(feeds), frozenset(flags.items())
-        if key not in ends.kinds:
+        if key not in fetch_set.kinds:
             graph = state.sess.graph
             fed = list(map(graph.get_tensor_by_name, feeds))
-            request = Request(graph, ends.fetches, ends.targets, fed, flags)
+            request = Request(graph, fetch_set.fetches, fetch_set.targets, fed, flags)
             policy = Policy(self._budget, self.size)
-            kind = Kind(state.sess, request, Record(policy), Options())
-            kind.watch = Watch(state, ends, kind, self.limit, self.size)
-            ends.kinds[key] = kind
-        return ends.kinds[key]
+            kind = StepKind(state.sess, request, Record(policy), Options())
+            kind.watch = Watch(state, fetch_set, kind, self.limit, self.size)
+            fetch_set.kinds[key] = kind
+        return fetch_set.kinds[key]
 
-    def _wants_split(self, ends: Ends, record: Record) -> bool:
+    def _wants_split(self, fetch_set: FetchSet, record: Record) -> bool:
         if self.size == 1 or record.refusal is not None or os.getpid() != self._pid:
             return False
         if self._always_splits:
             return self.check is not None or record.policy.is_worth_forcing(
-                ends.extent(), bool(ends.reach.written)
+                fetch_set.extent(), bool(fetch_set.reach.written)
             )
         return record.policy.is_splitting
 
     def run(
         self,
         state: SessionState,
-        ends: Ends,
+        fetch_set: FetchSet,
         feeds: Inputs,
         whole: Callable[[], Any],
         has_options: bool,
     ) -> Any:
         """A run that `has_options`, such as a trace, is left to the script's graph if it fits."""
-        kind, began = self._kind(state, ends, feeds), time.perf_counter()
+        kind, began = self._kind(state, fetch_set, feeds), time.perf_counter()
         record, is_main = kind.record, threading.current_thread() is threading.main_thread()
         if is_main and self._last_end is not None:
             self._between_secs += began - self._last_end
         record.runs += 1
         try:
-            return self._run(Call(state, ends, kind, feeds, whole, began), has_options)
+            return self._run(Call(state, fetch_set, kind, feeds, whole, began), has_options)
         finally:
             ended = time.perf_counter()
             record.secs += ended - began
@@ -169,7 +169,7 @@ class Chief:
             if record.runs > 1 or record.is_notable:
                 self._records[record] = None
             if is_main:
-                is_timed = not ends.unwatched and (record.split_runs or record.fitted)
+                is_timed = not fetch_set.unwatched and (record.split_runs or record.fitted)
                 self._last_end = ended if is_timed else None
             if self.check is not None and self.check.has_seen_enough:
                 self._end_check()
@@ -178,10 +178,10 @@ class Chief:
         state, kind, watch = call.state, call.kind, call.kind.watch
         if os.getpid() != self._pid:
             return self._whole(call)
-        if state.holding.has_new_variables(call.ends):
+        if state.holding.has_new_variables(call.fetch_set):
             self._exclusively(state.holding.place_new_variables)
-        if state.holding.is_transfer(call.ends) or (watch.step is None and watch.is_cut):
-            given = call.ends, call.inputs, kind.record.line
+        if state.holding.is_transfer(call.fetch_set) or (watch.step is None and watch.is_cut):
+            given = call.fetch_set, call.inputs, kind.record.line
             return self._exclusively(functools.partial(state.holding.transfer, *given))
         if watch.takes_input and (watch.is_cut or not has_options):
             self._take_input(call, watch.step)
@@ -192,14 +192,14 @@ class Chief:
             return running.find_kernels(state, kind, watch.step, call.inputs, call.is_taken)
         if verdict is not Verdict.FITS:
             return self._fit(call, verdict)
-        step = kind.read() if self._wants_split(call.ends, kind.record) else None
+        step = kind.read() if self._wants_split(call.fetch_set, kind.record) else None
         if step is None:
             return self._whole(call)
         if state.streams.lacks_kernels_for(step):
             return running.find_kernels(state, kind, step, call.inputs, call.is_taken)
         if not call.is_taken:
             self._take_input(call, step)
-        if watch.has_room_for(_COPIES_TO_COMPARE * call.ends.extent().variable_bytes):
+        if watch.has_room_for(_COPIES_TO_COMPARE * call.fetch_set.extent().variable_bytes):
             return self._split(call, step)
         if self._always_splits:
             return self._fit(call, Verdict.TOO_LARGE)
@@ -209,26 +209,26 @@ class Chief:
     def _take_input(self, call: Call, step: Step) -> None:
         began = time.perf_counter()
         if step.taken or step.input_targets:
-            self.catch_up(call.state, call.ends.of_input(step))
+            self.catch_up(call.state, call.fetch_set.of_input(step))
         call.inputs, call.is_taken = call.kind.take_input(step, call.inputs), True
         call.whole = functools.partial(call.kind.run_whole, step, call.inputs)
         call.input_secs = time.perf_counter() - began
 
     def _whole(self, call: Call) -> Any:
-        ends, record = call.ends, call.kind.record
-        self.catch_up(call.state, ends)
+        fetch_set, record = call.fetch_set, call.kind.record
+        self.catch_up(call.state, fetch_set)
         try:
             with memory.without_gaps() if call.kind.watch.is_tight else contextlib.nullcontext():
                 results = call.whole()
         finally:
-            call.state.note_whole(ends)
+            call.state.note_whole(fetch_set)
         if record.refusal is None:
-            record.policy.note_whole(time.perf_counter() - call.began, ends.extent)
+            record.policy.note_whole(time.perf_counter() - call.began, fetch_set.extent)
         usual = record.policy.whole_secs
         is_short = record.runs > 8 and usual is not None and usual < SHORTEST_SECS
         if is_short and not self._always_splits and call.kind.watch.is_idle:
-            ends.unwatched = _UNWATCHED
-            ends.fed_bytes = sum(value.nbytes for value in call.inputs.values())
+            fetch_set.unwatched = _UNWATCHED
+            fetch_set.fed_bytes = sum(value.nbytes for value in call.inputs.values())
             record.runs += _UNWATCHED
             record.secs += _UNWATCHED * (usual or 0)
         return results
@@ -241,24 +241,26 @@ class Chief:
         run = functools.partial(call.kind.watch.run, verdict, call.inputs, checks, journal)
         results = self._exclusively(run)
         if self.check is not None:
-            self.check.note(record, record.compared_runs > compared, bool(call.ends.reach.written))
+            self.check.note(
+                record, record.compared_runs > compared, bool(call.fetch_set.reach.written)
+            )
         return results
 
     def _split(self, call: Call, step: Step) -> Any:
-        state, ends, kind, began = call.state, call.ends, call.kind, call.began
+        state, fetch_set, kind, began = call.state, call.fetch_set, call.kind, call.began
         record, policy = kind.record, kind.record.policy
         # Another thread's step may be waiting for something that this one does.
         if not self._busy.acquire(timeout=1.0 if self._always_splits else 0.0):
-            self.catch_up(state, ends)
+            self.catch_up(state, fetch_set)
             try:
                 return call.whole()
             finally:
-                state.note_whole(ends)
+                state.note_whole(fetch_set)
         try:
             if self.check is not None:
                 files.protect()
             compared = record.compared_runs
-            run = Run(state, ends, kind, step, call.inputs, self._wishes(policy, began))
+            run = Run(state, fetch_set, kind, step, call.inputs, self._wishes(policy, began))
             try:
                 results = self._with_executors(run.results)
             finally:
@@ -276,7 +278,7 @@ class Chief:
             record.split_secs += secs
             record.input_secs += call.input_secs
         if self.check is not None:
-            self.check.note(record, record.compared_runs > compared, bool(ends.reach.written))
+            self.check.note(record, record.compared_runs > compared, bool(fetch_set.reach.written))
         return results
 
     def _wishes(self, policy: Policy, began: float) -> Wishes:

@@ -6,7 +6,7 @@ from typing import Any, Sequence
 
 from graphsync.auto import large_variables, shortage
 from graphsync.auto.room import Limit, Reading
-from graphsync.auto.sessions import Ends, SessionState
+from graphsync.auto.sessions import FetchSet, SessionState
 from graphsync.auto.transfers import TooLarge, Transfer
 from graphsync.cluster import memory
 from graphsync.compat import Operation, tf
@@ -28,12 +28,12 @@ class Holding:
         absent = unset + (0 if replicas is None else replicas.store.absent_bytes())
         return self._limit.read(self._state.sess, trims, absent)
 
-    def has_new_variables(self, ends: Ends) -> bool:
+    def has_new_variables(self, fetch_set: FetchSet) -> bool:
         """Whether `place_new_variables` has to come before this run."""
-        is_large = ends.extent().variable_bytes >= large_variables.LEAST_BYTES
+        is_large = fetch_set.extent().variable_bytes >= large_variables.LEAST_BYTES
         return (
             is_large
-            and bool(ends.reach.written)
+            and bool(fetch_set.reach.written)
             and self._version != self._state.sess.graph.version
         )
 
@@ -104,29 +104,29 @@ class Holding:
         text = shortage.of_whole_variables(line, reason, held, self.read_memory())
         return tf.errors.ResourceExhaustedError(None, None, text)
 
-    def has_split(self, ends: Ends) -> bool:
+    def has_split(self, fetch_set: FetchSet) -> bool:
         """Whether the run needs the value of a variable that is split for good."""
         replicas = self._state.replicas
         if replicas is None or not replicas.store.lasting:
             return False
-        return not ends.reach.valued.isdisjoint(replicas.store.lasting)
+        return not fetch_set.reach.valued.isdisjoint(replicas.store.lasting)
 
-    def is_transfer(self, ends: Ends) -> bool:
+    def is_transfer(self, fetch_set: FetchSet) -> bool:
         """Whether the run only moves values, and could not as the script has built it."""
-        if not self.has_split(ends):
-            return self.is_crowded and ends.reach.restores
-        store, reach = self._state.current_replicas().store, ends.reach
+        if not self.has_split(fetch_set):
+            return self.is_crowded and fetch_set.reach.restores
+        store, reach = self._state.current_replicas().store, fetch_set.reach
         initializes = not all(map(store.has_value, reach.written.intersection(store.lasting)))
         return initializes or reach.restores or reach.saves or not reach.computes
 
-    def transfer(self, ends: Ends, feeds: Inputs, line: str) -> list[Any]:
-        self._state.catch_up_with_borrowed(ends)
+    def transfer(self, fetch_set: FetchSet, feeds: Inputs, line: str) -> list[Any]:
+        self._state.catch_up_with_borrowed(fetch_set)
         reading = self.read_memory()
         room = min(reading.limit - reading.used, reading.host_room)
         try:
             with memory.without_gaps():
-                return Transfer(self._state, ends, feeds, room).run()
+                return Transfer(self._state, fetch_set, feeds, room).run()
         except TooLarge as error:
             raise self._refusal(error.held, "it cannot be made by rows", line) from None
         finally:
-            self._state.alone.add(ends)
+            self._state.alone.add(fetch_set)

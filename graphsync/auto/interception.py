@@ -33,7 +33,12 @@ def install(chief: Chief) -> None:
 
 
 def _open(
-    chief: Chief, original: Any, sess: Any, target: Any = "", graph: Any = None, config: Any = None
+    chief: Chief,
+    original: Callable[..., Any],
+    sess: BaseSession,
+    target: Any = "",
+    graph: Any = None,
+    config: Any = None,
 ) -> None:
     is_valid = isinstance(config, (tf.ConfigProto, type(None))) and isinstance(
         graph, (tf.Graph, type(None))
@@ -67,48 +72,53 @@ def _open(
     setattr(sess, _STATE, state)
 
 
-def _close(chief: Chief, original: Any, sess: Any) -> None:
+def _close(chief: Chief, original: Callable[..., Any], sess: BaseSession) -> None:
     if hasattr(sess, _STATE):
         chief.close(getattr(sess, _STATE))
     original(sess)
 
 
 def _run(chief: Chief, original: Callable[..., Any]) -> Callable[..., Any]:
-    def run(sess: Any, handle: Any, targets: Any, fetches: Any, feeds: Any, *rest: Any) -> Any:
+    def run(
+        sess: BaseSession, handle: Any, targets: Any, fetches: Any, feeds: Any, *rest: Any
+    ) -> Any:
         """A small step notices each microsecond that is spent here."""
         state = getattr(sess, _STATE, None)
         if state is None:
             return original(sess, handle, targets, fetches, feeds, *rest)
-        ends = state.by_ids.get((*map(id, fetches), *map(id, targets)))
-        if ends is None:
+        fetch_set = state.by_ids.get((*map(id, fetches), *map(id, targets)))
+        if fetch_set is None:
             is_plain = handle is None and rest[0] is None
-            older = _older_ends(state, fetches, targets, feeds) if is_plain else None
+            older = _older_fetch_set(state, fetches, targets, feeds) if is_plain else None
             if older is not None:
                 values = run(sess, None, older.targets, older.fetches, feeds, *rest)
                 given = dict(zip([tensor.name for tensor in older.fetches], values))
                 return _run_additions(sess, fetches, {**compat.feeds_by_name(feeds), **given})
-            ends = state.ends(fetches, targets)
-        if ends.unwatched > 0 and sum([fed.nbytes for fed in feeds.values()]) > ends.fed_bytes:
-            ends.unwatched = 0
+            fetch_set = state.fetch_set(fetches, targets)
+        if (
+            fetch_set.unwatched > 0
+            and sum([fed.nbytes for fed in feeds.values()]) > fetch_set.fed_bytes
+        ):
+            fetch_set.unwatched = 0
         is_special = handle is not None or rest[0] is True or state.is_finding_kernels
-        if ends.unwatched > 0 or is_special:
-            ends.unwatched = max(0, ends.unwatched - 1)
-            ends.has_run_whole = True
+        if fetch_set.unwatched > 0 or is_special:
+            fetch_set.unwatched = max(0, fetch_set.unwatched - 1)
+            fetch_set.has_run_whole = True
             if state.replicas is not None:
-                chief.catch_up(state, ends)
+                chief.catch_up(state, fetch_set)
             try:
                 return original(sess, handle, targets, fetches, feeds, *rest)
             finally:
-                state.alone.add(ends if handle is None else None)
+                state.alone.add(fetch_set if handle is None else None)
         whole = functools.partial(original, sess, handle, targets, fetches, feeds, *rest)
         return chief.run(
-            state, ends, compat.feeds_by_name(feeds), whole, compat.asks_for_more(rest[0])
+            state, fetch_set, compat.feeds_by_name(feeds), whole, compat.asks_for_more(rest[0])
         )
 
     return run
 
 
-def _older_ends(
+def _older_fetch_set(
     state: SessionState, fetches: Any, targets: Any, feeds: Any
 ) -> additions.Older | None:
     """Those to run in place of these, if the script has added to them more than once."""
@@ -116,12 +126,12 @@ def _older_ends(
     older = additions.older_ends(fetches, targets, compat.feeds_by_name(feeds), version)
     if older is None:
         return None
-    ends = state.ends(older.fetches, older.targets)
-    ends.additions += 1
-    return older if ends.additions > 1 else None
+    fetch_set = state.fetch_set(older.fetches, older.targets)
+    fetch_set.additions += 1
+    return older if fetch_set.additions > 1 else None
 
 
-def _run_additions(sess: Any, fetches: Any, given: dict[str, Any]) -> list[Any]:
+def _run_additions(sess: BaseSession, fetches: Any, given: dict[str, Any]) -> list[Any]:
     names = [tensor.name for tensor in fetches if tensor.name not in given]
     if names:
         run = loading.make_callable(sess, given, names)

@@ -8,7 +8,7 @@ from typing import Any, Iterable, NamedTuple, Sequence
 import numpy as np
 
 from graphsync import compat
-from graphsync.compat import tf
+from graphsync.compat import BaseSession, tf
 from graphsync.ops.lowering import extension
 from graphsync.ops.lowering.extension import Extension
 from graphsync.partition.lowering.crossing import SAMPLED_ELEMENTS, Crossing, Read, Slot
@@ -26,7 +26,7 @@ class Turn(NamedTuple):
 
 
 class Kept:
-    def __init__(self, sess: Any) -> None:
+    def __init__(self, sess: BaseSession) -> None:
         self._sess = sess
         self._arrays: dict[Slot, dict[int, np.ndarray]] = {}  # By part.
         self._shared: dict[Slot, np.ndarray] = {}  # Those that serve all parts.

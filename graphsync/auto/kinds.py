@@ -12,7 +12,7 @@ from graphsync.auto import loading, streams
 from graphsync.auto.kept import as_array
 from graphsync.auto.records import Record, Refusal
 from graphsync.auto.replicas import Replicas
-from graphsync.compat import Operation, tf
+from graphsync.compat import BaseSession, Operation, tf
 from graphsync.partition import plan as planning
 from graphsync.partition.inference.assumptions import PRODUCTS, History, Inputs
 from graphsync.partition.lowering import whole
@@ -21,7 +21,7 @@ from graphsync.partition.lowering.lowered import Branch, Lowered
 from graphsync.partition.plan import NoRows, Options, Plan
 from graphsync.partition.sizes import Symbol
 from graphsync.partition.step import step as steps
-from graphsync.partition.step.nodes import Out, Unsplittable
+from graphsync.partition.step.nodes import Node, Out, Unsplittable
 from graphsync.partition.step.roles import Role
 from graphsync.partition.step.step import Request, Step
 from graphsync.util import frames
@@ -47,8 +47,12 @@ class Planned:
         self.written_early = list(dict.fromkeys(early))
 
 
-class Kind:
-    def __init__(self, sess: Any, request: Request, record: Record, options: Options) -> None:
+class StepKind:
+    """The runs of a Session that have the same fetches and feeds, with their plans."""
+
+    def __init__(
+        self, sess: BaseSession, request: Request, record: Record, options: Options
+    ) -> None:
         self.sess, self.request, self.record, self.options = sess, request, record, options
         self.step: Step | None = None
         self.copies: dict[Any, Lowered] = {}  # See `copy_of_whole`.
@@ -59,7 +63,7 @@ class Kind:
         self._rowless: set[Any] = set()  # The inputs' shapes for which no plan was found.
         self._callables: dict[Any, Any] = {}
 
-    def refuse(self, refusal: Refusal, reason: str, op: Operation = None) -> None:
+    def refuse(self, refusal: Refusal, reason: str, op: Node | Operation | None = None) -> None:
         """From now on the chief runs it alone."""
         self.record.refusal = refusal
         self.record.reason = reason + (f" ({frames.line_of(op)})" if op is not None else "")
@@ -151,7 +155,7 @@ class Kind:
 
 
 def copy_of_whole(
-    kind: Kind, replicas: Replicas, more: Sequence[Out] = (), mode: Mode = Mode.RECORD
+    kind: StepKind, replicas: Replicas, more: Sequence[Out] = (), mode: Mode = Mode.RECORD
 ) -> Lowered:
     """A copy of the whole step that keeps a journal, and also fetches `more`."""
     key = tuple(more), mode

@@ -9,7 +9,7 @@ import numpy as np
 from graphsync import compat
 from graphsync.auto.kept import Kept, Turn
 from graphsync.cluster import memory
-from graphsync.compat import Graph, tf
+from graphsync.compat import BaseSession, Graph, tf
 from graphsync.ops.allgather import Allgather
 from graphsync.ops.allreduce import Allreduce
 from graphsync.ops.alltoall import alltoall
@@ -35,7 +35,7 @@ class Portable(NamedTuple):
 class Runner:
     """Runs one plan in a Session that has its nodes."""
 
-    def __init__(self, sess: Any, signature: Signature, kept: Kept) -> None:
+    def __init__(self, sess: BaseSession, signature: Signature, kept: Kept) -> None:
         self._crossing, self._kept = signature.crossing, kept
         self._call = make_callable(sess, signature.feeds, signature.fetches, signature.targets)
 
@@ -48,14 +48,16 @@ class Runner:
         return fetched[len(self._crossing.keeps) :]
 
 
-def add_collectives(graph_def: Any, group: Group, signatures: Sequence[Signature]) -> list[Graph]:
+def add_collectives(
+    graph_def: tf.GraphDef, group: Group, signatures: Sequence[Signature]
+) -> list[Graph]:
     """They are built in graphs of their own, which have to live as long as the nodes are run."""
     wanted = [each for each in signatures if each.collectives]
     return [_add_collectives(graph_def, group, each.prefix, each.collectives) for each in wanted]
 
 
 def _add_collectives(
-    graph_def: Any, group: Group, prefix: str, collectives: Sequence[Collective]
+    graph_def: tf.GraphDef, group: Group, prefix: str, collectives: Sequence[Collective]
 ) -> Graph:
     names: dict[str, str] = {}
 
@@ -103,14 +105,16 @@ def _add_collectives(
     return graph
 
 
-def add_node(graph_def: Any, name: str, kind: str, inputs: Sequence[str], **attrs: Any) -> None:
+def add_node(
+    graph_def: tf.GraphDef, name: str, kind: str, inputs: Sequence[str], **attrs: Any
+) -> None:
     node = graph_def.node.add(name=name, op=kind, input=inputs)
     for key, value in attrs.items():
         node.attr[key].CopyFrom(compat.attr_value(value))
 
 
 def make_callable(
-    sess: Any,
+    sess: BaseSession,
     feeds: Iterable[str] = (),
     fetches: Iterable[str] = (),
     targets: Iterable[str] = (),
@@ -127,12 +131,12 @@ def make_callable(
 class Variables:
     """Reads and assigns a Session's variables by name, with nodes that its Graph never sees."""
 
-    def __init__(self, sess: Any) -> None:
+    def __init__(self, sess: BaseSession) -> None:
         self._sess = sess
         self._nodes: dict[str, _Access] = {}
         self._callables: dict[Any, Any] = {}
 
-    def add(self, graph_def: Any, variables: Iterable[tf.NodeDef]) -> None:
+    def add(self, graph_def: tf.GraphDef, variables: Iterable[tf.NodeDef]) -> None:
         """Puts the nodes for these into a GraphDef that is about to be added to the Session."""
         nodes = Extension()
         for given in variables:

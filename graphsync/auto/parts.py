@@ -18,7 +18,7 @@ from graphsync.auto.kept import Turn
 from graphsync.auto.records import Fitted, Record, Refusal
 from graphsync.auto.replicas import Failure
 from graphsync.auto.room import Reading
-from graphsync.auto.sessions import Ends, SessionState
+from graphsync.auto.sessions import FetchSet, SessionState
 from graphsync.auto.streams import Start
 from graphsync.cluster import memory
 from graphsync.compat import tf
@@ -39,7 +39,7 @@ class PartsRun:
     def __init__(
         self,
         state: SessionState,
-        ends: Ends,
+        fetch_set: FetchSet,
         fitter: Fitter,
         record: Record,
         inputs: Inputs,
@@ -48,7 +48,7 @@ class PartsRun:
         self.choice: Choice | None = None
         self.always_compares = False
         self.resident_bytes = 0  # Of the process, when the plan had been loaded.
-        self._state, self._ends, self._fitter, self._record = state, ends, fitter, record
+        self._state, self._fetch_set, self._fitter, self._record = state, fetch_set, fitter, record
         self._inputs, self._read_memory = inputs, read_memory
         self._replicas, self._journal = state.current_replicas(), state.callbacks.journal
         self._starts: dict[str, Start] = {}
@@ -69,7 +69,7 @@ class PartsRun:
         finally:
             self._replicas.workers.kept.clear()
             if self.choice is not None and self.choice.fit.workers < self._replicas.workers.size:
-                self._state.alone.add(self._ends)
+                self._state.alone.add(self._fetch_set)
 
     def _choose(self) -> Choice:
         """Planning and loading take memory too, so the choice stands only once they are over."""

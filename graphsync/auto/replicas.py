@@ -14,7 +14,7 @@ from graphsync.auto.journal import Callbacks
 from graphsync.auto.kept import Turn
 from graphsync.auto.store import Store
 from graphsync.auto.workers import Workers
-from graphsync.compat import Graph, tf
+from graphsync.compat import BaseSession, Graph, tf
 from graphsync.partition.layouts import Position
 from graphsync.partition.lowering.lowered import (
     NEW_BRANCH,
@@ -55,7 +55,7 @@ class _Needs(NamedTuple):
 
 class Replicas:
     def __init__(
-        self, sess: Any, workers: Workers, callbacks: Callbacks, graph: Graph = None
+        self, sess: BaseSession, workers: Workers, callbacks: Callbacks, graph: Graph | None = None
     ) -> None:
         """`graph` is the script's, for a scratch Session that does not have it."""
         self.workers = workers

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from graphsync import compat
 from graphsync.cluster import memory
-from graphsync.compat import Graph, tf
+from graphsync.compat import BaseSession, Graph, tf
 from graphsync.ops import variables
 from graphsync.partition.memory import footprint
 from graphsync.partition.memory.footprint import Device
@@ -76,7 +76,7 @@ class Limit:
     def _pool_bytes(self) -> float:
         return math.inf if self.given is None else pool_within(self.given)
 
-    def read(self, sess: Any, trims: bool = False, absent: float = 0) -> Reading:
+    def read(self, sess: BaseSession, trims: bool = False, absent: float = 0) -> Reading:
         """If it `trims`, what malloc has kept of earlier steps goes back to the system first.
 
         `absent` are the bytes of the graph's variables that this worker does not hold.

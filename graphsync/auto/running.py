@@ -9,10 +9,10 @@ from graphsync import compat
 from graphsync.auto import differences, trial
 from graphsync.auto.comparison import Comparison, Postponed
 from graphsync.auto.journal import Journal
-from graphsync.auto.kinds import Kind, Planned, copy_of_whole
+from graphsync.auto.kinds import Planned, StepKind, copy_of_whole
 from graphsync.auto.records import Refusal
 from graphsync.auto.replicas import Failure
-from graphsync.auto.sessions import Ends, SessionState
+from graphsync.auto.sessions import FetchSet, SessionState
 from graphsync.auto.streams import LostStream
 from graphsync.auto.trial import Outcome
 from graphsync.compat import tf
@@ -51,15 +51,15 @@ class Run:
     def __init__(
         self,
         state: SessionState,
-        ends: Ends,
-        kind: Kind,
+        fetch_set: FetchSet,
+        kind: StepKind,
         step: Step,
         inputs: Inputs,
         wishes: Wishes,
     ) -> None:
         self.way = Way.WHOLE
         self.planned: Planned | None = None
-        self._state, self._ends, self._kind, self._step = state, ends, kind, step
+        self._state, self._fetch_set, self._kind, self._step = state, fetch_set, kind, step
         self._inputs, self._wishes = inputs, wishes
         self._replicas = state.current_replicas()
         self._journal = state.callbacks.journal = Journal()
@@ -103,7 +103,7 @@ class Run:
     def _whole(self, more: Sequence[Out] = (), copy: Lowered | None = None) -> list[Any]:
         """Runs the script's own graph, unless there is a `copy` or a journal to replay."""
         state, inputs = self._state, self._inputs
-        state.catch_up(self._ends)
+        state.catch_up(self._fetch_set)
         if copy is None and any(self._journal.kept.values()):
             copy = copy_of_whole(self._kind, self._replicas, more)
         try:
@@ -112,7 +112,7 @@ class Run:
             self._journal.rewind()
             return compat.with_errors_of(state.sess, self._replicas.run_alone, copy, inputs)
         finally:
-            state.note_whole(self._ends)
+            state.note_whole(self._fetch_set)
 
     # Split.
 
@@ -161,7 +161,7 @@ class Run:
         try:
             literal = kind.literal()
             comparison = Comparison(planned.plan, self._given, literal, self._precision())
-            state.catch_up(self._ends)
+            state.catch_up(self._fetch_set)
             before = self._copy_variables(literal)
             more = comparison.twins(comparison.boundary)
             copy = copy_of_whole(kind, replicas, more) if _needs_a_copy(literal) else None
@@ -217,7 +217,7 @@ class Run:
 
 
 def find_kernels(
-    state: SessionState, kind: Kind, step: Step, feeds: Inputs, is_taken: bool = False
+    state: SessionState, kind: StepKind, step: Step, feeds: Inputs, is_taken: bool = False
 ) -> list[Any]:
     """Runs the step whole, and learns which kernels draw the seeded numbers in its functions.
 

@@ -11,12 +11,12 @@ from graphsync.analysis import ancestry
 from graphsync.analysis.ancestry import VARIABLES
 from graphsync.auto import streams
 from graphsync.auto.journal import Callbacks
-from graphsync.auto.kinds import Kind
+from graphsync.auto.kinds import StepKind
 from graphsync.auto.policy import Extent
 from graphsync.auto.replicas import Replicas
 from graphsync.auto.streams import Streams
 from graphsync.auto.workers import Workers
-from graphsync.compat import Operation, Tensor, tf
+from graphsync.compat import BaseSession, Operation, Tensor, tf
 from graphsync.ops import variables
 from graphsync.partition.inference.assumptions import PRODUCTS, Inputs
 from graphsync.partition.layouts import Position
@@ -27,7 +27,7 @@ from graphsync.partition.step import roles
 from graphsync.partition.step.nodes import Node, Unsplittable
 from graphsync.partition.step.step import Step
 
-_MOST_ENDS = 512  # Some scripts build a new op for every run.
+_MOST_FETCH_SETS = 512  # Some scripts build a new op for every run.
 _WORK = (
     *PRODUCTS,
     "Gather",
@@ -45,7 +45,7 @@ _CALLS = ("Call", "If", "Case", "While")
 def valued_among(ops: Iterable[Operation], ends: Sequence[Tensor | Operation]) -> set[str]:
     """The variables whose values these ops read or write. Some only ask if there is a value."""
     tensors = [tensor for op in ops if op.type not in ASK_IF_INITIALIZED for tensor in op.inputs]
-    tensors += [end for end in ends if not isinstance(end, tf.Operation)]
+    tensors += [end for end in ends if not isinstance(end, Operation)]
     return {tensor.op.name for tensor in tensors if tensor.op.type in VARIABLES}
 
 
@@ -71,18 +71,18 @@ class Reach:
         return name in self.draws or name.startswith(self.calls)
 
 
-class Ends:
+class FetchSet:
     """The runs with the same fetches and targets."""
 
     def __init__(self, fetches: Sequence[Tensor], targets: Sequence[Operation]) -> None:
         self.fetches, self.targets = list(fetches), list(targets)
-        self.kinds: dict[Any, Kind] = {}
+        self.kinds: dict[Any, StepKind] = {}
         self.unwatched = 0  # So many more of them are neither timed nor split,
         self.fed_bytes = 0  # unless their feeds are larger than this.
         self.has_run_whole = False
         self.additions = 0  # How often the script has run them through ops that it has just built.
         self.transfers: dict[Any, Any] = {}  # The callables that transfers.py has made for them.
-        self._inputs: dict[Any, Ends] = {}
+        self._inputs: dict[Any, FetchSet] = {}
         self._reach: Reach | None = None
 
     @property
@@ -94,19 +94,21 @@ class Ends:
     def extent(self) -> Extent:
         return self.reach.extent
 
-    def of_input(self, step: Step) -> Ends:
+    def of_input(self, step: Step) -> FetchSet:
         """Those of the run that takes the input for a step of theirs."""
         key = step.taken, step.input_targets
         if key not in self._inputs:
             graph = step.request.graph
-            self._inputs[key] = Ends(*(list(map(graph.as_graph_element, names)) for names in key))
+            self._inputs[key] = FetchSet(
+                *(list(map(graph.as_graph_element, names)) for names in key)
+            )
         return self._inputs[key]
 
 
 class SessionState:
     def __init__(
         self,
-        sess: Any,
+        sess: BaseSession,
         config: tf.ConfigProto,
         spare_pool: int,
         new_workers: Callable[[Any, tf.ConfigProto], Workers],
@@ -120,23 +122,23 @@ class SessionState:
         self.replicas: Replicas | None = None
         self.holding: Any = None  # The `Holding` that keeps its variables within the limit.
         self.is_finding_kernels = False  # The run that does so is to be left alone.
-        self.by_ids: dict[tuple[int, ...], Ends] = {}
-        self.version = 0  # Of the graph, when new ends were last run.
+        self.by_ids: dict[tuple[int, ...], FetchSet] = {}
+        self.version = 0  # Of the graph, when a new fetch set was last run.
         # What has run on the chief alone since the last split step. None may have changed anything.
-        self.alone: set[Ends | None] = set()
+        self.alone: set[FetchSet | None] = set()
 
-    def ends(self, fetches: Sequence[Tensor], targets: Sequence[Operation]) -> Ends:
+    def fetch_set(self, fetches: Sequence[Tensor], targets: Sequence[Operation]) -> FetchSet:
         key = (*map(id, fetches), *map(id, targets))
         if key not in self.by_ids:
-            if len(self.by_ids) > _MOST_ENDS:
+            if len(self.by_ids) > _MOST_FETCH_SETS:
                 self.by_ids = {
-                    old: ends
-                    for old, ends in list(self.by_ids.items())
-                    if any(kind.record.runs > 1 for kind in list(ends.kinds.values()))
+                    old: fetch_set
+                    for old, fetch_set in list(self.by_ids.items())
+                    if any(kind.record.runs > 1 for kind in list(fetch_set.kinds.values()))
                 }
                 self.alone.add(None)
                 self.alone.intersection_update([None])
-            self.by_ids[key] = Ends(fetches, targets)
+            self.by_ids[key] = FetchSet(fetches, targets)
         return self.by_ids[key]
 
     def current_replicas(self) -> Replicas:
@@ -146,22 +148,22 @@ class SessionState:
                 self.sess, self.new_workers(self.sess, self.config), self.callbacks
             )
         while self.alone:
-            ends = self.alone.pop()
-            if ends is None:
+            fetch_set = self.alone.pop()
+            if fetch_set is None:
                 self.replicas.store.fresh.clear()
             elif self.replicas.store.fresh:
-                self.replicas.store.fresh -= ends.reach.written
+                self.replicas.store.fresh -= fetch_set.reach.written
         return self.replicas
 
-    def note_whole(self, ends: Ends) -> None:
+    def note_whole(self, fetch_set: FetchSet) -> None:
         """The script's own graph has run these."""
-        ends.has_run_whole = True
-        self.alone.add(ends)
+        fetch_set.has_run_whole = True
+        self.alone.add(fetch_set)
 
     def has_drawn(self, draw: Node | Operation) -> bool:
         """Whether the script's own graph may have run it."""
-        earlier = [ends for ends in list(self.by_ids.values()) if ends.has_run_whole]
-        in_a_run = any(ends.reach.may_draw(draw.name) for ends in earlier)
+        earlier = [fetch_set for fetch_set in list(self.by_ids.values()) if fetch_set.has_run_whole]
+        in_a_run = any(fetch_set.reach.may_draw(draw.name) for fetch_set in earlier)
         return in_a_run or self.streams.has_drawn_whole(draw.name)
 
     def prepare_draws(self, step: Step) -> None:
@@ -189,26 +191,26 @@ class SessionState:
             for position in [Position(rank, size) for rank in range(size)]
         ]
 
-    def lags_for(self, ends: Ends) -> bool:
+    def lags_for(self, fetch_set: FetchSet) -> bool:
         """Whether the script's graph needs `catch_up` before it runs these."""
         if self.replicas is None:
             return False
         store, followed = self.replicas.store, self.streams.followed
         if not (store.lasting or store.borrowed or followed):
             return False
-        has_shares = not ends.reach.valued.isdisjoint([*store.lasting, *store.borrowed])
-        return has_shares or any(map(ends.reach.may_draw, followed))
+        has_shares = not fetch_set.reach.valued.isdisjoint([*store.lasting, *store.borrowed])
+        return has_shares or any(map(fetch_set.reach.may_draw, followed))
 
-    def catch_up(self, ends: Ends) -> None:
+    def catch_up(self, fetch_set: FetchSet) -> None:
         """Gives the script's graph the variables and the random streams that the workers have."""
-        if self.replicas is not None and self.lags_for(ends):
-            self.catch_up_with_borrowed(ends)
-            lasting = ends.reach.valued.intersection(self.replicas.store.lasting)
+        if self.replicas is not None and self.lags_for(fetch_set):
+            self.catch_up_with_borrowed(fetch_set)
+            lasting = fetch_set.reach.valued.intersection(self.replicas.store.lasting)
             if lasting:
                 self.replicas.store.make_whole(lasting)
 
-    def catch_up_with_borrowed(self, ends: Ends) -> None:
+    def catch_up_with_borrowed(self, fetch_set: FetchSet) -> None:
         """As `catch_up`, but shares that last stay where they are."""
         store = self.current_replicas().store
-        store.gather(ends.reach.valued & store.borrowed)
-        self.streams.catch_up(list(filter(ends.reach.may_draw, self.streams.followed)))
+        store.gather(fetch_set.reach.valued & store.borrowed)
+        self.streams.catch_up(list(filter(fetch_set.reach.may_draw, self.streams.followed)))

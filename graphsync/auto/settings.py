@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from typing import Any, Mapping, NamedTuple, Sequence
+from typing import Any, Callable, Mapping, NamedTuple, Sequence
 
 from graphsync import compat
 from graphsync.auto import environment
@@ -77,7 +77,9 @@ def is_one_card(listing: str | None) -> bool:
     return listing is not None and listing.strip() not in ("", "-1") and "," not in listing
 
 
-def ignore_choice_of_one_card(original: Any, self: Any, key: Any, value: Any) -> None:
+def ignore_choice_of_one_card(
+    original: Callable[..., Any], self: Any, key: Any, value: Any
+) -> None:
     """In place of `os.environ.__setitem__`. The card that a script names may be an executor's."""
     if not (self is os.environ and key == environment.CARDS and is_one_card(value)):
         original(self, key, value)

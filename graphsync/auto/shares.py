@@ -8,7 +8,7 @@ from typing import Any, Callable, NamedTuple, Sequence
 import numpy as np
 
 from graphsync import compat
-from graphsync.compat import tf
+from graphsync.compat import BaseSession, tf
 from graphsync.ops.lowering import extension
 from graphsync.ops.lowering.extension import Extension
 from graphsync.partition.layouts import Share
@@ -36,7 +36,7 @@ class Order(NamedTuple):
 
 
 class OwnShares:
-    def __init__(self, sess: Any, prefix: str = "") -> None:
+    def __init__(self, sess: BaseSession, prefix: str = "") -> None:
         """Plans find the share of a variable `name` in the node `prefix + SHARE + name`."""
         self._sess, self._prefix = sess, prefix
         self._groups: dict[str, tuple[_Group, int]] = {}
@@ -58,7 +58,9 @@ class OwnShares:
 class _Group:
     """Shares of one dtype. One callable serves all, as each takes as long to make as a step's."""
 
-    def __init__(self, sess: Any, nodes: Extension, specs: Sequence[Spec], prefix: str) -> None:
+    def __init__(
+        self, sess: BaseSession, nodes: Extension, specs: Sequence[Spec], prefix: str
+    ) -> None:
         self.specs = specs
         self._sess, self._nodes, self._dtype = sess, nodes, tf.as_dtype(specs[0].dtype)
         self._which, self._first, self._end = (
@@ -111,7 +113,7 @@ class _Group:
             self._callable("write", [*feeds, self._rows], targets=self._writes)(*values, order.rows)
         return None
 
-    def _callable(self, key: str, feeds: Sequence[str], **ends: Sequence[str]) -> Any:
+    def _callable(self, key: str, feeds: Sequence[str], **wanted: Sequence[str]) -> Any:
         if key not in self._callables:
-            self._callables[key] = extension.callable_of(self._sess, feeds, **ends)
+            self._callables[key] = extension.callable_of(self._sess, feeds, **wanted)
         return self._callables[key]

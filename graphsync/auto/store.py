@@ -9,7 +9,7 @@ own is then empty.
 from __future__ import annotations
 
 import time
-from typing import Any, Collection, Iterable, Iterator, Mapping, Sequence
+from typing import Collection, Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -17,7 +17,7 @@ from graphsync import compat
 from graphsync.auto import loading
 from graphsync.auto.shares import Order, Spec
 from graphsync.auto.workers import Workers
-from graphsync.compat import Operation, tf
+from graphsync.compat import BaseSession, Operation, tf
 from graphsync.ops import variables
 from graphsync.partition.layouts import Share
 
@@ -40,7 +40,7 @@ def chunks(variable: Operation) -> Iterator[tuple[int, int]]:
 
 
 class Store:
-    def __init__(self, sess: Any, workers: Workers) -> None:
+    def __init__(self, sess: BaseSession, workers: Workers) -> None:
         self.whole = loading.Variables(sess)  # The chief's.
         self.fresh: set[str] = (
             set()
@@ -86,10 +86,11 @@ class Store:
             self.fresh.clear()
         is_all = not self.fresh
         stale = [self._ops[name] for name in needed if name not in self.fresh]
-        for batch in batches(stale) if stale else []:
-            names = [op.name for op in batch]
-            self._workers.assign(names, self.whole.read(names))
-            self.fresh.update(names)
+        if stale:
+            for batch in batches(stale):
+                names = [op.name for op in batch]
+                self._workers.assign(names, self.whole.read(names))
+                self.fresh.update(names)
         if is_all:
             self._refresh_at = began + (time.monotonic() - began) / _SHARE_FOR_REFRESHING
 
@@ -130,11 +131,12 @@ class Store:
         self._scatter([self._ops[name] for name in names if name not in self._in_shares])
 
     def _scatter(self, held: Sequence[Operation]) -> None:
-        for batch in batches(held) if held else []:
-            for op, value in zip(batch, self.whole.read([op.name for op in batch])):
-                self._allocate(op.name)
-                for first, end in chunks(op):
-                    self.write_rows(op.name, first, value[first:end])
+        if held:
+            for batch in batches(held):
+                for op, value in zip(batch, self.whole.read([op.name for op in batch])):
+                    self._allocate(op.name)
+                    for first, end in chunks(op):
+                        self.write_rows(op.name, first, value[first:end])
 
     def gather(self, names: Iterable[str]) -> None:
         """Makes the chief's own variables right again. Their shares no longer count."""
@@ -144,8 +146,9 @@ class Store:
         self.fresh.difference_update(wanted)
 
     def _copy_to_chief(self, names: Sequence[str]) -> None:
-        for batch in batches([self._ops[name] for name in names]) if names else []:
-            self.whole.assign([op.name for op in batch], [self.read(op.name) for op in batch])
+        if names:
+            for batch in batches([self._ops[name] for name in names]):
+                self.whole.assign([op.name for op in batch], [self.read(op.name) for op in batch])
 
     def _allocate(self, name: str) -> None:
         if name not in self._in_shares:
@@ -184,14 +187,15 @@ class Store:
         self.lasting.update(layouts)
         self.version += 1
         moved = [name for name in layouts if name in initialized]
-        for batch in batches([self._ops[name] for name in moved]) if moved else []:
-            names = [op.name for op in batch]
-            self.scatter(names)
-            self._empty(names)
-            stale = [name for name in names if name in self.fresh]
-            if stale:
-                self._workers.assign(stale, self._empties(stale))
-            self.fresh.difference_update(names)
+        if moved:
+            for batch in batches([self._ops[name] for name in moved]):
+                names = [op.name for op in batch]
+                self.scatter(names)
+                self._empty(names)
+                stale = [name for name in names if name in self.fresh]
+                if stale:
+                    self._workers.assign(stale, self._empties(stale))
+                self.fresh.difference_update(names)
 
     def make_whole(self, names: Collection[str]) -> None:
         """For good, as a run needs them so."""

@@ -17,7 +17,7 @@ import numpy as np
 
 from graphsync import compat
 from graphsync.auto import loading, philox
-from graphsync.compat import Operation, tf
+from graphsync.compat import BaseSession, Operation, tf
 from graphsync.partition import sizes
 from graphsync.partition.layouts import Position
 from graphsync.partition.lowering.lowered import Stream
@@ -95,7 +95,7 @@ def _is_pivot(op: Any) -> bool:
 
 
 class Streams:
-    def __init__(self, sess: Any, pool: int) -> None:
+    def __init__(self, sess: BaseSession, pool: int) -> None:
         """The kernels run on that inter-op `pool`, as a step's own threads may all be waiting."""
         self._sess, self._pool = sess, pool
         self._kernels: dict[str, Callable[..., Any]] = {}  # By the name of the step's node.

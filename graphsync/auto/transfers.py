@@ -18,7 +18,7 @@ from graphsync.auto import checkpoints, large_variables, loading, row_values, st
 from graphsync.auto.checkpoints import Entry
 from graphsync.auto.kept import as_array
 from graphsync.auto.row_values import NotByRows, Rows, Sources
-from graphsync.auto.sessions import Ends, SessionState, valued_among
+from graphsync.auto.sessions import FetchSet, SessionState, valued_among
 from graphsync.compat import Operation, Tensor, tf
 from graphsync.ops import variables
 from graphsync.ops.lowering.extension import Extension
@@ -38,13 +38,15 @@ class TooLarge(Exception):
 
 
 class Transfer:
-    def __init__(self, state: SessionState, ends: Ends, feeds: Inputs, room: float) -> None:
-        self._state, self._ends, self._feeds, self._room = state, ends, feeds, room
+    def __init__(
+        self, state: SessionState, fetch_set: FetchSet, feeds: Inputs, room: float
+    ) -> None:
+        self._state, self._fetch_set, self._feeds, self._room = state, fetch_set, feeds, room
         self._store, self._graph = state.current_replicas().store, state.sess.graph
         self._most_bytes = max(store.CHUNK_BYTES, _SHARE_AT_ONCE * room)
         self._fed = ancestry.cut_by(map(self._graph.get_tensor_by_name, feeds))
-        self._fetched_variables = [t for t in ends.fetches if self._split_variable_in(t)]
-        self._fetches = [t for t in ends.fetches if not self._split_variable_in(t)]
+        self._fetched_variables = [t for t in fetch_set.fetches if self._split_variable_in(t)]
+        self._fetches = [t for t in fetch_set.fetches if not self._split_variable_in(t)]
         self._ops = self._ancestors(())
         self._saves = [op for op in self._ops if op.type == "SaveV2" and self._can_save(op)]
         self._assignments = self._find_assignments()
@@ -52,7 +54,9 @@ class Transfer:
         self._where: dict[Operation, tuple[bytes, list[Entry]]] = {}
 
     def _ancestors(self, taken_out: Collection[Operation]) -> set[Operation]:
-        return ancestry.ancestors([*self._fetches, *self._ends.targets], {*self._fed, *taken_out})
+        return ancestry.ancestors(
+            [*self._fetches, *self._fetch_set.targets], {*self._fed, *taken_out}
+        )
 
     def _split_variable_in(self, tensor: Tensor) -> Operation | None:
         """The one that it merely reads, if that is split and has a value."""
@@ -141,14 +145,16 @@ class Transfer:
             known.update(zip(wanted, self._run_the_rest(given, wanted)))
         finally:
             self._store.take_back(lent, roles.written_by(self._rest).intersection(lent))
-        return [known[t.name] if t.name in known else given[t.name][()] for t in self._ends.fetches]
+        return [
+            known[t.name] if t.name in known else given[t.name][()] for t in self._fetch_set.fetches
+        ]
 
     def _run_the_rest(self, given: Inputs, fetches: Sequence[str]) -> list[Any]:
         taken_out = {*self._assignments, *self._saves}
         key = frozenset(taken_out), tuple(given)
-        if not (fetches or self._ends.targets):
+        if not (fetches or self._fetch_set.targets):
             return []
-        if key not in self._ends.transfers:
+        if key not in self._fetch_set.transfers:
             nodes, copied = Extension(), ancestry.descendants(taken_out, self._rest)
             names = {op.name for op in copied}
 
@@ -162,11 +168,13 @@ class Transfer:
                     nodes.copy(op, renamed)
             if copied:
                 compat.extend_session(self._state.sess, nodes.graph_def)
-            targets = [renamed(op.name) for op in self._ends.targets]
-            self._ends.transfers[key] = loading.make_callable(
+            targets = [renamed(op.name) for op in self._fetch_set.targets]
+            self._fetch_set.transfers[key] = loading.make_callable(
                 self._state.sess, given, map(renamed, fetches), targets
             )
-        return compat.with_errors_of(self._state.sess, self._ends.transfers[key], *given.values())
+        return compat.with_errors_of(
+            self._state.sess, self._fetch_set.transfers[key], *given.values()
+        )
 
     def _place_of(self, op: Operation) -> tuple[bytes, list[Entry]]:
         """The prefix and the entries of a save or a restore."""
@@ -257,11 +265,13 @@ class Transfer:
     def _values(self, tensors: Sequence[Tensor]) -> list[np.ndarray]:
         own = tuple(tensor.name for tensor in tensors if not self._split_variable_in(tensor))
         key = own, tuple(self._feeds)
-        if own and key not in self._ends.transfers:
-            self._ends.transfers[key] = loading.make_callable(self._state.sess, self._feeds, own)
+        if own and key not in self._fetch_set.transfers:
+            self._fetch_set.transfers[key] = loading.make_callable(
+                self._state.sess, self._feeds, own
+            )
         found = {}
         if own:
-            call = self._ends.transfers[key]
+            call = self._fetch_set.transfers[key]
             found = dict(
                 zip(own, compat.with_errors_of(self._state.sess, call, *self._feeds.values()))
             )

@@ -10,10 +10,10 @@ from graphsync import compat
 from graphsync.auto import parts, shortage
 from graphsync.auto.fitting import DoesNotFit, Fitter
 from graphsync.auto.journal import Journal
-from graphsync.auto.kinds import Kind, copy_of_whole
+from graphsync.auto.kinds import StepKind, copy_of_whole
 from graphsync.auto.parts import PartsRun
 from graphsync.auto.room import Limit, Reading
-from graphsync.auto.sessions import Ends, SessionState
+from graphsync.auto.sessions import FetchSet, SessionState
 from graphsync.auto.streams import LostStream
 from graphsync.cluster import memory
 from graphsync.compat import tf
@@ -43,9 +43,9 @@ class Verdict(enum.Enum):
 
 class Watch:
     def __init__(
-        self, state: SessionState, ends: Ends, kind: Kind, limit: Limit, size: int
+        self, state: SessionState, fetch_set: FetchSet, kind: StepKind, limit: Limit, size: int
     ) -> None:
-        self._state, self._ends, self._kind, self._limit = state, ends, kind, limit
+        self._state, self._fetch_set, self._kind, self._limit = state, fetch_set, kind, limit
         self._workers = size
         self._shares: dict[str, Share] = {}  # Those for which the fitter plans.
         self.fitter = Fitter(kind.request, kind.options, size)
@@ -57,7 +57,7 @@ class Watch:
         self._estimate, self._peak = 0.0, 0  # Of the present run, and of the process before it.
         self._resident = 0  # Before the present run, if that has been estimated.
         self.step: Step | None = None  # None if its memory cannot be estimated.
-        if ends.reach.computes:
+        if fetch_set.reach.computes:
             try:
                 self.step = self.fitter.whole.step
             except Exception as error:
@@ -89,7 +89,7 @@ class Watch:
     @property
     def is_cut(self) -> bool:
         """Whether some of its runs cannot be left to the script's graph."""
-        return self._has_been_cut or self._state.holding.has_split(self._ends)
+        return self._has_been_cut or self._state.holding.has_split(self._fetch_set)
 
     @property
     def is_idle(self) -> bool:
@@ -118,8 +118,8 @@ class Watch:
             return Verdict.FITS
 
     def _cannot_run_whole(self) -> bool:
-        has_taken_over = self._state.streams.has_taken_over(self._ends.reach.may_draw)
-        return has_taken_over or self._state.holding.has_split(self._ends)
+        has_taken_over = self._state.streams.has_taken_over(self._fetch_set.reach.may_draw)
+        return has_taken_over or self._state.holding.has_split(self._fetch_set)
 
     def _estimated_verdict(self, inputs: Inputs) -> Verdict:
         reading = self._read_memory(trims=False)
@@ -139,7 +139,7 @@ class Watch:
         return Verdict.MAY_FIT if is_risky else Verdict.FITS
 
     def _bytes_to_prepare(self) -> int:
-        return BYTES_TO_PREPARE_AN_OP * self._ends.extent().ops
+        return BYTES_TO_PREPARE_AN_OP * self._fetch_set.extent().ops
 
     def _read_memory(self, trims: bool = True) -> Reading:
         return self._state.holding.read_memory(trims)
@@ -184,7 +184,7 @@ class Watch:
         """TensorFlow updates one layer while it still allocates for the next."""
         state, kind, step = self._state, self._kind, self.step
         assert step is not None
-        state.catch_up(self._ends)
+        state.catch_up(self._fetch_set)
         replicas = state.current_replicas()
         replicas.prepare(step.variables)
         written = {variable.name for node in step.order for variable in step.written_by(node)}
@@ -206,13 +206,15 @@ class Watch:
             replicas.store.restore(before)
             raise
         finally:
-            state.note_whole(self._ends)
+            state.note_whole(self._fetch_set)
 
     def _run_cut(self, inputs: Inputs, always_compares: bool) -> list[Any]:
         holding, record = self._state.holding, self._kind.record
         while True:
             self._follow_the_store()
-            run = PartsRun(self._state, self._ends, self.fitter, record, inputs, self._read_memory)
+            run = PartsRun(
+                self._state, self._fetch_set, self.fitter, record, inputs, self._read_memory
+            )
             run.always_compares = always_compares
             try:
                 results = run.results()
@@ -239,7 +241,9 @@ class Watch:
     def _follow_the_store(self) -> None:
         """Plans hold only for as long as the same variables are split."""
         lasting = self._state.current_replicas().store.lasting
-        shares = {name: lasting[name] for name in self._ends.reach.valued.intersection(lasting)}
+        shares = {
+            name: lasting[name] for name in self._fetch_set.reach.valued.intersection(lasting)
+        }
         if shares != self._shares:
             options = self._kind.options._replace(shares=shares)
             self._shares, self.fitter = shares, self.fitter.with_options(options, self._workers)

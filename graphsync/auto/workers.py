@@ -13,7 +13,7 @@ from graphsync.auto import commands, loading
 from graphsync.auto.kept import Kept, Turn
 from graphsync.auto.settings import Settings
 from graphsync.auto.shares import Order, OwnShares, Spec
-from graphsync.compat import tf
+from graphsync.compat import BaseSession, tf
 from graphsync.ops.lowering import waiting
 from graphsync.partition.lowering.lowered import Lowered, graph_def_of, shared_nodes, shared_proto
 from graphsync.runtime.group import Group
@@ -23,7 +23,7 @@ _sessions = itertools.count()
 
 
 class Workers(abc.ABC):
-    def __init__(self, size: int, sess: Any) -> None:
+    def __init__(self, size: int, sess: BaseSession) -> None:
         self.size = size
         self.kept = Kept(sess)  # The chief's.
 
@@ -65,7 +65,7 @@ class Workers(abc.ABC):
 class GroupWorkers(Workers):
     """The executors are the other processes of the job."""
 
-    def __init__(self, group: Group, sess: Any, settings: Settings) -> None:
+    def __init__(self, group: Group, sess: BaseSession, settings: Settings) -> None:
         super().__init__(group.size(), sess)
         self._group, self._sess, self._settings = group, sess, settings
         self._number, self._is_open = next(_sessions), False

@@ -81,7 +81,13 @@ class Checker:
         return results
 
     def tape_gradient(
-        self, original: Any, tape: Any, target: Any, sources: Any, *args: Any, **kwargs: Any
+        self,
+        original: Callable[..., Any],
+        tape: Any,
+        target: Any,
+        sources: Any,
+        *args: Any,
+        **kwargs: Any,
     ) -> Any:
         """Outside a Session, this marks a step. In a tf.function it becomes part of the graph."""
         gradients = original(tape, target, sources, *args, **kwargs)

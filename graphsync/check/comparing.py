@@ -8,7 +8,7 @@ from typing import Any, Sequence
 
 from graphsync.analysis import ancestry, provenance
 from graphsync.check import own_work, runs
-from graphsync.compat import Variable, tf
+from graphsync.compat import BaseSession, Graph, Variable, tf
 from graphsync.ops import variables
 from graphsync.training import drift
 
@@ -22,7 +22,7 @@ SHARD_FIX = (
 )
 
 
-def trained(graph: Any) -> list[Variable]:
+def trained(graph: Graph) -> list[Variable]:
     """Old code often leaves its moving averages trainable. They may differ between workers."""
     reductions = provenance.reductions_by_op(graph).values()
     reduced, found = {id(variable) for each in reductions for variable in each.variables}, []
@@ -35,7 +35,7 @@ def trained(graph: Any) -> list[Variable]:
     return found
 
 
-def checksums(sess: Any) -> dict[Any, tuple[str, str]]:
+def checksums(sess: BaseSession) -> dict[Any, tuple[str, str]]:
     with own_work.inside():
         chosen = trained(sess.graph)
         missing = set(map(id, variables.uninitialized(sess, chosen)))

@@ -61,7 +61,7 @@ def _is_reduced_gradient(found: provenance.Provenance) -> bool:
 
 
 def _some(names: Sequence[str]) -> str:
-    return names[0] + f" and {len(names) - 1} more" * (len(names) > 1)
+    return names[0] if len(names) == 1 else f"{names[0]} and {len(names) - 1} more"
 
 
 def _find(workers: Sequence[Facts]) -> Iterator[tuple[str, str, str]]:
@@ -139,7 +139,8 @@ def report(workers: Sequence[Facts]) -> int:
     """Prints the findings, and returns the exit status."""
     found, steps = list(_find(workers)), max(len(facts.samples) for facts in workers)
     lines = [f"{line}: {what}\n  Fix: {fix}" for line, what, fix in found]
-    summary = f"{len(found) or 'no'} finding{'s' * (len(found) != 1)} in {steps} steps"
+    noun = "finding" if len(found) == 1 else "findings"
+    summary = f"{len(found) or 'no'} {noun} in {steps} steps"
     summary += f" on {len(workers)} worker(s)"
     if not steps or len(workers) == 1:
         summary += ". It needs training steps, on two workers or more, to find much"

@@ -58,7 +58,7 @@ def protect_files() -> None:
 def replace(owner: Any, name: str, replacement: Callable[..., Any]) -> None:
     original, process = getattr(owner, name), os.getpid()
 
-    def in_this_process(original: Any, *args: Any, **kwargs: Any) -> Any:
+    def in_this_process(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if os.getpid() != process:  # A forked child is no worker.
             return original(*args, **kwargs)
         return replacement(original, *args, **kwargs)

@@ -9,7 +9,7 @@ import numpy as np
 from graphsync import compat
 from graphsync.analysis import ancestry, provenance
 from graphsync.check import own_work
-from graphsync.compat import Tensor, tf
+from graphsync.compat import BaseSession, Graph, Operation, Tensor, tf
 from graphsync.engine.request import digest
 from graphsync.ops import variables
 from graphsync.training import graph_checks
@@ -26,7 +26,9 @@ def takes_gradients(reduction: provenance.Reduction) -> bool:
 class Plan:
     """What the runs with certain fetches and feeds do."""
 
-    def __init__(self, graph: Any, ends: Sequence[Any], fed: Sequence[Tensor]) -> None:
+    def __init__(
+        self, graph: Graph, ends: Sequence[Operation | Tensor], fed: Sequence[Tensor]
+    ) -> None:
         self._graph, self.ops = graph, ancestry.ancestors(ends, ancestry.cut_by(fed))
         writes = sorted(filter(ancestry.is_write, self.ops), key=compat.serial_number)
         self.loads = any(not ancestry.is_relative(op) for op in writes)  # Or restores.
@@ -65,7 +67,7 @@ def _magnitude(gradient: Tensor) -> Tensor:
 class Run:
     def __init__(
         self,
-        sess: Any,
+        sess: BaseSession,
         plan: Plan,
         fetches: Sequence[Tensor],
         feeds: dict[Any, Any],
@@ -108,7 +110,9 @@ class Run:
 def observed(observer: Any, original: compat.Run) -> compat.Run:
     """The observer is called with each `Run`, and with a function that goes on with it."""
 
-    def run(sess: Any, handle: Any, targets: Any, fetches: Any, feeds: Any, *rest: Any) -> Any:
+    def run(
+        sess: BaseSession, handle: Any, targets: Any, fetches: Any, feeds: Any, *rest: Any
+    ) -> Any:
         def go(more: list[Tensor]) -> list[Any]:
             return original(sess, handle, targets, fetches + more, feeds, *rest)
 

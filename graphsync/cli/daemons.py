@@ -131,11 +131,12 @@ class Daemons:
                 heard.append(self._news.get_nowait())
         found = [news for each in heard for news in self._take(*each)]
         now = time.monotonic()
-        for each in [] if self.is_patient else list(self.on.values()):
-            limit = _SILENT_SECS if each.is_up else _STARTING_SECS
-            # By the count too, as this process may have been suspended.
-            if len(each.pings) > limit / _PING_SECS / 2 and now - each.pings[0][1] > limit:
-                found += self._take(each, LOST, f"it has not answered for {limit} s")
+        if not self.is_patient:
+            for each in list(self.on.values()):
+                limit = _SILENT_SECS if each.is_up else _STARTING_SECS
+                # By the count too, as this process may have been suspended.
+                if len(each.pings) > limit / _PING_SECS / 2 and now - each.pings[0][1] > limit:
+                    found += self._take(each, LOST, f"it has not answered for {limit} s")
         if now - self._pinged_at > _PING_SECS:
             self.ping()
         return found

@@ -59,9 +59,10 @@ def examine(args: argparse.Namespace) -> Iterator[Finding]:
     findings = list(_mpi(mpirun))
     yield from findings
     if not args.quick and not any(finding.fix for finding in findings):
-        for backend in (
-            ["shm"] * (not memory.fix) + ["mpi", "grpc"] + ["nccl"] * has_nccl * (count > 1)
-        ):
+        backends = ["mpi", "grpc"] if memory.fix else ["shm", "mpi", "grpc"]
+        if has_nccl and count > 1:
+            backends.append("nccl")
+        for backend in backends:
             yield from _job(mpirun, backend, count if backend == "nccl" else 2)
 
 

@@ -64,8 +64,9 @@ def translate(args: argparse.Namespace, is_open_mpi: bool) -> dict[str, str]:
         settings[TIMELINE_VARIABLE] = os.path.abspath(args.timeline_filename)
     if args.tcp:
         settings.update(OMPI_MCA_pml="ob1", OMPI_MCA_btl="tcp,self", FI_PROVIDER="tcp")
-    ssh = ["-p", str(args.ssh_port)] * bool(args.ssh_port)
-    ssh += ["-i", args.ssh_identity_file] * bool(args.ssh_identity_file)
+    ssh = ["-p", str(args.ssh_port)] if args.ssh_port else []
+    if args.ssh_identity_file:
+        ssh += ["-i", args.ssh_identity_file]
     if any(len(word.split()) > 1 for word in ssh):
         raise SetupError(
             "mpirun cannot pass ssh a path with a space: name the key in ~/.ssh/config"

@@ -51,9 +51,12 @@ class Launch:
             self.endings.append(Ending(LOST, host, 1))
         elif kind in ("report", "gone") and details[0] == self.number:
             _, how, status = details
-            self._gone += kind == "gone"
-            self._finished += not status
-            self.endings += [Ending(how, host, status)] * bool(status)
+            if kind == "gone":
+                self._gone += 1
+            if status:
+                self.endings.append(Ending(how, host, status))
+            else:
+                self._finished += 1
         elif kind == "commits":
             self.has_trained |= details[1]
 

@@ -92,7 +92,8 @@ class Restarter:
                 restarts += 1
                 failures, crashes = (0, 0) if self._launch.has_trained else (failures, crashes)
                 failures += 1
-                crashes += cause.how == KILLED and cause.status not in _ANNOUNCED
+                if cause.how == KILLED and cause.status not in _ANNOUNCED:
+                    crashes += 1
                 if not self._may_restart(cause, restarts, failures, crashes):
                     return cause.status
 
@@ -144,7 +145,7 @@ class Restarter:
     def _blame(self, host: str, has_trained: bool) -> None:
         secs = self._cooldowns.note_failure(host, time.monotonic(), has_trained)
         if secs and self._limits.is_elastic:
-            unless = ", unless the job needs it" * has_trained
+            unless = ", unless the job needs it" if has_trained else ""
             say(f"{host or 'this host'} keeps failing, and is left out for {secs:g} s{unless}")
 
     def _is_starting(self) -> bool:
@@ -156,8 +157,9 @@ class Restarter:
         is_first = self._launch.number < 0
         if not limits.is_elastic:  # The job can do without a daemon.
             counts = self._discover()
-            for host in counts.keys() - daemons.on.keys() if sys.platform == "linux" else ():
-                daemons.start(host)
+            if sys.platform == "linux":
+                for host in counts.keys() - daemons.on.keys():
+                    daemons.start(host)
             while self._is_starting() and not self.supervisor.signalled:
                 self._listen()
             return None if self.supervisor.signalled else counts
@@ -212,7 +214,7 @@ class Restarter:
             say("no host that had the last commit is left: the job starts as if it were new")
             self._has_committed = False
         numbers = [each.number for host, each in daemons.up().items() if host in counts]
-        place = host_daemon.Launch(launch.number, launch.processes, daemons.job, numbers)
+        place = host_daemon.LaunchSpec(launch.number, launch.processes, daemons.job, numbers)
         settings = {**self._commands.settings, host_daemon.VARIABLE: place.encode()}
         command = self._commands.for_job(launch.processes, counts if self._names_hosts else None)
         launch.is_running, daemons.is_patient = True, not is_elastic
@@ -221,11 +223,14 @@ class Restarter:
         cause = launch.end(process, self.supervisor, is_elastic)
         launch.is_running = False
         launch.has_trained |= time.monotonic() - began > _PROGRESS_SECS
-        for ending in dict.fromkeys(launch.endings) if is_elastic else ():
-            if ending.how == LOST or (ending == cause and ending.how == KILLED):
-                self._blame(ending.host, launch.has_trained)
-            elif ending.how == SIGNALLED and cause.how in IN_GOOD_ORDER:  # Else it was mpirun's.
-                self._cooldowns.note_notice(ending.host, time.monotonic())
+        if is_elastic:
+            for ending in dict.fromkeys(launch.endings):
+                if ending.how == LOST or (ending == cause and ending.how == KILLED):
+                    self._blame(ending.host, launch.has_trained)
+                elif (
+                    ending.how == SIGNALLED and cause.how in IN_GOOD_ORDER
+                ):  # Else it was mpirun's.
+                    self._cooldowns.note_notice(ending.host, time.monotonic())
         return cause
 
     def _watch(self) -> bool:
@@ -237,4 +242,5 @@ class Restarter:
 
 def _describe(counts: dict[str, int]) -> str:
     total, listing = sum(counts.values()), ", ".join(f"{h}:{n}" for h, n in counts.items() if h)
-    return f"{total} process{'es' * (total != 1)}" + (f" on {listing}" if listing else "")
+    processes = "1 process" if total == 1 else f"{total} processes"
+    return f"{processes} on {listing}" if listing else processes

@@ -19,8 +19,8 @@ class Cooldowns:
     def note_failure(self, host: str, now: float, has_trained: bool) -> float:
         """Returns for how long it is left out. One that `has_trained` is still better than none."""
         count, forgotten_at = self._failures.get(host, (0, now))
-        count = 1 + count * (now < forgotten_at)
-        secs = min(self._least_secs * 2 ** min(count - 2, 30), self._most_secs) * (count > 1)
+        count = count + 1 if now < forgotten_at else 1
+        secs = min(self._least_secs * 2 ** min(count - 2, 30), self._most_secs) if count > 1 else 0
         self._failures[host] = count, now + secs + 2 * self._most_secs
         (self._avoided if has_trained else self._barred)[host] = now + secs
         return secs

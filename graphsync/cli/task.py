@@ -68,7 +68,8 @@ def _copy_tagged(source: IO[bytes], descriptor: int, tag: bytes) -> None:
                 out.write(line if is_open else tag + line)
                 is_open = not line.endswith((b"\n", b"\r"))
             if not (data or is_quiet):
-                out.write(b"\n" * (is_open and bool(tag)))
+                if is_open and tag:
+                    out.write(b"\n")
                 return
             out.flush()
 
@@ -119,7 +120,7 @@ def main() -> int:
     script = start_afresh() if watched is None else watched.start(program, output, start_afresh)
     for number, relayed in RELAYED_AS.items():
         signal.signal(relayed, lambda *_, number=number: script.send_signal(number))
-    tag = f"[{name}] ".encode() * (style == "tagged")
+    tag = f"[{name}] ".encode() if style == "tagged" else b""
     copiers = [
         threading.Thread(target=_copy_tagged, args=(pipe, fd, tag), daemon=True)
         for fd, pipe in [(1, script.stdout), (2, script.stderr)]

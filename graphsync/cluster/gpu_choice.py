@@ -99,7 +99,7 @@ def _make_devices(make: Callable[[Any], Any], given: Any, graph: Graph | None) -
 
 
 def _open_session(
-    open_session: Callable[[Any], None], target: Any, graph: Any, config: Any
+    open_session: Callable[[Any], None], target: Any, graph: Graph, config: Any
 ) -> None:
     if not isinstance(graph, (tf.Graph, type(None))):
         return open_session(config)  # TensorFlow has the complaint.

@@ -27,7 +27,7 @@ EXITED = "exited"
 RESIZED = 199  # The status of a task that has made way for a launch of another size.
 
 
-class Launch(NamedTuple):
+class LaunchSpec(NamedTuple):
     """One run of mpirun."""
 
     number: int  # From 0.
@@ -39,8 +39,8 @@ class Launch(NamedTuple):
         return json.dumps(self, separators=(",", ":"))
 
 
-def current_launch() -> Launch | None:
-    return Launch(*json.loads(os.environ[VARIABLE])) if os.environ.get(VARIABLE) else None
+def current_launch() -> LaunchSpec | None:
+    return LaunchSpec(*json.loads(os.environ[VARIABLE])) if os.environ.get(VARIABLE) else None
 
 
 def address_of(job: str, daemon: int) -> str:
@@ -98,7 +98,7 @@ def connect_to(address: str) -> Channel:
     return Channel(peer)
 
 
-def connect(launch: Launch) -> Channel:
+def connect(launch: LaunchSpec) -> Channel:
     for daemon in launch.daemons:
         with contextlib.suppress(OSError):
             return connect_to(address_of(launch.job, daemon))

@@ -20,7 +20,7 @@ _LAUNCHERS = [
     ("Cray's aprun", "ALPS_APP_PE", ""),
 ]
 # Launchers that graphsync cannot join, and the variables in which they count their processes.
-_OTHERS = {
+_UNSUPPORTED_LAUNCHERS = {
     "HOROVOD_SIZE": "horovodrun with Gloo",
     "WORLD_SIZE": "torchrun or a PyTorchJob",
     "AWS_BATCH_JOB_NUM_NODES": "AWS Batch",
@@ -66,7 +66,7 @@ def find_launcher() -> Launcher | None:
 
 def refuse_other_clusters() -> None:
     """For a process that is about to run alone."""
-    for variable, name in _OTHERS.items():
+    for variable, name in _UNSUPPORTED_LAUNCHERS.items():
         if (_number(variable) or 0) > 1 or "," in os.environ.get(variable, ""):
             raise SetupError(
                 f"this process is one of several that {name} has started ({_show(variable)}), and "
@@ -78,7 +78,7 @@ def refuse_other_clusters() -> None:
 def shows_a_job() -> bool:
     """Whether this process may be one of several, or the child of one."""
     signs = [_CLAIM, "TF_CONFIG", "RAY_RAYLET_PID"]
-    counts = [os.environ.get(variable, "1").strip() for variable in _OTHERS]
+    counts = [os.environ.get(variable, "1").strip() for variable in _UNSUPPORTED_LAUNCHERS]
     return bool(find_launcher() or any(map(os.environ.get, signs)) or set(counts) - {"1"})
 
 

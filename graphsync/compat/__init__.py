@@ -3,6 +3,7 @@
 import tensorflow.compat.v1 as tf
 
 from graphsync.compat.arithmetic import *
+from graphsync.compat.classes import *
 from graphsync.compat.control_flow import *
 from graphsync.compat.devices import *
 from graphsync.compat.graphs import *

@@ -12,8 +12,9 @@ from tensorflow.python.data.ops import dataset_ops
 from tensorflow.python.eager import context as eager
 from tensorflow.python.framework import function, function_def_to_graph, ops
 
+from graphsync.compat.classes import Graph, Operation, Tensor
 from graphsync.compat.patching import patch
-from graphsync.compat.versions import VERSION, Graph, Operation, Tensor
+from graphsync.compat.versions import VERSION
 from graphsync.util import frames
 
 # A tf.function rewrites all code that it calls, and would then run our callbacks many times slower.
@@ -56,7 +57,7 @@ def function_graph(graph: Graph, name: str) -> Graph:
         graph = graph.outer_graph
     defined = graph._get_function(name)
     kept = getattr(defined, "graph", None)
-    if getattr(kept, "building_function", False):
+    if isinstance(kept, Graph) and kept.building_function:
         return kept
     with graph.as_default():
         definition = getattr(defined, "cached_definition", None) or defined.definition
@@ -189,7 +190,7 @@ def after_function_calls(callback: Callable[[Graph], None]) -> None:
     module = "polymorphic_function.concrete_function" if VERSION >= (2, 14) else "function"
     functions = importlib.import_module(f"tensorflow.python.eager.{module}")
 
-    def call(original: Any, self: Any, *args: Any, **kwargs: Any) -> Any:
+    def call(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
         results = original(self, *args, **kwargs)
         callback(self.graph)
         return results

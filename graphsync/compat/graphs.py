@@ -14,8 +14,9 @@ import tensorflow.compat.v1 as tf
 from tensorflow.python.framework import op_def_registry
 from tensorflow.python.ops import script_ops
 
+from graphsync.compat.classes import Graph, Operation, Tensor
 from graphsync.compat.control_flow import is_branch, is_eager_outside, nested_graphs
-from graphsync.compat.versions import VERSION, Graph, Operation, Tensor
+from graphsync.compat.versions import VERSION
 
 _CPU = "/device:CPU:0"
 

@@ -11,8 +11,8 @@ import tensorflow.compat.v1 as tf
 from tensorflow.python.client import session
 from tensorflow.python.util.object_identity import ObjectIdentityDictionary
 
+from graphsync.compat.classes import BaseSession, Tensor
 from graphsync.compat.patching import patch
-from graphsync.compat.versions import Tensor
 
 # It takes the Session, a partial run's handle, target ops, fetched tensors, feeds, options and
 # metadata, and gives a list of values.
@@ -41,7 +41,9 @@ class _Interceptor:
         self._wraps.append(wrap)
         base._do_run = functools.wraps(base._do_run)(wrap(base._do_run))
 
-    def _make_keras_callable(self, original: Any, sess: Any, options: Any) -> Any:
+    def _make_keras_callable(
+        self, original: Callable[..., Any], sess: BaseSession, options: Any
+    ) -> Any:
         find, options = sess.graph.as_graph_element, copy.deepcopy(options)
         connected = [find(pair.from_tensor).op for pair in options.tensor_connection]
         targets, fetches = [*map(find, options.target), *connected], list(map(find, options.fetch))
@@ -69,7 +71,11 @@ class _Interceptor:
 
 
 def _make_callable(
-    original: Any, sess: Any, fetches: Any, feed_list: Any = None, accept_options: bool = False
+    original: Callable[..., Any],
+    sess: BaseSession,
+    fetches: Any,
+    feed_list: Any = None,
+    accept_options: bool = False,
 ) -> Any:
     """With feeds, TensorFlow's own goes through `run`. Without, it would go unseen."""
     if feed_list is not None:

@@ -9,9 +9,9 @@ from typing import Any, Sequence, cast
 
 import tensorflow.compat.v1 as tf
 
+from graphsync.compat.classes import Variable
 from graphsync.compat.control_flow import is_exporting
 from graphsync.compat.values import is_variable
-from graphsync.compat.versions import Variable
 
 
 def keras_session(variable: Variable) -> Any:

@@ -10,12 +10,12 @@ from typing import Any, Callable, Mapping, Sequence
 
 import tensorflow.compat.v1 as tf
 from tensorflow.core.protobuf import config_pb2
-from tensorflow.python.client.session import BaseSession
 from tensorflow.python.eager import context as eager
 
+from graphsync.compat.classes import BaseSession, Graph
 from graphsync.compat.patching import patch
 from graphsync.compat.symbols import c_api
-from graphsync.compat.versions import VERSION, Graph
+from graphsync.compat.versions import VERSION
 
 
 class _Callable(BaseSession._Callable):
@@ -27,7 +27,7 @@ class _Callable(BaseSession._Callable):
 
 
 def callable_of(
-    sess: Any,
+    sess: BaseSession,
     feeds: Sequence[str],
     fetches: Sequence[str],
     targets: Sequence[str],
@@ -46,7 +46,7 @@ def callable_of(
     return _Callable(sess, options)
 
 
-def with_errors_of(sess: Any, function: Callable[..., Any], *args: Any) -> Any:
+def with_errors_of(sess: BaseSession, function: Callable[..., Any], *args: Any) -> Any:
     """Gives an error its op and that op's stack, as `run` does."""
     return sess._do_call(function, *args)
 
@@ -58,7 +58,7 @@ def _address_of(wrapper: Any) -> int:
     return ctypes.c_size_t.from_address(id(wrapper) + object.__basicsize__).value
 
 
-def extend_session(sess: Any, graph_def: Any) -> None:
+def extend_session(sess: BaseSession, graph_def: tf.GraphDef) -> None:
     """Adds nodes to a Session, and not to its Graph. They share its variables and kernels.
 
     Only the C API's older kind of session has a call for that. Both kinds begin with a pointer to
@@ -80,7 +80,7 @@ def extend_session(sess: Any, graph_def: Any) -> None:
         api.TF_DeleteStatus(status)
 
 
-def config_of(sess: Any) -> tf.ConfigProto:
+def config_of(sess: BaseSession) -> tf.ConfigProto:
     """What the Session was opened with, once TensorFlow had added its process-wide settings."""
     return sess._config
 
@@ -93,7 +93,7 @@ def has_cpu_pool() -> bool:
     return bool(importlib.import_module(f"{package}.{module}").IsMklEnabled())
 
 
-def pool_bytes(sess: Any) -> int | None:
+def pool_bytes(sess: BaseSession) -> int | None:
     """The size of TensorFlow's pool on the Session's first GPU, if it has one."""
     cards = [device for device in sess.list_devices() if device.device_type == "GPU"]
     return cards[0].memory_limit_bytes if cards else None
@@ -112,7 +112,11 @@ def wrap_session_init(wrapper: Callable[..., None]) -> None:
     """Opens all Sessions by `wrapper(open, target, graph, config)`, where `open` takes a config."""
 
     def initialize(
-        original: Any, self: Any, target: Any = "", graph: Any = None, config: Any = None
+        original: Callable[..., Any],
+        self: Any,
+        target: Any = "",
+        graph: Any = None,
+        config: Any = None,
     ) -> None:
         wrapper(functools.partial(original, self, target, graph), target, graph, config)
 
@@ -120,7 +124,9 @@ def wrap_session_init(wrapper: Callable[..., None]) -> None:
 
 
 def wrap_session_target(translate: Callable[[str], Any]) -> None:
-    def initialize(original: Any, self: Any, target: Any = "", *args: Any, **kwargs: Any) -> None:
+    def initialize(
+        original: Callable[..., Any], self: Any, target: Any = "", *args: Any, **kwargs: Any
+    ) -> None:
         is_text = isinstance(target, (str, bytes))
         original(self, translate(tf.compat.as_str(target)) if is_text else target, *args, **kwargs)
 

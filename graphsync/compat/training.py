@@ -12,13 +12,14 @@ from typing import Any, Callable, Iterator
 import tensorflow.compat.v1 as tf
 from tensorflow.python.training import monitored_session
 
+from graphsync.compat.classes import BaseSession, Operation
 from graphsync.compat.patching import patch
-from graphsync.compat.versions import VERSION, Operation
+from graphsync.compat.versions import VERSION
 
 ESTIMATOR_MODULE = "tensorflow_estimator.python.estimator.estimator"
 
 
-def raw_session(session: Any) -> Any:
+def raw_session(session: BaseSession) -> Any:
     """The Session inside a MonitoredSession, whose own `run` would set off its hooks."""
     return session._tf_sess() if hasattr(session, "_tf_sess") else session
 
@@ -26,7 +27,7 @@ def raw_session(session: Any) -> Any:
 def wrap_monitored_close(wrapper: Callable[..., None]) -> None:
     """Closes all MonitoredSessions by `wrapper(close, hooks, error_type)`."""
 
-    def close(original: Any, self: Any, exception_type: Any = None) -> None:
+    def close(original: Callable[..., Any], self: Any, exception_type: Any = None) -> None:
         self._hooks = list(self._hooks)
         wrapper(functools.partial(original, self), self._hooks, exception_type)
 
@@ -37,7 +38,12 @@ def wrap_monitored_hooks(change: Callable[[list[Any]], list[Any]]) -> None:
     """Gives every MonitoredSession the hooks that `change` makes of its own."""
 
     def initialize(
-        original: Any, self: Any, session_creator: Any, hooks: Any, *args: Any, **kwargs: Any
+        original: Callable[..., Any],
+        self: Any,
+        session_creator: Any,
+        hooks: Any,
+        *args: Any,
+        **kwargs: Any,
     ) -> None:
         original(self, session_creator, change(list(hooks or ())), *args, **kwargs)
 
@@ -68,7 +74,7 @@ def estimator_configured(estimator: Any, run_config: Any) -> Iterator[None]:
         estimator._config, estimator._model_dir = before
 
 
-def saved_by(saver: Any) -> list[Any]:
+def saved_by(saver: tf.train.Saver) -> list[Any]:
     """The variables and saveable objects that a Saver has been given."""
     given = getattr(saver, "_var_list", None) or []
     return tf.nest.flatten(list(given.values() if isinstance(given, dict) else given))
@@ -79,7 +85,7 @@ def is_save_due(hook: tf.train.CheckpointSaverHook, step: int) -> bool:
     return hook._timer.should_trigger_for_step(step + hook._steps_per_run)
 
 
-def step_format(saver: Any) -> str:
+def step_format(saver: tf.train.Saver) -> str:
     return "08d" if saver._pad_step_number else "d"
 
 

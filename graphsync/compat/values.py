@@ -9,7 +9,7 @@ from tensorflow.python.distribute import values as distribute_values
 from tensorflow.python.framework import ops
 from tensorflow.python.ops import resource_variable_ops, variables
 
-from graphsync.compat.versions import Variable
+from graphsync.compat.classes import Variable
 
 EagerTensor = ops.EagerTensor
 ResourceVariable = resource_variable_ops.ResourceVariable
@@ -55,4 +55,4 @@ def set_initializer(variable: Variable, op: Any) -> None:
 def unwrapped(variable: Any) -> Variable:
     """Keras 3 has variables of its own, round TensorFlow's."""
     inner = getattr(variable, "_value", None)
-    return inner if is_variable(inner) else variable
+    return inner if isinstance(inner, Variable) else variable

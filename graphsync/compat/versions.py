@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import tensorflow.compat.v1 as tf
 
 VERSION = tuple(int(part) for part in tf.__version__.split(".")[:2])
@@ -11,12 +9,6 @@ ALLOCATING_SETS_THE_OUTPUT = VERSION >= (2, 1)  # Of TF_AllocateOutput, in the C
 SERVER_CAN_SHARE_ITS_PORT = VERSION >= (2, 15)  # By TF_GRPC_REUSE_PORT.
 XLA_OPENS_EVERY_GPU = VERSION < (2, 4)  # Its XLA_GPU devices ignore `device_count`.
 TESTED_VERSIONS = [(1, 15), (2, 15), (2, 22)]
-
-# TensorFlow ships no type information; these say what is meant.
-Tensor = Any
-Variable = Any
-Operation = Any
-Graph = Any
 
 # Attributes of nodes.
 COLOCATION, KERNEL_LABEL, OUTPUT_SHAPES = "_class", "_kernel", "_output_shapes"

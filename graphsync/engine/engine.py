@@ -256,9 +256,10 @@ class Engine:
             request = self._unsent[0]
             self._sent[request] = self._unlisted[request] = None
             self._unsent.popleft()
-        for request in list(self._unlisted) if self._refused_steps else ():
-            if request.step_id is not None and request.step_id in self._refused_steps:
-                self._refuse_one(request, self._refused_steps[request.step_id])
+        if self._refused_steps:
+            for request in list(self._unlisted):
+                if request.step_id is not None and request.step_id in self._refused_steps:
+                    self._refuse_one(request, self._refused_steps[request.step_id])
         if not self._sent:
             return None
         stuck, self._stuck = self._stuck, 0

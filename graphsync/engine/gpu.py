@@ -91,7 +91,7 @@ class GpuRequest(Request):
         with _taking_turns(transport) if any(among_several) else contextlib.nullcontext():
             communicator = self._router.choose(buffers.gpu, gpu_ids)
             if communicator is not None:
-                return communicator.submit(nccl.Launch(launch, buffers.ready, self._on_done))
+                return communicator.submit(nccl.Submission(launch, buffers.ready, self._on_done))
         self._stage(transport, self.transfer, buffers)
 
     def execute_among(self, transport: Transport, count: int, share: Share) -> None:
@@ -223,7 +223,9 @@ class GpuRouter:
         obstacle = self._wait_for_all(communicator, communicator.connected)
         if obstacle is None:
             checked = threading.Event()
-            communicator.submit(nccl.Launch(nccl.Communicator.check, None, lambda _: checked.set()))
+            communicator.submit(
+                nccl.Submission(nccl.Communicator.check, None, lambda _: checked.set())
+            )
             obstacle = self._wait_for_all(communicator, checked)
         if obstacle is not None:
             return obstacle

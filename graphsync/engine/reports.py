@@ -36,7 +36,7 @@ _VARIABLE_ADVICE = "Every worker must build the same variables, and list them in
 
 def name_workers(ranks: Iterable[int]) -> str:
     numbers = [str(rank) for rank in ranks]
-    rest = f" and {len(numbers) - _MOST_NAMES} more" * (len(numbers) > _MOST_NAMES)
+    rest = f" and {len(numbers) - _MOST_NAMES} more" if len(numbers) > _MOST_NAMES else ""
     return (
         ("worker " if len(numbers) == 1 else "workers ") + ", ".join(numbers[:_MOST_NAMES]) + rest
     )
@@ -54,7 +54,9 @@ class Members(NamedTuple):
     def locate(self, places: Sequence[int]) -> str:
         """With their hosts, if the group has several."""
         hosts = list(dict.fromkeys(self.hosts[place] for place in places))[:_MOST_NAMES]
-        return self.name(places) + f" (on {', '.join(hosts)})" * (len(set(self.hosts)) > 1)
+        if len(set(self.hosts)) > 1:
+            return f"{self.name(places)} (on {', '.join(hosts)})"
+        return self.name(places)
 
     def sides(self, values: Sequence[str], indent: str = "  ") -> str:
         return sides(values, indent, self.ranks)

@@ -37,7 +37,7 @@ class Stalls(Transfer):
         engines = self._others()
         own = [label for engine in engines for label in engine.stalled_in()]
         is_quiet = all(engine.quiet_secs > self._secs for engine in engines)
-        waits = exchange.share_object(transport, own * is_quiet)
+        waits = exchange.share_object(transport, own if is_quiet else [])
         if all(waits):
             # A round that has begun cannot be taken back, so this deadlock is final.
             error = errors.DeadlockError(reports.deadlock(self.engine.members, waits, self._secs))

@@ -24,4 +24,5 @@ def _pair(first: Tensor, second: Tensor) -> Tensor:
     """Each loses half of its projection on the other."""
     a, b = tf.cast(first, tf.float64), tf.cast(second, tf.float64)
     overlap = tf.reduce_sum(a * b) / 2
-    return sum(each * (1 - tf.div_no_nan(overlap, tf.reduce_sum(each * each))) for each in (a, b))
+    a, b = (each * (1 - tf.div_no_nan(overlap, tf.reduce_sum(each * each))) for each in (a, b))
+    return a + b

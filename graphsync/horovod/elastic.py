@@ -174,7 +174,9 @@ class _VariablesState(ObjectState):
 class TensorFlowState(_VariablesState):
     """By default, of the global variables in the default Session."""
 
-    def __init__(self, variables: Any = None, session: Any = None, **kwargs: Any) -> None:
+    def __init__(
+        self, variables: Any = None, session: BaseSession | None = None, **kwargs: Any
+    ) -> None:
         self.variables = variables or tf.global_variables()
         self.session = session or tf.get_default_session()
         super().__init__(**kwargs)

@@ -6,7 +6,7 @@ from typing import Any, Callable, Iterable
 
 import graphsync as gs
 from graphsync import compat
-from graphsync.compat import Operation, Variable, tf
+from graphsync.compat import BaseSession, Operation, Variable, tf
 from graphsync.horovod import names
 from graphsync.horovod.errors import ArgumentError
 from graphsync.horovod.process_sets import global_process_set, group_of
@@ -26,7 +26,7 @@ def broadcast_variables(
     root_rank: int,
     process_set: Any = global_process_set,
     inplace: bool = False,
-) -> Operation:
+) -> Operation | None:
     return broadcast_listed(
         listed(variables), root_rank, process_set, not compat.is_eager_outside()
     )
@@ -34,7 +34,7 @@ def broadcast_variables(
 
 def broadcast_listed(
     chosen: list[Variable], root: int, process_set: Any, by_name: bool
-) -> Operation:
+) -> Operation | None:
     """Keras names an optimizer's variables differently when it loads them."""
     group, name = group_of(process_set), names.op_name("Broadcast", None)
     return send_variables(group, chosen, checked_root(root, group), name, by_name)
@@ -62,7 +62,7 @@ def checked_root(root_rank: int, group: gs.Group) -> int:
     return root_rank
 
 
-def broadcast_global_variables(root_rank: int) -> Operation:
+def broadcast_global_variables(root_rank: int) -> Operation | None:
     if tf.executing_eagerly():
         raise _EagerError("eager mode has no global variables: use hvd.broadcast_variables")
     return gs.broadcast_variables(None, root_rank, name=names.op_name("Broadcast", None))
@@ -71,14 +71,14 @@ def broadcast_global_variables(root_rank: int) -> Operation:
 class BroadcastGlobalVariablesHook(StopTogetherHook):
     def __init__(self, root_rank: int, device: str = "") -> None:
         self.root_rank, self.device = root_rank, device
-        self.bcast_op: Operation = None
+        self.bcast_op: Operation | None = None
 
     def begin(self) -> None:
         super().begin()
         if self.bcast_op is None or self.bcast_op.graph is not tf.get_default_graph():
             self.bcast_op = broadcast_global_variables(self.root_rank)
 
-    def after_create_session(self, session: Any, coord: Any) -> None:
+    def after_create_session(self, session: BaseSession, coord: tf.train.Coordinator) -> None:
         if chief_trains(api.current().group, coord):
             session.run(self.bcast_op)
 
@@ -86,7 +86,7 @@ class BroadcastGlobalVariablesHook(StopTogetherHook):
 def broadcast_object(
     obj: Any,
     root_rank: int = 0,
-    session: Any = None,
+    session: BaseSession | None = None,
     name: str | None = None,
     process_set: Any = global_process_set,
 ) -> Any:
@@ -95,7 +95,7 @@ def broadcast_object(
 
 def broadcast_object_fn(
     root_rank: int = 0,
-    session: Any = None,
+    session: BaseSession | None = None,
     name: str | None = None,
     process_set: Any = global_process_set,
 ) -> Callable[[Any], Any]:
@@ -103,6 +103,9 @@ def broadcast_object_fn(
 
 
 def allgather_object(
-    obj: Any, session: Any = None, name: str | None = None, process_set: Any = global_process_set
+    obj: Any,
+    session: BaseSession | None = None,
+    name: str | None = None,
+    process_set: Any = global_process_set,
 ) -> list[Any]:
     return gs.allgather_object(obj, group=group_of(process_set))

@@ -99,9 +99,9 @@ class HorovodSync(GradientSync):
         if (is_known and self._compression in _KNOWN_COMPRESSION) or self.group.size() == 1:
             # Horovod pairs by order. Only a Session's variables have names that can be trusted.
             are_named = not compat.is_eager_outside() and all(map(compat.is_variable, owners))
-            return super().reduce_own(
-                gradients, owners if are_named else [None] * len(owners), options
-            )
+            if not are_named:
+                owners = [None] * len(owners)
+            return super().reduce_own(gradients, owners, options)
         reduced = grouped_allreduce(
             [gradient for gradient in gradients if gradient is not None],
             compression=self._compression,

@@ -213,8 +213,10 @@ def _neutral(op: str, dtype: np.dtype) -> Any:
     """The value that leaves the others' result as it is."""
     if op not in ("min", "max"):
         return int(op == "product")
-    bounds = (np.iinfo(dtype).min, np.iinfo(dtype).max) if dtype.kind in "iu" else (-np.inf, np.inf)
-    return bounds[op == "min"]
+    lowest, highest = (
+        (np.iinfo(dtype).min, np.iinfo(dtype).max) if dtype.kind in "iu" else (-np.inf, np.inf)
+    )
+    return highest if op == "min" else lowest
 
 
 class _Plan:

@@ -7,7 +7,7 @@ from typing import Any, Sequence
 import numpy as np
 
 from graphsync import compat
-from graphsync.compat import tf
+from graphsync.compat import BaseSession, tf
 from graphsync.ops.allreduce import Allreduce
 from graphsync.ops.lowering import extension, lower
 from graphsync.ops.lowering.extension import Extension
@@ -20,7 +20,7 @@ class Average:
 
     def __init__(
         self,
-        sess: Any,
+        sess: BaseSession,
         collective: Any,
         sources: Sequence[tf.NodeDef],
         destinations: Sequence[tf.NodeDef],

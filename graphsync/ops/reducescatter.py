@@ -45,7 +45,7 @@ def reducescatter(
 
 
 def bounds(rows: int, rank: int, size: int) -> tuple[int, int]:
-    """Where that worker's share begins and ends."""
+    """Where a worker's share begins and ends. As in Horovod, the first ranks get the extra rows."""
     each, rest = divmod(rows, size)
     return rank * each + min(rank, rest), (rank + 1) * each + min(rank + 1, rest)
 

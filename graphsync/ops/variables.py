@@ -11,7 +11,7 @@ import numpy as np
 
 from graphsync import compat
 from graphsync.analysis.ancestry import VARIABLES
-from graphsync.compat import Operation, Tensor, Variable, tf
+from graphsync.compat import BaseSession, Operation, Tensor, Variable, tf
 from graphsync.engine import reports
 from graphsync.engine.request import Context, digest
 from graphsync.ops.lowering.graph_state import state_of
@@ -40,7 +40,7 @@ def name_of(variable: Variable) -> str:
     return str(getattr(variable, "path", None) or variable.name).rsplit(":", 1)[0]
 
 
-def dtype_of(variable: Variable) -> tf.DType:
+def dtype_of(variable: Variable | Tensor) -> tf.DType:
     return tf.as_dtype(variable.dtype).base_dtype
 
 
@@ -140,7 +140,7 @@ def assign(variable: Variable, value: Tensor) -> Any:
     return updates
 
 
-def read(sess: Any, var_list: Sequence[Variable]) -> list[np.ndarray]:
+def read(sess: BaseSession | None, var_list: Sequence[Variable]) -> list[np.ndarray]:
     """The variables' values. Eager variables need no `sess`."""
     firsts = [compat.components(variable)[0] for variable in var_list]
     if firsts and compat.is_graph_value(firsts[0]):
@@ -148,7 +148,9 @@ def read(sess: Any, var_list: Sequence[Variable]) -> list[np.ndarray]:
     return [as_array(variable.numpy()) for variable in firsts]
 
 
-def write(sess: Any, var_list: Sequence[Variable], values: Sequence[np.ndarray]) -> None:
+def write(
+    sess: BaseSession | None, var_list: Sequence[Variable], values: Sequence[np.ndarray]
+) -> None:
     """Assigns the values. The ops for that are built once, even in a finalized graph."""
     if not var_list or not compat.is_graph_value(compat.components(var_list[0])[0]):
         for variable, value in zip(var_list, values):
@@ -166,7 +168,7 @@ def write(sess: Any, var_list: Sequence[Variable], values: Sequence[np.ndarray])
     sess.run(updates, {fed.name: value for fed, value in zip(feeds, values)})
 
 
-def uninitialized(sess: Any, var_list: Sequence[Variable]) -> list[Variable]:
+def uninitialized(sess: BaseSession, var_list: Sequence[Variable]) -> list[Variable]:
     built = state_of(sess.graph).readiness
     for variable in var_list:
         if variable.name not in built:
@@ -179,14 +181,14 @@ def uninitialized(sess: Any, var_list: Sequence[Variable]) -> list[Variable]:
     return [variable for variable, answer in zip(var_list, answers) if not all(answer)]
 
 
-def _session_for(sess: Any, variable: Variable) -> Any:
+def _session_for(sess: BaseSession | None, variable: Variable) -> Any:
     sess = sess or tf.get_default_session() or compat.keras_session(variable)
     if sess is None:
         raise ValueError(f"{name_of(variable)} is a graph variable: pass the Session that holds it")
     return compat.raw_session(sess)
 
 
-def checksums(sess: Any, var_list: Sequence[Variable]) -> list[str]:
+def checksums(sess: BaseSession | None, var_list: Sequence[Variable]) -> list[str]:
     return [each for batch in batches(var_list) for each in map(checksum, read(sess, batch))]
 
 

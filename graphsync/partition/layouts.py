@@ -9,6 +9,7 @@ import numpy as np
 from graphsync.ops import reducescatter
 from graphsync.partition import sizes
 from graphsync.partition.sizes import Size
+from graphsync.util.arrays import even_bounds
 
 
 class Whole:
@@ -94,8 +95,7 @@ class Position(NamedTuple):
 
     def bounds(self, rows: int) -> tuple[int, int]:
         """Its first row and the end of its run. The chief has more to do, so gets the least."""
-        place, count = self.rank * self.parts + self.part, self.size * self.parts
-        return rows * place // count, rows * (place + 1) // count
+        return even_bounds(rows, self.rank * self.parts + self.part, self.size * self.parts)
 
 
 Layout = Union[Whole, Split, Partial, Share]

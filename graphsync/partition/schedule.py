@@ -69,10 +69,11 @@ def schedule(program: Program) -> Schedule:
     gated = {node for node in changes if node not in first}
     late = set(gated)
     for unit in units:
-        for node in unit if late and unit[0] not in first else ():
-            if not late.isdisjoint([*nodes.sources(node), *step.after.get(node, ())]):
-                late.update(unit)
-                break
+        if late and unit[0] not in first:
+            for node in unit:
+                if not late.isdisjoint([*nodes.sources(node), *step.after.get(node, ())]):
+                    late.update(unit)
+                    break
     checks = [n for n in live if n.role is Role.ON_CHIEF and roles.has_state(n) and n not in late]
     checks = [node for node in checks if not roles.is_handle(node)]
     early = [node for node in changes if node in first]

@@ -206,7 +206,8 @@ class LivenessMonitor:
             if self.workers_done() and not were_done:
                 for callback in self.on_workers_done:
                     callback()
-                self._tell(self._others * self._is_coordinator, "left", self._left)
+                if self._is_coordinator:
+                    self._tell(self._others, "left", self._left)
             elif self._is_coordinator and len(staying) == 1:
                 self._tell(staying, "left", self._left)
             self._changed.notify_all()

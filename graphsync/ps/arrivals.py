@@ -6,11 +6,11 @@ through the device of the tensor that it replaces.
 
 from __future__ import annotations
 
-from typing import Any, Sequence
+from typing import Sequence
 
 from graphsync import compat
 from graphsync.analysis import ancestry, provenance
-from graphsync.compat import Operation, Tensor, tf
+from graphsync.compat import BaseSession, Operation, Tensor, tf
 from graphsync.ops.lowering import runs
 from graphsync.ops.lowering.graph_state import GraphState
 from graphsync.ps.limits import job_of
@@ -25,7 +25,7 @@ class Arrivals(runs.Observer):
         self.sources: dict[Operation, Operation] = {}  # For each Identity, the read or the gather.
         self._identities: dict[str, Tensor] = {}
 
-    def prepare(self, sess: Any, ops: Sequence[Operation]) -> None:
+    def prepare(self, sess: BaseSession, ops: Sequence[Operation]) -> None:
         marked = provenance.reductions_by_op(self.state.graph)
         forward = ancestry.ancestors(op for op in ops if op in marked and marked[op].given)
         for op in filter(forward.__contains__, ops):

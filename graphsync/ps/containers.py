@@ -11,7 +11,7 @@ from typing import Any, Iterable, Sequence
 
 from graphsync import compat
 from graphsync.analysis.ancestry import VARIABLES
-from graphsync.compat import Graph, Operation, tf
+from graphsync.compat import BaseSession, Graph, Operation, tf
 from graphsync.ops.lowering import extension, runs
 from graphsync.ops.lowering.extension import Extension
 from graphsync.ops.lowering.graph_state import GraphState, state_of
@@ -52,20 +52,21 @@ class Containers(runs.Observer):
         name = node.attr["shared_name"].s or node.name.encode()
         self._resources.nodes[node.attr["container"].s, name] = node
 
-    def prepare(self, sess: Any, ops: Sequence[Operation]) -> None:
+    def prepare(self, sess: BaseSession, ops: Sequence[Operation]) -> None:
         shared = {variable.op for variable in self.state.shared_variables.values()}
-        for op in ops if sess.sess_str else ():
-            if op.type in RESOURCES and not op.get_attr("container") and op not in shared:
-                is_on_ps = tf.DeviceSpec.from_string(op.device).job == "ps"
-                key = op.name + " on a ps" * is_on_ps
-                number = self.chiefs.get(key, self.job.resource_uses[key])
-                self.job.resource_uses[key] = number + 1
-                if is_on_ps:
-                    self.on_ps[key] = number
-                if number:
-                    compat.set_container(op, f"graphsync{number}")
-                if not op.inputs and op.type not in _TABLES:  # Those cannot be destroyed.
-                    self.note(op.node_def)
+        if sess.sess_str:
+            for op in ops:
+                if op.type in RESOURCES and not op.get_attr("container") and op not in shared:
+                    is_on_ps = tf.DeviceSpec.from_string(op.device).job == "ps"
+                    key = f"{op.name} on a ps" if is_on_ps else op.name
+                    number = self.chiefs.get(key, self.job.resource_uses[key])
+                    self.job.resource_uses[key] = number + 1
+                    if is_on_ps:
+                        self.on_ps[key] = number
+                    if number:
+                        compat.set_container(op, f"graphsync{number}")
+                    if not op.inputs and op.type not in _TABLES:  # Those cannot be destroyed.
+                        self.note(op.node_def)
 
 
 def note_resources(state: GraphState, nodes: Iterable[tf.NodeDef]) -> None:
@@ -86,7 +87,7 @@ def are_used(job: Job, keys: Sequence[Key]) -> list[bool]:
     return [key in used for key in keys]
 
 
-def free(job: Job, sess: Any, unused_by_all: Sequence[Key]) -> None:
+def free(job: Job, sess: BaseSession, unused_by_all: Sequence[Key]) -> None:
     """Those on a ps, if this is the chief; and this worker's own, of graphs that are gone."""
     nodes, ends, unused = Extension(), [], set(unused_by_all)
     for each in [each for each in job.resources if each.graph() is None]:

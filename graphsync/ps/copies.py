@@ -8,13 +8,13 @@ repeat costs only time.
 
 from __future__ import annotations
 
-from typing import Any, Callable, Collection, Mapping, NamedTuple, Sequence
+from typing import Callable, Collection, Mapping, NamedTuple, Sequence
 
 import numpy as np
 
 from graphsync import compat
 from graphsync.analysis import ancestry
-from graphsync.compat import Operation, tf
+from graphsync.compat import BaseSession, Operation, tf
 from graphsync.ops import variables
 from graphsync.ops.lowering import extension
 from graphsync.ops.lowering.extension import Extension
@@ -104,7 +104,12 @@ class Copies:
     """The nodes for one plan, in one Session."""
 
     def __init__(
-        self, sess: Any, wanted: Plan, device: str, container: str, rename: Callable[[str], str]
+        self,
+        sess: BaseSession,
+        wanted: Plan,
+        device: str,
+        container: str,
+        rename: Callable[[str], str],
     ) -> None:
         """`rename` gives the name under which this worker runs an op of the forward pass."""
         self.stand_ins: dict[str, str] = {}  # For a tensor of the script's, the one to use.

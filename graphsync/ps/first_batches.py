@@ -12,7 +12,7 @@ import numpy as np
 
 from graphsync import compat
 from graphsync.analysis import ancestry, provenance
-from graphsync.compat import Operation, Tensor
+from graphsync.compat import BaseSession, Operation, Tensor
 from graphsync.engine.request import digest
 from graphsync.ops import variables
 from graphsync.ops.lowering import runs
@@ -38,7 +38,7 @@ class FirstBatches(runs.Observer):
         self._batches: list[int] = []
         self._everything: list[Any] = []
 
-    def _look_at(self, ends: Sequence[Any], fed: Sequence[Tensor]) -> _Step | None:
+    def _look_at(self, ends: Sequence[Operation | Tensor], fed: Sequence[Tensor]) -> _Step | None:
         ops = ancestry.ancestors(ends, ancestry.cut_by(fed))
         syncs = provenance.syncs_among(self.state.graph, ops)
         given = [tensor for each in syncs for tensor in each.given]
@@ -52,7 +52,13 @@ class FirstBatches(runs.Observer):
         return run if self._is_done else functools.partial(self._run, run)
 
     def _run(
-        self, run: compat.Run, sess: Any, handle: Any, targets: Any, fetches: Any, *rest: Any
+        self,
+        run: compat.Run,
+        sess: BaseSession,
+        handle: Any,
+        targets: Any,
+        fetches: Any,
+        *rest: Any,
     ) -> Any:
         feeds, fed = compat.feeds_by_name(rest[0]), list(map(compat.fed_tensor, rest[0]))
         step = self._steps.get([*targets, *fetches], fed) if handle is None else None

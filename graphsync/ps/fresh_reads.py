@@ -6,11 +6,11 @@ variable's memory. From a ps it is sent as soon as the run begins.
 
 from __future__ import annotations
 
-from typing import Any, Sequence
+from typing import Sequence
 
 from graphsync import compat
 from graphsync.analysis import ancestry, provenance
-from graphsync.compat import Operation, tf
+from graphsync.compat import BaseSession, Operation, tf
 from graphsync.ops.lowering import runs
 from graphsync.ops.lowering.graph_state import GraphState
 from graphsync.ps.limits import job_of
@@ -23,7 +23,7 @@ class FreshReads(runs.Observer):
         self._bits: dict[Operation, int] = {}  # One for each ref variable on a ps.
         self._written: dict[Operation, int] = {}  # The bits of those that are written before an op.
 
-    def prepare(self, sess: Any, ops: Sequence[Operation]) -> None:
+    def prepare(self, sess: BaseSession, ops: Sequence[Operation]) -> None:
         marked = provenance.reductions_by_op(self.state.graph)
         for op in ops:
             if op.type in ("Variable", "VariableV2") and job_of(op) == "ps":

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import collections
-from typing import Any, Sequence
+from typing import Sequence
 
 from graphsync import compat
 from graphsync.analysis import ancestry
-from graphsync.compat import Graph, Operation, tf
+from graphsync.compat import BaseSession, Graph, Operation, tf
 from graphsync.ops.lowering import runs
 from graphsync.ops.lowering.graph_state import GraphState
 from graphsync.ps import arrivals, containers, fresh_reads, limits, steps
@@ -24,7 +24,7 @@ class Placed(runs.Observer):
         self.by_default: set[Operation] = set()  # Those for which the script has named no job.
         self.ps_bytes: collections.Counter[int] = collections.Counter()
 
-    def prepare(self, sess: Any, ops: Sequence[Operation]) -> None:
+    def prepare(self, sess: BaseSession, ops: Sequence[Operation]) -> None:
         """Takes local variables, such as a metric's, back to the worker.
 
         A device function runs before a variable enters its collections, and so cannot tell.
@@ -32,12 +32,13 @@ class Placed(runs.Observer):
         local = self.state.graph.get_collection(tf.GraphKeys.LOCAL_VARIABLES)
         moved = {v.op for v in local if not v.trainable} & self.by_default
         self.by_default.difference_update(ops)
-        for op in ops if moved else ():
-            partners = [name[5:].decode() for name in op.colocation_groups()]
-            follows = moved.intersection(map(op.graph.get_operation_by_name, partners))
-            reads = any(ancestry.origin(tensor) in moved for tensor in op.inputs)
-            if (follows or reads) and tf.DeviceSpec.from_string(op.device).job == "ps":
-                compat.set_device(op, self.group.device)
+        if moved:
+            for op in ops:
+                partners = [name[5:].decode() for name in op.colocation_groups()]
+                follows = moved.intersection(map(op.graph.get_operation_by_name, partners))
+                reads = any(ancestry.origin(tensor) in moved for tensor in op.inputs)
+                if (follows or reads) and tf.DeviceSpec.from_string(op.device).job == "ps":
+                    compat.set_device(op, self.group.device)
 
 
 def watch(job: Job, graph: Graph) -> Placed:

@@ -8,7 +8,7 @@ from __future__ import annotations
 from typing import Any, Iterable, Sequence
 
 from graphsync.analysis import ancestry
-from graphsync.compat import Operation, Tensor, tf
+from graphsync.compat import BaseSession, Operation, Tensor, tf
 from graphsync.ops import variables
 from graphsync.ops.lowering import runs
 from graphsync.ops.lowering.graph_state import GraphState
@@ -24,7 +24,7 @@ class SizeChecks(runs.Observer):
         self._too_large: list[Any] = []
         self._passed: set[tuple[str, ...]] = set()
 
-    def prepare(self, sess: Any, ops: Sequence[Operation]) -> None:
+    def prepare(self, sess: BaseSession, ops: Sequence[Operation]) -> None:
         found = self.state.graph.get_collection(tf.GraphKeys.GLOBAL_VARIABLES)
         self._too_large = [
             v for v in found if variables.size_of(v) > MESSAGE_BYTES and variables.is_on_ps(v)
@@ -32,7 +32,7 @@ class SizeChecks(runs.Observer):
         if self._too_large:  # A Saver's ops may never run, and are checked when they do.
             self._check(op for op in ops if not op.name.startswith("save"))
 
-    def before(self, sess: Any, ends: Sequence[Any], feeds: Any) -> None:
+    def before(self, sess: BaseSession, ends: Sequence[Operation | Tensor], feeds: Any) -> None:
         names = tuple(end.name for end in ends) if self._too_large else ()
         if names and names not in self._passed:
             self._check(ancestry.ancestors(ends))

@@ -10,7 +10,7 @@ from typing import Any, Collection, Iterator, Sequence
 
 from graphsync import compat
 from graphsync.analysis import ancestry
-from graphsync.compat import Operation, tf
+from graphsync.compat import BaseSession, Operation, tf
 from graphsync.ops.allgather import gather_from_active
 from graphsync.ops.averaging import Average
 from graphsync.ops.lowering import extension
@@ -41,7 +41,7 @@ class OwnStatistics:
 
     def __init__(
         self,
-        sess: Any,
+        sess: BaseSession,
         collective: Any,
         on_ps: Sequence[tf.NodeDef],
         own: Sequence[tf.NodeDef],

@@ -14,7 +14,7 @@ from typing import Any, Sequence
 
 from graphsync import compat
 from graphsync.analysis import ancestry, provenance, statistics
-from graphsync.compat import Operation, Tensor, tf
+from graphsync.compat import BaseSession, Operation, Tensor, tf
 from graphsync.ops.allgather import gather_from_active
 from graphsync.ops.lowering import runs
 from graphsync.ops.lowering.extension import Extension
@@ -43,7 +43,7 @@ class OnceAStep(runs.Observer):
     def reroute(self, run: compat.Run) -> compat.Run:
         return functools.partial(self._run, run)
 
-    def _run(self, run: compat.Run, sess: Any, handle: Any, *given: Any) -> Any:
+    def _run(self, run: compat.Run, sess: BaseSession, handle: Any, *given: Any) -> Any:
         targets, fetches, feeds, options, _ = given
         step = self._steps.get(targets, fetches, list(map(compat.fed_tensor, feeds)))
         if not step.collectives or handle is not None:
@@ -67,13 +67,15 @@ class OnceAStep(runs.Observer):
                 return step.end(op, list(results))
         return results
 
-    def _loaded(self, step: _Step, sess: Any) -> _Loaded:
+    def _loaded(self, step: _Step, sess: BaseSession) -> _Loaded:
         loaded = vars(sess).setdefault("_graphsync_steps", {})
         if step not in loaded:
             loaded[step] = _Loaded(step, sess, self)
         return loaded[step]
 
-    def _run_with_copies(self, loaded: _Loaded, sess: Any, feeds: Any, options: Any) -> list[Any]:
+    def _run_with_copies(
+        self, loaded: _Loaded, sess: BaseSession, feeds: Any, options: Any
+    ) -> list[Any]:
         has_copies = self._using_copies.acquire(blocking=False)  # Another thread may have them.
         try:
             return compat.with_errors_of(sess, loaded.run, has_copies, feeds, options)
@@ -170,7 +172,7 @@ class _Step:
 class _Loaded:
     """A step's nodes in one Session."""
 
-    def __init__(self, step: _Step, sess: Any, observer: OnceAStep) -> None:
+    def __init__(self, step: _Step, sess: BaseSession, observer: OnceAStep) -> None:
         self._step, self._sess = step, weakref.proxy(sess)
         self._callables: dict[tuple[bytes, bool], Any] = {}
         if step.copied:

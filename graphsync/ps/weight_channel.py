@@ -7,7 +7,7 @@ import weakref
 from typing import Any, Iterable
 
 from graphsync.analysis import provenance
-from graphsync.compat import Operation, Tensor, Variable, tf
+from graphsync.compat import BaseSession, Operation, Tensor, Variable, tf
 from graphsync.ops import variables
 from graphsync.ops.variables import describe, dtype_of, listed
 from graphsync.ps import state_server
@@ -49,14 +49,18 @@ class WeightChannel:
         self._loaded = 0
         self._loaded_into: Any = None
 
-    def publish(self, sess: Any = None) -> int:
+    def publish(self, sess: BaseSession | None = None) -> int:
         """Stores the variables' values as the next version, and returns its number, from 1."""
         version = self._open().put(variables.read(sess, self._variables))
         self._remember(version, sess)
         return version
 
     def pull(
-        self, sess: Any = None, *, min_version: int = 0, timeout_secs: float | None = None
+        self,
+        sess: BaseSession | None = None,
+        *,
+        min_version: int = 0,
+        timeout_secs: float | None = None,
     ) -> int:
         """Loads the newest whole version, if it is new, and returns its number: 0 if none exists.
 
@@ -90,7 +94,7 @@ class WeightChannel:
             self._remember(int(version), sess)
         return int(version)
 
-    def _remember(self, version: int, sess: Any) -> None:
+    def _remember(self, version: int, sess: BaseSession | None) -> None:
         holder = sess or tf.get_default_session()
         self._loaded, self._loaded_into = version, holder and weakref.ref(holder)
 

@@ -94,8 +94,9 @@ class Commits:
             mine[2:] = self._is_resized, now >= self._due_at, note
         (sums,) = lower.now(Allreduce(self._group, "sum", None, KIND), [mine], key=KIND)
         here, self._is_stopped, self._is_resized, is_due, note = sums.tolist()
-        for stop in self._gather(job.stop and job.stop.encode()) if self._is_stopped else ():
-            job.hear_of_stop(stop)
+        if self._is_stopped:
+            for stop in self._gather(job.stop and job.stop.encode()):
+                job.hear_of_stop(stop)
         is_ending = bool(self._is_resized or self._is_stopped)
         return Agreement(here == self._group.size(), is_ending, bool(is_due), note)
 
@@ -106,8 +107,9 @@ class Commits:
         """
         began = time.monotonic()
         with _new_file() as file:
-            for record in read() if self._group.is_chief else ():
-                pickle.dump(record, file, pickle.HIGHEST_PROTOCOL)
+            if self._group.is_chief:
+                for record in read():
+                    pickle.dump(record, file, pickle.HIGHEST_PROTOCOL)
             file.flush()
             if self._has_other_hosts:
                 self._copy(file, 0, self._is_first_on_host)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Sequence
 
 from graphsync import compat
 from graphsync.analysis import ancestry, provenance
-from graphsync.compat import Graph, Operation, tf
+from graphsync.compat import BaseSession, Graph, Operation, Tensor, tf
 from graphsync.ops.lowering import runs
 from graphsync.ops.lowering.graph_state import GraphState
 from graphsync.runtime.group import Group
@@ -66,7 +66,7 @@ class Iterators(runs.Observer):
                 return self.group.size() * int(tf.get_static_value(op.inputs[1]) or 1)
         return self.group.size()
 
-    def _look_at(self, ends: Sequence[Any]) -> _Use:
+    def _look_at(self, ends: Sequence[Operation | Tensor]) -> _Use:
         ops = ancestry.ancestors(ends)
         trained = {v.op for v in self.state.graph.get_collection(tf.GraphKeys.TRAINABLE_VARIABLES)}
         trains = any(ancestry.is_write(op) and ancestry.written_by(op) in trained for op in ops)
@@ -78,7 +78,7 @@ class Iterators(runs.Observer):
         resets = [op.inputs[1].op.name for op in ops if op.type == "MakeIterator"]
         return _Use(takes, resets, trains)
 
-    def before(self, sess: Any, ends: Sequence[Any], feeds: Any) -> None:
+    def before(self, sess: BaseSession, ends: Sequence[Operation | Tensor], feeds: Any) -> None:
         if not self._to_skip or vars(self._skipping):
             return
         use = self._uses.get(ends)
@@ -88,7 +88,7 @@ class Iterators(runs.Observer):
             if name not in self._were_reset or (self.goes_on_after_reset and use.trains):
                 self._skip(sess, op, count, compat.feeds_by_name(feeds))
 
-    def _skip(self, sess: Any, op: Operation, count: int, feeds: dict[str, Any]) -> None:
+    def _skip(self, sess: BaseSession, op: Operation, count: int, feeds: dict[str, Any]) -> None:
         handles = {t.name for each in ancestry.ancestors([op]) for t in each.inputs}
         own_feeds = {name: value for name, value in feeds.items() if name in handles}
         self._skipping.is_on = True
@@ -99,7 +99,9 @@ class Iterators(runs.Observer):
         finally:
             del self._skipping.is_on
 
-    def after(self, sess: Any, ends: Sequence[Any], has_failed: bool) -> None:
+    def after(
+        self, sess: BaseSession, ends: Sequence[Operation | Tensor], has_failed: bool
+    ) -> None:
         use = self._uses.get(ends)
         for name in use.resets:
             self._taken.pop(name, None)

@@ -10,7 +10,7 @@ from typing import Any, Callable, Iterator, Sequence
 from graphsync import compat
 from graphsync.analysis import ancestry, provenance
 from graphsync.cluster import host_daemon
-from graphsync.compat import Operation, tf
+from graphsync.compat import BaseSession, Graph, Operation, Tensor, tf
 from graphsync.ops import variables
 from graphsync.ops.allgather import gather_objects
 from graphsync.ops.broadcast import send_object
@@ -55,15 +55,18 @@ class _Steps(runs.Observer):
         self.before_next: Callable[[], None] | None = None
         self._known = runs.Cache(lambda ends: not ops.isdisjoint(ancestry.ancestors(ends)))
 
-    def _is_step(self, ends: Sequence[Any]) -> bool:
+    def _is_step(self, ends: Sequence[Operation | Tensor]) -> bool:
         return threading.get_ident() == self._thread and self._known.get(ends)
 
-    def before(self, sess: Any, ends: Sequence[Any], feeds: Any) -> None:
+    def before(self, sess: BaseSession, ends: Sequence[Operation | Tensor], feeds: Any) -> None:
         if self.before_next is not None and self._is_step(ends):
             self.before_next()
 
-    def after(self, sess: Any, ends: Sequence[Any], has_failed: bool) -> None:
-        self.count += not has_failed and self._is_step(ends)
+    def after(
+        self, sess: BaseSession, ends: Sequence[Operation | Tensor], has_failed: bool
+    ) -> None:
+        if not has_failed and self._is_step(ends):
+            self.count += 1
 
 
 class _RestoreHook(tf.train.SessionRunHook):
@@ -72,7 +75,7 @@ class _RestoreHook(tf.train.SessionRunHook):
     def __init__(self, committing: _CommitHook) -> None:
         self._committing = committing
 
-    def after_create_session(self, session: Any, coord: Any) -> None:
+    def after_create_session(self, session: BaseSession, coord: tf.train.Coordinator) -> None:
         self._committing.restore(session, coord)
 
 
@@ -89,7 +92,7 @@ class _CommitHook(StopTogetherHook):
         self._commits = commits.Commits(self._job)
         runs.observer(Iterators, self._job.group).goes_on_after_reset = True
 
-    def restore(self, session: Any, coord: Any) -> None:
+    def restore(self, session: BaseSession, coord: tf.train.Coordinator) -> None:
         group = self._job.group
         self._values, self._last_steps = SessionValues(group, session), None
         if not chief_trains(group, coord):
@@ -105,7 +108,7 @@ class _CommitHook(StopTogetherHook):
             if is_loaded:
                 self._values.copy_from_chief()
 
-    def _choose_steps(self, graph: Any) -> bool:
+    def _choose_steps(self, graph: Graph) -> bool:
         """Those that move the global step; or with none, those that reduce gradients."""
         group = self._job.group
         saved = {variable.op for variable in graph.get_collection(tf.GraphKeys.GLOBAL_VARIABLES)}
@@ -148,7 +151,7 @@ class _CommitHook(StopTogetherHook):
         self._values.prepare()
         self._commits.commit(self._read, is_new)
 
-    def after_create_session(self, session: Any, coord: Any) -> None:
+    def after_create_session(self, session: BaseSession, coord: tf.train.Coordinator) -> None:
         if self._is_training:
             self._stoppers = [h for h in self._stoppers if compat.last_step_of(h) is not None]
             # With num_steps, the hook has counted from the commit.
@@ -159,10 +162,12 @@ class _CommitHook(StopTogetherHook):
             self._commit(is_new=False)
             self._asks_at, self._asked = 1, (0, time.monotonic())
 
-    def before_run(self, run_context: Any) -> None:
+    def before_run(self, run_context: tf.train.SessionRunContext) -> None:
         self._before = self._steps.count
 
-    def after_run(self, run_context: Any, run_values: Any) -> None:
+    def after_run(
+        self, run_context: tf.train.SessionRunContext, run_values: tf.train.SessionRunValues
+    ) -> None:
         count = self._steps.count
         if not self._is_training or count == self._before or count < self._asks_at:
             return
@@ -182,7 +187,7 @@ class _CommitHook(StopTogetherHook):
         if self._job.stop is not None:
             run_context.request_stop()
 
-    def end(self, session: Any) -> None:
+    def end(self, session: BaseSession) -> None:
         self._steps.before_next = None
         if self._is_training and self._first.has_ended_together:
             with contextlib.suppress(errors.PeerFinishedError):

@@ -26,7 +26,7 @@ def watched() -> Watched | None:
 
 
 class Watched:
-    def __init__(self, launch: host_daemon.Launch) -> None:
+    def __init__(self, launch: host_daemon.LaunchSpec) -> None:
         self.was_ended = False  # By the daemon.
         self.has_made_way = False  # For a launch of another size.
         self._channel = host_daemon.connect(launch)

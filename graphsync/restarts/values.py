@@ -7,7 +7,7 @@ from typing import Any, Iterator, Sequence
 import numpy as np
 
 from graphsync import compat
-from graphsync.compat import Variable, tf
+from graphsync.compat import BaseSession, Variable, tf
 from graphsync.ops import variables
 from graphsync.ops.broadcast import send_object
 from graphsync.ops.lowering import runs
@@ -23,13 +23,15 @@ _ADVICE = (
 )
 
 
-def read(sess: Any, var_list: Sequence[Variable]) -> Iterator[Any]:
+def read(sess: BaseSession, var_list: Sequence[Variable]) -> Iterator[Any]:
     yield list(map(variables.name_of, var_list))
     for batch in variables.batches(var_list):
         yield variables.read(sess, batch)
 
 
-def write(sess: Any, var_list: Sequence[Variable], names: Sequence[str], records: Any) -> None:
+def write(
+    sess: BaseSession, var_list: Sequence[Variable], names: Sequence[str], records: Any
+) -> None:
     """By their order, as eager variables have no names of their own. `names` has been read."""
     if len(names) != len(var_list):
         own = list(map(variables.name_of, var_list))
@@ -55,7 +57,7 @@ def write(sess: Any, var_list: Sequence[Variable], names: Sequence[str], records
 class SessionValues:
     """What a Saver keeps by default. Of iterators it keeps only how far they have been read."""
 
-    def __init__(self, group: Group, sess: Any) -> None:
+    def __init__(self, group: Group, sess: BaseSession) -> None:
         self._group, self._sess = group, compat.raw_session(sess)
         self._positions: Positions | None = None  # From a commit.
 

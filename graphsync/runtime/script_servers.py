@@ -6,7 +6,7 @@ and a server of TensorFlow's own would be open to everybody.
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Callable
 
 from graphsync import compat
 from graphsync.cluster.layout import split_address
@@ -41,7 +41,7 @@ def stand_in_for(job: Job) -> None:
 
 
 def _initialize(
-    original: Any,
+    original: Callable[..., Any],
     self: Any,
     server_or_cluster_def: Any,
     job_name: Any = None,

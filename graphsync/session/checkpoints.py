@@ -10,7 +10,7 @@ from typing import Any
 from graphsync import compat
 from graphsync.cluster import server
 from graphsync.cluster.layout import Layout
-from graphsync.compat import tf
+from graphsync.compat import BaseSession, Graph, tf
 from graphsync.ops.lowering.graph_state import state_of
 from graphsync.util.errors import RunError, SetupError
 
@@ -64,7 +64,9 @@ def check_tensorflow_finds(directory: str, newest: str) -> None:
         )
 
 
-def restore_newest(layout: Layout, sess: Any, directory: str, saver: Any) -> str | None:
+def restore_newest(
+    layout: Layout, sess: BaseSession, directory: str, saver: tf.train.Saver
+) -> str | None:
     """Returns its path, or None if the folder has no checkpoint yet."""
     path = find_newest(directory)
     _check_ps_sees(layout, directory, os.path.join(directory, "checkpoint"))
@@ -114,7 +116,8 @@ def _locate(directory: str, recorded: str) -> str | None:
     """The index holds absolute paths, which go stale when the folder is moved or copied."""
     nearby = os.path.join(directory, os.path.basename(recorded))
     is_inside = os.path.realpath(recorded).startswith(os.path.join(os.path.realpath(directory), ""))
-    for path in [recorded] * is_inside + [nearby]:
+    paths = [recorded, nearby] if is_inside else [nearby]
+    for path in paths:
         if tf.io.gfile.exists(path + ".index") or tf.io.gfile.exists(path):
             return path
     return None
@@ -124,7 +127,7 @@ def _is_same(first: str, second: str) -> bool:
     return os.path.realpath(first) == os.path.realpath(second)
 
 
-def default_saver(graph: Any) -> Any:
+def default_saver(graph: Graph) -> Any:
     savers = graph.get_collection(tf.GraphKeys.SAVERS)
     if savers:
         return savers[0]

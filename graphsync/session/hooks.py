@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
-
-from graphsync.compat import tf
+from graphsync.compat import BaseSession, tf
 from graphsync.engine.request import START_OF_TRAINING
 from graphsync.ops.barrier import Barrier
 from graphsync.ops.lowering import lower
@@ -27,7 +25,7 @@ def refuse_recovery(job: Job) -> errors.RunError:
     )
 
 
-def chief_trains(group: Group, coord: Any) -> bool:
+def chief_trains(group: Group, coord: tf.train.Coordinator) -> bool:
     """An Estimator whose own folder is at `max_steps` returns at once, and calls no hook.
 
     If the chief's has, this stops the worker's too. It is for a hook that `model_fn` makes, which
@@ -72,7 +70,7 @@ class InitBarrierHook(StopTogetherHook):
         if self._job.layout.ps and not self._job.group.is_chief:
             lower.now(Barrier(self._job.group, "variables ready"))
 
-    def after_create_session(self, session: Any, coord: Any) -> None:
+    def after_create_session(self, session: BaseSession, coord: tf.train.Coordinator) -> None:
         group = self._job.group
         if self._has_met:
             raise refuse_recovery(self._job)
@@ -91,5 +89,5 @@ class FirstStepHook(tf.train.SessionRunHook):
     def __init__(self, group: Group) -> None:
         self._group = group
 
-    def after_create_session(self, session: Any, coord: Any) -> None:
+    def after_create_session(self, session: BaseSession, coord: tf.train.Coordinator) -> None:
         lower.now(Barrier(self._group, "first step"))

@@ -10,7 +10,7 @@ from typing import Any, Callable, Iterable, Sequence
 import numpy as np
 
 from graphsync import compat
-from graphsync.compat import Variable, tf
+from graphsync.compat import BaseSession, Variable, tf
 from graphsync.ops import variables
 from graphsync.ops.allgather import gather_objects
 from graphsync.ops.allreduce import Allreduce
@@ -28,7 +28,7 @@ from graphsync.util import errors
 
 
 def initialize(
-    sess: Any,
+    sess: BaseSession,
     *,
     var_list: Iterable[Variable] | None = None,
     init_op: Any = None,
@@ -42,7 +42,7 @@ def initialize(
     values of `var_list`, and initialises its other variables and its static tables.
 
     Args:
-        sess: Any Session.
+        sess: BaseSession Session.
         var_list: The variables to copy from the chief. By default, the global variables, mutable
             tables and whatever else the Saver restores.
         init_op: What the chief runs if there is no checkpoint.
@@ -80,7 +80,11 @@ def initialize(
 
 
 def prepare(
-    job: Job, sess: Any, checkpoint_dir: Any, saver: Any, fresh_start: Callable[[], None]
+    job: Job,
+    sess: BaseSession,
+    checkpoint_dir: Any,
+    saver: tf.train.Saver,
+    fresh_start: Callable[[], None],
 ) -> str | None:
     """The chief's part."""
     path = None
@@ -92,14 +96,14 @@ def prepare(
     return path
 
 
-def fill_in(sess: Any) -> None:
+def fill_in(sess: BaseSession) -> None:
     """Initialises the variables that have no value yet."""
     for key in (tf.GraphKeys.GLOBAL_VARIABLES, tf.GraphKeys.LOCAL_VARIABLES):
         missing = variables.uninitialized(sess, sess.graph.get_collection(key))
         sess.run([copy.initializer for v in missing for copy in compat.components(v)])
 
 
-def initialize_tables(sess: Any) -> None:
+def initialize_tables(sess: BaseSession) -> None:
     for initializer in sess.graph.get_collection(tf.GraphKeys.TABLE_INITIALIZERS):
         try:
             sess.run(initializer)
@@ -110,7 +114,7 @@ def initialize_tables(sess: Any) -> None:
 
 def copy_from_chief(
     group: Group,
-    sess: Any,
+    sess: BaseSession,
     chief_part: Callable[[], str | None] = lambda: None,
     var_list: Iterable[Variable] | None = None,
     saver: Any = None,
@@ -153,7 +157,7 @@ def copy_from_chief(
     return path
 
 
-def _free_earlier_graphs(job: Job, sess: Any, unused_by_chief: Sequence[Any]) -> None:
+def _free_earlier_graphs(job: Job, sess: BaseSession, unused_by_chief: Sequence[Any]) -> None:
     are_used: Any = containers.are_used(job, unused_by_chief)
     if are_used:
         are_used = _largest(job.group, np.array(are_used, np.uint8))
@@ -185,7 +189,7 @@ def _place(device: str) -> str:
 
 
 def copy_variables(
-    group: Group, sess: Any, var_list: Any = None, restored_by: Any = None, root: int = 0
+    group: Group, sess: BaseSession, var_list: Any = None, restored_by: Any = None, root: int = 0
 ) -> None:
     is_root = group.rank() == root
     chosen = everything = sess.graph.get_collection(tf.GraphKeys.GLOBAL_VARIABLES)
@@ -220,7 +224,9 @@ def copy_variables(
             variables.write(sess, *zip(*pairs))
 
 
-def copy_saveables(group: Group, sess: Any, saver: Any, was_restored: bool) -> None:
+def copy_saveables(
+    group: Group, sess: BaseSession, saver: tf.train.Saver, was_restored: bool
+) -> None:
     found = saveables.listed(sess.graph, saver)
     iterators = [each.name for each in found if was_restored and saveables.is_iterator(each)]
     for name in send_object(group, iterators):

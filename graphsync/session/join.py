@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from graphsync import compat
+from graphsync.compat import BaseSession
 from graphsync.ops.allgather import gather_objects
 from graphsync.ops.join import wait_for_all
 from graphsync.runtime import api
@@ -12,7 +11,7 @@ from graphsync.session import initialize
 from graphsync.util.errors import MismatchError
 
 
-def join(sess: Any = None) -> int:
+def join(sess: BaseSession | None = None) -> int:
     """For a worker that is out of data. It returns once every worker has called it.
 
     Until then the others train on, and their means are over those that still train.

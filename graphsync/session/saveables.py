@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any, Sequence
 
 from graphsync import compat
-from graphsync.compat import Graph, Tensor, tf
+from graphsync.compat import BaseSession, Graph, Tensor, tf
 from graphsync.ops.lowering.graph_state import state_of
 
 
@@ -28,11 +28,11 @@ def is_iterator(saveable: Any) -> bool:
     return "Iterator" in type(saveable).__name__ or "iterator_ops" in type(saveable).__module__
 
 
-def read(sess: Any, saveable: Any) -> Any:
+def read(sess: BaseSession, saveable: Any) -> Any:
     return sess.run(_built(sess.graph, saveable)[0])
 
 
-def write(sess: Any, saveable: Any, values: Sequence[Any]) -> None:
+def write(sess: BaseSession, saveable: Any, values: Sequence[Any]) -> None:
     _, feeds, restore = _built(sess.graph, saveable)
     sess.run(restore, dict(zip(feeds, values)))
 

@@ -5,11 +5,11 @@ from __future__ import annotations
 import contextlib
 import functools
 import threading
-from typing import Any, Sequence
+from typing import Any, Callable, Sequence
 
 from graphsync import compat
 from graphsync.analysis import ancestry
-from graphsync.compat import Operation, tf
+from graphsync.compat import BaseSession, Operation, tf
 from graphsync.ops import variables
 from graphsync.ops.lowering import runs
 from graphsync.ops.lowering.graph_state import GraphState, state_of
@@ -26,12 +26,12 @@ class _Thread(threading.local):
 _thread = _Thread()
 
 
-def passes_pending(sess: Any) -> int:
+def passes_pending(sess: BaseSession) -> int:
     """How many have been accumulated since the last update."""
     return max((passes for _, passes in _pending(sess)), default=0)
 
 
-def _pending(sess: Any) -> list[tuple[PassCount, int]]:
+def _pending(sess: BaseSession) -> list[tuple[PassCount, int]]:
     """The accumulations that are between two updates, with their passes so far."""
     counts = state_of(sess.graph).pass_counts
     try:
@@ -49,7 +49,7 @@ class SaveChecks(runs.Observer):
         super().__init__(group, state)
         self._saves: set[Operation] = set()
 
-    def prepare(self, sess: Any, ops: Sequence[Operation]) -> None:
+    def prepare(self, sess: BaseSession, ops: Sequence[Operation]) -> None:
         fresh = [op for op in ops if op.type == "SaveV2"]
         self._saves = ancestry.descendants([*self._saves, *fresh], ops)
         if self.state.watches or self.state.pass_counts or slots.of(self.state.graph):
@@ -58,7 +58,7 @@ class SaveChecks(runs.Observer):
     def reroute(self, run: compat.Run) -> compat.Run:
         return functools.partial(self._run, run) if self.state.pass_counts else run
 
-    def _run(self, run: compat.Run, sess: Any, handle: Any, *given: Any) -> Any:
+    def _run(self, run: compat.Run, sess: BaseSession, handle: Any, *given: Any) -> Any:
         """If the step counts every pass, it is saved as of the last update, like the weights.
 
         A job that resumes then makes those passes again.
@@ -99,11 +99,11 @@ class _NextSave:
         self.asked_at = self.due_at = float("inf")
 
 
-def _reductions(sess: Any) -> int:
+def _reductions(sess: BaseSession) -> int:
     return sum(watch.op.record.posts for watch in state_of(sess.graph).watches.values())
 
 
-def _before(original: Any, hook: Any, context: Any) -> Any:
+def _before(original: Callable[..., Any], hook: Any, context: Any) -> Any:
     """It asks for a check for drift in the step after which it will save."""
     save = vars(hook).setdefault("_graphsync_save", _NextSave())
     if save.step is None or compat.is_save_due(hook, save.step + 1):
@@ -116,7 +116,7 @@ def _before(original: Any, hook: Any, context: Any) -> Any:
     return original(hook, context)
 
 
-def _after(original: Any, hook: Any, context: Any, values: Any) -> None:
+def _after(original: Callable[..., Any], hook: Any, context: Any, values: Any) -> None:
     sess, save = context.session, vars(hook).setdefault("_graphsync_save", _NextSave())
     save.step = step = values.results
     sharded = slots.of(sess.graph)
@@ -133,7 +133,7 @@ def _after(original: Any, hook: Any, context: Any, values: Any) -> None:
         save.asked_at = save.due_at = float("inf")
 
 
-def _end(original: Any, hook: Any, session: Any) -> None:
+def _end(original: Callable[..., Any], hook: Any, session: BaseSession) -> None:
     _thread.is_ending = True
     try:
         original(hook, session)

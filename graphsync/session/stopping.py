@@ -10,7 +10,7 @@ from typing import Any, Callable, Sequence
 import numpy as np
 
 from graphsync import compat
-from graphsync.compat import tf
+from graphsync.compat import BaseSession, tf
 from graphsync.engine.request import END_OF_TRAINING
 from graphsync.ops.barrier import Barrier
 from graphsync.ops.lowering import lower
@@ -45,17 +45,19 @@ class StopTogetherHook(tf.train.SessionRunHook):
         self._job, self._has_run, self.has_ended_together = api.current(), False, False
         self.signals = StopSignals(self._job.request_stop)
 
-    def before_run(self, run_context: Any) -> None:
+    def before_run(self, run_context: tf.train.SessionRunContext) -> None:
         # Not sooner: if another hook fails to start, the session is never closed.
         if not self._has_run:
             self._has_run = True
             self.signals.install()
 
-    def after_run(self, run_context: Any, run_values: Any) -> None:
+    def after_run(
+        self, run_context: tf.train.SessionRunContext, run_values: tf.train.SessionRunValues
+    ) -> None:
         if self._job.stop is not None and not saving.passes_pending(run_context.session):
             run_context.request_stop()
 
-    def end(self, session: Any) -> None:
+    def end(self, session: BaseSession) -> None:
         job, sharded = self._job, slots.of(session.graph)
         if job.stop is not None or self.always_ends_together or sharded is not None:
             groups = [group for group, part in state_of(session.graph).parts.items() if part.ops]
@@ -70,7 +72,7 @@ class StopTogetherHook(tf.train.SessionRunHook):
                 self.has_ended_together = True
 
 
-def _check_for_drift(session: Any) -> None:
+def _check_for_drift(session: BaseSession) -> None:
     """Before the chief's last save. A watch that has had a check is one that all workers have."""
     watches = [watch for watch in state_of(session.graph).watches.values() if watch.has_checked]
     for watch in sorted(watches, key=lambda watch: watch.op.record.place):

@@ -34,11 +34,13 @@ _MOST_KEPT = 5
 _MOST_GROWTH_BYTES = 600 << 20
 _TASK = [sys.executable, "-u", "-c", "from graphsync.testing import worker; worker.main()"]
 
-_kept: dict[tuple[int, bool], Launch] = {}
+_kept: dict[tuple[int, bool], TaskProcesses] = {}
 _owner = os.getpid()
 
 
-class Launch:
+class TaskProcesses:
+    """The processes of one job, which are kept for further tests of the same size."""
+
     def __init__(self, count: int, mpi: bool) -> None:
         self.folder = Path(tempfile.mkdtemp(prefix="graphsync-"))
         self.connections: dict[int, Connection] = {}
@@ -151,7 +153,7 @@ def run(order: Order, workers: int, ps: int, mpi: bool | None, timeout_secs: flo
         if launch is None:
             if len(_kept) >= _MOST_KEPT:
                 _kept.pop(next(iter(_kept))).close()
-            launch = Launch(*key)
+            launch = TaskProcesses(*key)
         cleanup.callback(launch.close)
         if not launch.connections:
             launch.start()
@@ -169,14 +171,15 @@ class _Skip:
 
 
 def _run_once(
-    launch: Launch, order: Order, tasks: list[Task], mpi: bool, timeout_secs: float | None
+    launch: TaskProcesses, order: Order, tasks: list[Task], mpi: bool, timeout_secs: float | None
 ) -> _Skip | None:
     with contextlib.ExitStack() as held:
         shared_dir = held.enter_context(tempfile.TemporaryDirectory(dir=launch.folder))
         cluster: dict[str, list[str]] = {}
-        for task in () if mpi else tasks:
-            port = held.enter_context(addresses.reserve_port()).getsockname()[1]
-            cluster.setdefault(task.job, []).append(f"127.0.0.1:{port}")
+        if not mpi:
+            for task in tasks:
+                port = held.enter_context(addresses.reserve_port()).getsockname()[1]
+                cluster.setdefault(task.job, []).append(f"127.0.0.1:{port}")
         for position, task in enumerate(tasks):
             options = dict(order.options)
             if not mpi:
@@ -204,7 +207,7 @@ def _run_once(
     return _Skip(skips[0], not failures) if skips else None
 
 
-def _collect(launch: Launch, timeout_secs: float | None) -> dict[int, Report]:
+def _collect(launch: TaskProcesses, timeout_secs: float | None) -> dict[int, Report]:
     reports: dict[int, Report] = {}
     deadline = time.monotonic() + (timeout_secs or float("inf"))
     pending: dict[Any, int] = {c: position for position, c in launch.connections.items()}
@@ -227,6 +230,6 @@ def _is_echo(text: str) -> bool:
     )
 
 
-def _tail(launch: Launch) -> str:
+def _tail(launch: TaskProcesses) -> str:
     output = launch.new_output()[-4000:]
     return f"\n--- output ---\n{output}" if output.strip() else ""

@@ -10,7 +10,7 @@ import numpy as np
 
 from graphsync import compat
 from graphsync.analysis import provenance
-from graphsync.compat import Graph, Variable, tf
+from graphsync.compat import BaseSession, Graph, Variable, tf
 from graphsync.engine.request import IMMEDIATE, digest
 from graphsync.ops import variables
 from graphsync.ops.allgather import gather_from_active
@@ -52,7 +52,7 @@ def is_compared(variable: Any) -> bool:
 
 
 def assert_in_sync(
-    sess: Any, var_list: Iterable[Variable] | None = None, *, group: Group | None = None
+    sess: BaseSession, var_list: Iterable[Variable] | None = None, *, group: Group | None = None
 ) -> None:
     """Raises MismatchError on every worker, naming the variables whose values differ.
 
@@ -82,7 +82,7 @@ def assert_in_sync(
         )
 
 
-def checksums(sess: Any, chosen: Sequence[Variable]) -> dict[Any, tuple[str, str]]:
+def checksums(sess: BaseSession | None, chosen: Sequence[Variable]) -> dict[Any, tuple[str, str]]:
     """Each one's name and checksum, under a key that is the same on all workers."""
     names = list(map(variables.name_of, chosen))
     are_eager = not any(map(compat.is_graph_value, chosen))  # Their names need not be unique.
@@ -159,7 +159,7 @@ class Watch:
         """Since the last check. A worker that has joined has missed updates."""
         return self._joins != self.op.group.job_group.joins
 
-    def check(self, sess: Any, abstains: bool = False) -> None:
+    def check(self, sess: BaseSession, abstains: bool = False) -> None:
         """All workers call it together."""
         op, began, chosen = self.op, time.monotonic(), list(self.variables.values())
         op.is_check_due, self.has_checked, self._joins = False, True, op.group.job_group.joins
@@ -232,7 +232,7 @@ def _poll_after_function_calls() -> None:
 
 
 def _compare(
-    group: Group, sess: Any, trained: Sequence[Variable], key: Any, updates: int = 0
+    group: Group, sess: BaseSession | None, trained: Sequence[Variable], key: Any, updates: int = 0
 ) -> None:
     chosen = list(filter(is_compared, trained))
     try:
@@ -260,7 +260,7 @@ def stop_job(group: Group, name: str) -> NoReturn:
     raise group.to_raise(error)
 
 
-def _even_out(group: Group, sess: Any, variable: Variable, key: Any) -> bool:
+def _even_out(group: Group, sess: BaseSession | None, variable: Variable, key: Any) -> bool:
     """If they differ by rounding alone, it gives all workers one value, and says so."""
     if not variables.dtype_of(variable).is_floating:
         return False

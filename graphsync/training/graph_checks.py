@@ -7,7 +7,7 @@ from typing import Any, Sequence
 
 from graphsync import compat
 from graphsync.analysis import ancestry, provenance, races
-from graphsync.compat import Operation, Variable, tf
+from graphsync.compat import BaseSession, Graph, Operation, Tensor, Variable, tf
 from graphsync.ops import variables
 from graphsync.ops.lowering import runs
 from graphsync.ops.lowering.graph_state import GraphState
@@ -18,12 +18,12 @@ from graphsync.util.base_errors import SetupError
 _GRADIENT = re.compile(r"_grad/|(^|/)gradient_tape/")
 
 
-def trainable_by_op(graph: Any) -> dict[Operation, Variable]:
+def trainable_by_op(graph: Graph) -> dict[Operation, Variable]:
     trainable = variables.listed(graph.get_collection(tf.GraphKeys.TRAINABLE_VARIABLES))
     return {copy.op: v for v in trainable for copy in compat.components(v)}
 
 
-def trace_updates(graph: Any, ops: Sequence[Operation]) -> list[tuple[Variable, Operation, Any]]:
+def trace_updates(graph: Graph, ops: Sequence[Operation]) -> list[tuple[Variable, Operation, Any]]:
     """Those that update a trainable variable, with the provenance of each value that they take."""
     owners = trainable_by_op(graph)
     writes = [op for op in ops if ancestry.is_write(op) and ancestry.written_by(op) in owners]
@@ -67,7 +67,7 @@ class UpdateChecks(runs.Observer):
         self._unaveraged: dict[Operation, Variable] = {}
         self._suspects: set[Operation] = set()  # The ops that need one of those.
 
-    def prepare(self, sess: Any, ops: Sequence[Operation]) -> None:
+    def prepare(self, sess: BaseSession, ops: Sequence[Operation]) -> None:
         writes, graph = list(filter(ancestry.is_write, ops)), self.state.graph
         updates = trace_updates(graph, writes) if writes else []
         for variable, op, found in updates:
@@ -88,27 +88,33 @@ class UpdateChecks(runs.Observer):
         self._unaveraged.update(fresh)
         self._suspects = ancestry.descendants([*self._suspects, *fresh], ops)
 
-    def before(self, sess: Any, ends: Sequence[Any], feeds: Any) -> None:
+    def before(self, sess: BaseSession, ends: Sequence[Operation | Tensor], feeds: Any) -> None:
         if not (self._suspects and self.state.shares_variables):
             return
         suspects = self._suspects.intersection(getattr(end, "op", end) for end in ends)
         needed = ancestry.ancestors(suspects)
-        for op in () if _may_average_by_itself(needed, feeds) else needed & set(self._unaveraged):
-            if drift.is_compared(self._unaveraged[op]):
-                raise SetupError(
-                    f"the gradient of {variables.name_of(self._unaveraged[op])} is applied, but "
-                    "never averaged over the workers, so each would train alone. Wrap the "
-                    "optimizer in DistributedOptimizer; or if that is meant, call "
-                    "graphsync.allow_drift(variables)."
-                )
+        if not _may_average_by_itself(needed, feeds):
+            for op in needed & set(self._unaveraged):
+                if drift.is_compared(self._unaveraged[op]):
+                    name = variables.name_of(self._unaveraged[op])
+                    raise SetupError(
+                        f"the gradient of {name} is applied, but "
+                        "never averaged over the workers, so each would train alone. Wrap the "
+                        "optimizer in DistributedOptimizer; or if that is meant, call "
+                        "graphsync.allow_drift(variables)."
+                    )
         self._suspects -= suspects
 
-    def after(self, sess: Any, ends: Sequence[Any], has_failed: bool) -> None:
+    def after(
+        self, sess: BaseSession, ends: Sequence[Operation | Tensor], has_failed: bool
+    ) -> None:
         for watch in self.state.watches.values():
             if watch.poll():
                 return self._check(sess, ends, has_failed)
 
-    def _check(self, sess: Any, ends: Sequence[Any], has_failed: bool) -> None:
+    def _check(
+        self, sess: BaseSession, ends: Sequence[Operation | Tensor], has_failed: bool
+    ) -> None:
         # A run of another thread, such as a queue runner's, may end in the middle of a step.
         marked = provenance.reductions_by_op(self.state.graph)
         ran = {each for op in ancestry.ancestors(ends) & set(marked) for each in marked[op].ops}

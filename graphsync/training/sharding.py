@@ -46,7 +46,11 @@ class ShardedUpdate:
     """Of the ops that `ends` need, the optimizer has built those after the graph's `version`."""
 
     def __init__(
-        self, group: Group, ends: Sequence[Any], version: int, trained: Sequence[Variable]
+        self,
+        group: Group,
+        ends: Sequence[Operation | Tensor],
+        version: int,
+        trained: Sequence[Variable],
     ) -> None:
         """`trained` are the variables that have dense gradients."""
         self._group, self._ends, self._version, self._trained = group, ends, version, trained
@@ -197,8 +201,9 @@ class ShardedUpdate:
                 return True
             if has_share and _sums_all(op) and _key(op.inputs[0]) in self._shares:
                 return self._sum(op)
-            inputs = [self._whole(op, tensor) for tensor in op.inputs]
-            if all(tensor is not None for tensor in inputs):
+            wholes = [self._whole(op, tensor) for tensor in op.inputs]
+            inputs = [tensor for tensor in wholes if tensor is not None]
+            if len(inputs) == len(wholes):
                 self._note(op, self._clone(op, inputs), self._wholes)
             return op in self._copies
 

@@ -16,7 +16,7 @@ import numpy as np
 from graphsync import compat
 from graphsync.analysis import ancestry
 from graphsync.analysis.provenance import Reduction
-from graphsync.compat import Operation, Tensor, Variable, tf
+from graphsync.compat import BaseSession, Graph, Operation, Tensor, Variable, tf
 from graphsync.ops import variables
 from graphsync.ops.allgather import Allgather, gather_from_active
 from graphsync.ops.broadcast import Broadcast, blank, send_object
@@ -31,7 +31,7 @@ _KIND = "gather_slots"
 _MOST_RUNS = 256  # Some scripts build a new op for every run.
 
 
-def gather_slots(sess: Any) -> None:
+def gather_slots(sess: BaseSession) -> None:
     """Makes the slots of `shard=True` whole on every worker, until the next step. All call it.
 
     Example:
@@ -51,11 +51,11 @@ def gather_slots(sess: Any) -> None:
         found.gather(compat.raw_session(sess), keeps=True)
 
 
-def of(graph: Any) -> ShardedSlots | None:
+def of(graph: Graph) -> ShardedSlots | None:
     return state_of(graph).observers.get(ShardedSlots)
 
 
-def own_part(group: Group, tensor: Tensor, length: int) -> Tensor:
+def own_part(group: Group, tensor: Tensor | Variable, length: int) -> Tensor:
     first, end = bounds(length, group.rank(), group.size())
     return tf.slice(tf.reshape(tensor, [-1]), [first], [end - first])
 
@@ -124,7 +124,7 @@ _WHOLE = (_Where.IN_WHOLE, _Where.IN_BOTH)
 class _Use(NamedTuple):
     """What a kind of run does."""
 
-    ends: Sequence[Any]  # Kept, so that their ids stay theirs.
+    ends: Sequence[Operation | Tensor]  # Kept, so that their ids stay theirs.
     reads: list[Slot]
     writes: list[Slot]
     initializes: list[Slot]
@@ -166,10 +166,10 @@ class ShardedSlots(runs.Observer):
         """The chief has whole slots after the next step."""
         self._is_wanted = True
 
-    def are_whole(self, sess: Any) -> bool:
+    def are_whole(self, sess: BaseSession) -> bool:
         return len(self._values(sess).places) == len(self.slots)
 
-    def gather(self, sess: Any, keeps: bool) -> None:
+    def gather(self, sess: BaseSession, keeps: bool) -> None:
         """All workers call it together."""
         places = self._values(sess).places
         with self._lock:
@@ -182,7 +182,7 @@ class ShardedSlots(runs.Observer):
                     self._assign(sess, batch, shaped)
                     places.update(dict.fromkeys(batch, _Where.IN_BOTH))
 
-    def copy_from(self, root: int, sess: Any, chosen: Sequence[Variable]) -> None:
+    def copy_from(self, root: int, sess: BaseSession, chosen: Sequence[Variable]) -> None:
         """All workers call it together."""
         group, places, wanted = self.group, self._values(sess).places, {v.op for v in chosen}
         slots = [slot for op, slot in self.slots.items() if op in wanted]
@@ -205,12 +205,13 @@ class ShardedSlots(runs.Observer):
     def reroute(self, run: compat.Run) -> compat.Run:
         return functools.partial(self._run, run)
 
-    def _run(self, run: compat.Run, sess: Any, handle: Any, *given: Any) -> Any:
+    def _run(self, run: compat.Run, sess: BaseSession, handle: Any, *given: Any) -> Any:
         use, values = self._use([*given[0], *given[1]]), self._values(sess)
         if use.sets_weights and not values.may_differ:
             values.may_differ, values.checksums = True, self._checksums(sess)
-        for reduction in self._reductions if use.adjusts_weights else ():
-            reduction.updates.value += 1  # The next reduction compares that count.
+        if use.adjusts_weights:
+            for reduction in self._reductions:
+                reduction.updates.value += 1  # The next reduction compares that count.
         if use.gathers:
             return self._step(use, sess, functools.partial(run, sess, handle, *given))
         if not (use.reads or use.writes or use.initializes):
@@ -235,7 +236,7 @@ class ShardedSlots(runs.Observer):
             values.places.update(dict.fromkeys(use.writes, _Where.IN_WHOLE))
             return results
 
-    def _step(self, use: _Use, sess: Any, run: Any) -> Any:
+    def _step(self, use: _Use, sess: BaseSession, run: Any) -> Any:
         for slot in use.reads + use.writes:
             raise _refusal(slot)
         values, changed = self._values(sess), {}
@@ -246,8 +247,11 @@ class ShardedSlots(runs.Observer):
         if values.may_differ:  # The all-gather would make one model of their parts, and hide that.
             now = self._checksums(sess)
             changed = {key: now[key] for key in now if now[key] != values.checksums.get(key)}
-        for gather in use.gathers if changed or self._is_wanted else ():
-            gather.record.asks_for_check = 1 + self.group.rank()  # Only a difference is noticed.
+        if changed or self._is_wanted:
+            for gather in use.gathers:
+                gather.record.asks_for_check = (
+                    1 + self.group.rank()
+                )  # Only a difference is noticed.
         results = run()
         if any(gather.is_check_due for gather in use.gathers):
             self._meet(sess, changed)
@@ -256,7 +260,7 @@ class ShardedSlots(runs.Observer):
         values.may_differ = False
         return results
 
-    def _meet(self, sess: Any, changed: dict[Any, Any]) -> None:
+    def _meet(self, sess: BaseSession, changed: dict[Any, Any]) -> None:
         for gather in self._gathers.values():
             gather.is_check_due, gather.record.asks_for_check = False, 0
         is_wanted, self._is_wanted = self._is_wanted, False
@@ -267,16 +271,16 @@ class ShardedSlots(runs.Observer):
         if any(wishes):
             self.gather(sess, is_wanted)
 
-    def _values(self, sess: Any) -> _Values:
+    def _values(self, sess: BaseSession) -> _Values:
         holder: Any = self if self.group.device else sess  # A server's variables outlive a Session.
         if not hasattr(holder, "_graphsync_slots"):
             holder._graphsync_slots = _Values()
         return holder._graphsync_slots
 
-    def _checksums(self, sess: Any) -> dict[Any, Any]:
+    def _checksums(self, sess: BaseSession) -> dict[Any, Any]:
         return drift.checksums(sess, list(self._weights.values()))
 
-    def _run_own(self, sess: Any, ops: Sequence[Operation], feeds: Any = None) -> None:
+    def _run_own(self, sess: BaseSession, ops: Sequence[Operation], feeds: Any = None) -> None:
         if ops:
             self._uses[tuple(map(id, ops))] = _Use(ops, [], [], [], [], False, False)
             try:
@@ -284,20 +288,22 @@ class ShardedSlots(runs.Observer):
             finally:
                 self._uses.pop(tuple(map(id, ops)), None)
 
-    def _assign(self, sess: Any, slots: Sequence[Slot], values: Sequence[np.ndarray]) -> None:
+    def _assign(
+        self, sess: BaseSession, slots: Sequence[Slot], values: Sequence[np.ndarray]
+    ) -> None:
         feeds = {slot.fed.name: value for slot, value in zip(slots, values)}
         self._run_own(sess, [slot.assign for slot in slots], feeds)
 
-    def _split(self, sess: Any, slots: Sequence[Slot]) -> None:
+    def _split(self, sess: BaseSession, slots: Sequence[Slot]) -> None:
         self._run_own(sess, [slot.split for slot in slots])
         self._values(sess).places.update(dict.fromkeys(slots, _Where.IN_BOTH))
 
-    def _empty(self, sess: Any, slots: Sequence[Slot]) -> None:
+    def _empty(self, sess: BaseSession, slots: Sequence[Slot]) -> None:
         for slot in slots:
             self._values(sess).places.pop(slot, None)
         self._assign(sess, slots, [np.empty(0, slot.dtype.as_numpy_dtype) for slot in slots])
 
-    def _use(self, ends: Sequence[Any]) -> _Use:
+    def _use(self, ends: Sequence[Operation | Tensor]) -> _Use:
         key = tuple(map(id, ends))
         use = self._uses.get(key)
         if use is None:
@@ -307,7 +313,7 @@ class ShardedSlots(runs.Observer):
             use = self._uses[key] = self._look_at(ends)
         return use
 
-    def _look_at(self, ends: Sequence[Any]) -> _Use:
+    def _look_at(self, ends: Sequence[Operation | Tensor]) -> _Use:
         ops = ancestry.ancestors(ends)
         written = [(op, ancestry.written_by(op)) for op in ops if ancestry.is_write(op)]
         targets = {variable for _, variable in written}

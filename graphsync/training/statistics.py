@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, Sequence
 
 from graphsync import compat
 from graphsync.analysis import ancestry, provenance, statistics
-from graphsync.compat import Operation, tf
+from graphsync.compat import BaseSession, Operation, Tensor, tf
 from graphsync.ops import variables
 from graphsync.ops.averaging import Average
 from graphsync.ops.lowering import runs
@@ -33,14 +33,14 @@ class MovingStatistics(runs.Observer):
         self._sources: dict[Operation, set[Operation]] = {}  # A variable's batch statistics.
         self._steps = runs.Cache(self._look_at)
 
-    def prepare(self, sess: Any, ops: Sequence[Operation]) -> None:
+    def prepare(self, sess: BaseSession, ops: Sequence[Operation]) -> None:
         if any(op.type.startswith("Assign") for op in ops):
             saved = self.state.graph.get_collection(tf.GraphKeys.GLOBAL_VARIABLES)
             own = [v for v in filter(compat.is_variable, saved) if not variables.is_on_ps(v)]
             for variable, sources in statistics.find(ops, own).items():
                 self._sources.setdefault(variable, set()).update(sources)
 
-    def _look_at(self, ends: Sequence[Any]) -> list[_Wanted]:
+    def _look_at(self, ends: Sequence[Operation | Tensor]) -> list[_Wanted]:
         reductions = provenance.syncs_among(self.state.graph, ancestry.ancestors(ends))
         wanted, left = [], sorted(self._sources, key=compat.serial_number)
         for reduction in filter(_averages, reductions):
@@ -54,7 +54,7 @@ class MovingStatistics(runs.Observer):
     def reroute(self, run: compat.Run) -> compat.Run:
         return functools.partial(self._run, run) if self._sources else run
 
-    def _run(self, run: compat.Run, sess: Any, handle: Any, *given: Any) -> Any:
+    def _run(self, run: compat.Run, sess: BaseSession, handle: Any, *given: Any) -> Any:
         wanted = self._steps.get([*given[0], *given[1]])
         posts = [each.collective.record.posts for each in wanted]
         results = run(sess, handle, *given)
@@ -68,7 +68,7 @@ def _averages(reduction: provenance.Reduction) -> bool:
     return reduction.options is not None and reduction.options.averages_statistics
 
 
-def _average_for(sess: Any, wanted: _Wanted) -> Average:
+def _average_for(sess: BaseSession, wanted: _Wanted) -> Average:
     loaded = vars(sess).setdefault("_graphsync_averages", {})
     if wanted not in loaded:
         held = [op.node_def for op in wanted.variables]

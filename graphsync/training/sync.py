@@ -214,7 +214,10 @@ class GradientSync:
         return apply() if is_due is None else updates.on_last_pass(is_due, apply, skip)
 
     def _settle(
-        self, gradients: Sequence[Any], owners: Sequence[Variable], reduced: bool | None = None
+        self,
+        gradients: Sequence[Any],
+        owners: Sequence[Variable],
+        reduced: bool | None = None,
     ) -> tuple[list[Any], Tensor | None]:
         """The gradients to apply, and whether this pass does, unless all do."""
         if reduced not in (None, True, False):
@@ -337,7 +340,8 @@ def reduce_gradients(grads_and_vars: Iterable[Any], op: str = "mean", **options:
         for item in items
     ]
     if not any(are_pairs):
-        return sync.reduce(items, [None] * len(items))
+        no_owners: list[Any] = [None] * len(items)
+        return sync.reduce(items, no_owners)
     if not all(are_pairs):
         raise TypeError("pass either (gradient, variable) pairs or bare gradients, not a mixture")
     gradients, owners = zip(*items)

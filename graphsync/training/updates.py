@@ -97,7 +97,7 @@ def on_last_pass(is_due: Tensor, update: Callable[[], Any], skip: Callable[[], A
 
 
 def _count(
-    group: Group, ends: Sequence[Any], reductions: Sequence[provenance.Reduction]
+    group: Group, ends: Sequence[Operation | Tensor], reductions: Sequence[provenance.Reduction]
 ) -> Operation:
     records = [reduction.ops[0].record for reduction in reductions]
 
@@ -124,7 +124,7 @@ def _refuse_early_write(all_in: Operation, trained: Sequence[Variable]) -> None:
             )
 
 
-def writes_at_every_pass(ends: Sequence[Any], after_version: int) -> bool:
+def writes_at_every_pass(ends: Sequence[Operation | Tensor], after_version: int) -> bool:
     """Whether these need a new op that writes to a trainable variable, outside any cond."""
     trained = {compat.components(variable)[0].op for variable in tf.trainable_variables()}
     return any(

@@ -46,7 +46,8 @@ def part_of_all(group: Group, weight: Any, name: str | None) -> float:
     if np.ndim(weight):
         raise ValueError(f"weight must be a scalar number, such as a count of rows: got {weight!r}")
     weight = float(weight)
-    given = [np.array(weight), _flag(group) * (not 0 <= weight < np.inf)]
+    flag = _flag(group)
+    given = [np.array(weight), np.zeros_like(flag) if 0 <= weight < np.inf else flag]
     total, words = lower.now(Allreduce(group, "sum", name, "weights"), given)
     if words.any():
         raise _error(group, frames.label_call("gradients", name), words)

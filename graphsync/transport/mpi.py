@@ -54,11 +54,12 @@ class MpiTransport(Transport):
         if not self._round.Test():
             return None
         self._round_ended, data, payloads = time.monotonic(), self._vector.data, {}
-        for rank in range(self.size) if data[BITS_BYTES] else ():
-            start = self._place(rank) + 2
-            length = data[start - 2] | data[start - 1] << 8
-            if length:
-                payloads[rank] = bytes(data[start : start + length])
+        if data[BITS_BYTES]:
+            for rank in range(self.size):
+                start = self._place(rank) + 2
+                length = data[start - 2] | data[start - 1] << 8
+                if length:
+                    payloads[rank] = bytes(data[start : start + length])
         return int.from_bytes(data[:BITS_BYTES], "little"), payloads
 
     def absent(self) -> list[int]:

@@ -36,8 +36,11 @@ class Buffer(NamedTuple):
     dtype: str
 
 
-class Launch(NamedTuple):
-    """It is kept until the GPU has done with it, so whatever `enqueue` refers to stays alive."""
+class Submission(NamedTuple):
+    """Collectives for a communicator to enqueue.
+
+    It is kept until the GPU has done with it, so whatever `enqueue` refers to stays alive.
+    """
 
     enqueue: Callable[[Communicator], None]  # Calls the communicator's collectives.
     ready: cuda.Event | None  # When the buffers may be used.
@@ -53,7 +56,7 @@ class Communicator:
         self.failure: Exception | None = None
         self._comm = ctypes.c_void_p()
         self._lock = threading.Lock()
-        self._pending: collections.deque[Launch] = collections.deque()
+        self._pending: collections.deque[Submission] = collections.deque()
         self._progress_at = 0.0
         self._calling = threading.Lock()  # Aborting frees the communicator.
         self._closing = threading.Lock()
@@ -61,7 +64,7 @@ class Communicator:
         name = "graphsync-nccl-connect"
         threading.Thread(target=self._connect, args=(unique_id,), name=name, daemon=True).start()
 
-    def submit(self, launch: Launch) -> None:
+    def submit(self, launch: Submission) -> None:
         """Once it is connected."""
         with self._lock:
             if self.failure is None:
@@ -103,7 +106,7 @@ class Communicator:
             for launch in abandoned:
                 launch.on_done(self.failure)
 
-    # The collectives, for `Launch.enqueue`.
+    # The collectives, for `Submission.enqueue`.
 
     def check(self) -> None:
         """From 2.22 on, NCCL makes its connections in the first collective that needs them."""
@@ -211,12 +214,12 @@ class Communicator:
         # the storage of the thread that started it.
         self._has_ended.wait()
 
-    def _enqueue(self, launch: Launch) -> None:
+    def _enqueue(self, launch: Submission) -> None:
         if self.failure is None:
             self.gpu.wait_for(launch.ready)
             launch.enqueue(self)
 
-    def _finish(self, launch: Launch, error: Exception | None) -> None:
+    def _finish(self, launch: Submission, error: Exception | None) -> None:
         if error is not None:
             return self.close(error)
         with self._lock:
@@ -247,7 +250,9 @@ def _plan(buffers: Sequence[Buffer], start: int) -> Iterator[tuple[list[Any], li
         begin = end = end + -end % 256
         for buffer in members:
             if end + buffer.nbytes > start + FUSION_BUFFER_BYTES:
-                yield fused, whole + [Buffer(begin, begin, end - begin, dtype)] * (end > begin)
+                if end > begin:
+                    whole.append(Buffer(begin, begin, end - begin, dtype))
+                yield fused, whole
                 fused, whole, begin, end = [], [], start, start
             fused.append((buffer, end))
             end += buffer.nbytes

@@ -55,7 +55,9 @@ class _Rank:
             producer.copy(buffer.source, address, buffer.nbytes)
         outcome: queue.Queue[Exception | None] = queue.Queue()
         ready = cuda.Event(producer.stream)
-        self._communicator.submit(nccl.Launch(lambda c: enqueue(c, buffers), ready, outcome.put))
+        self._communicator.submit(
+            nccl.Submission(lambda c: enqueue(c, buffers), ready, outcome.put)
+        )
         error = outcome.get(timeout=_TIMEOUT_SECS)
         if error is not None:
             raise error

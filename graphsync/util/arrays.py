@@ -67,8 +67,13 @@ def as_rows(array: np.ndarray) -> np.ndarray:
     return as_bytes(array).reshape(len(array), row_bytes)
 
 
+def even_bounds(count: int, part: int, parts: int) -> tuple[int, int]:
+    """Where one of `parts` nearly equal runs begins and ends. None is shorter than the first."""
+    return count * part // parts, count * (part + 1) // parts
+
+
 def split_evenly(count: int, parts: int) -> list[slice]:
-    return [slice(count * i // parts, count * (i + 1) // parts) for i in range(parts)]
+    return [slice(*even_bounds(count, part, parts)) for part in range(parts)]
 
 
 def combine(parts: Sequence[np.ndarray], op: str, divisor: int, out: np.ndarray) -> None:

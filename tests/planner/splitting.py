@@ -13,7 +13,7 @@ from graphsync.analysis.ancestry import VARIABLES
 from graphsync.auto import loading
 from graphsync.auto.holding import Holding
 from graphsync.auto.kept import Kept
-from graphsync.auto.kinds import Kind
+from graphsync.auto.kinds import StepKind
 from graphsync.auto.policy import Budget, Policy
 from graphsync.auto.records import Record
 from graphsync.auto.room import Reading
@@ -232,53 +232,56 @@ class Job:
         self.sess.close()
 
     def run_alone(self, fetches, feeds=None, targets=()):
-        ends, holding = self.state.ends(fetches, targets), self.state.holding
-        if self.state.streams.has_taken_over(ends.reach.may_draw):
+        fetch_set, holding = self.state.fetch_set(fetches, targets), self.state.holding
+        if self.state.streams.has_taken_over(fetch_set.reach.may_draw):
             return self.run(fetches, feeds, targets)
-        if holding.has_new_variables(ends):
+        if holding.has_new_variables(fetch_set):
             holding.place_new_variables()
-        if holding.has_split(ends):
-            return holding.transfer(ends, arrays(feeds or {}), "the test")
-        self.state.catch_up(ends)
-        self.state.note_whole(ends)
+        if holding.has_split(fetch_set):
+            return holding.transfer(fetch_set, arrays(feeds or {}), "the test")
+        self.state.catch_up(fetch_set)
+        self.state.note_whole(fetch_set)
         return self.sess.run([fetches, targets], feeds)[0]
 
     def run(self, fetches, feeds=None, targets=()):
         feeds = feeds or {}
         inputs = arrays(feeds)
         flags = {n: bool(v) for n, v in inputs.items() if v.dtype == np.bool_ and not v.ndim}
-        ends, key = self.state.ends(fetches, targets), (frozenset(inputs), frozenset(flags.items()))
-        if key not in ends.kinds:
+        fetch_set, key = (
+            self.state.fetch_set(fetches, targets),
+            (frozenset(inputs), frozenset(flags.items())),
+        )
+        if key not in fetch_set.kinds:
             request = Request(self.sess.graph, fetches, targets, list(feeds), flags)
             record = Record(Policy(Budget(), self._size))
-            ends.kinds[key] = Kind(self.sess, request, record, self._options)
-            self.kinds.append(ends.kinds[key])
-        kind = ends.kinds[key]
+            fetch_set.kinds[key] = StepKind(self.sess, request, record, self._options)
+            self.kinds.append(fetch_set.kinds[key])
+        kind = fetch_set.kinds[key]
         step = kind.read()
         if step is None:
             self.ways.append(Way.WHOLE)
             return self.run_alone(fetches, feeds, targets)
         if self._cuts is not None:
-            return self._run_cut(ends, kind, step, inputs)
-        return self._run_split(ends, kind, step, inputs)
+            return self._run_cut(fetch_set, kind, step, inputs)
+        return self._run_split(fetch_set, kind, step, inputs)
 
-    def _run_cut(self, ends, kind, step, inputs):
-        kind.watch = kind.watch or self._cuts(self.state, ends, kind, self._limit, self._size)
-        self.state.catch_up(ends.of_input(step))
+    def _run_cut(self, fetch_set, kind, step, inputs):
+        kind.watch = kind.watch or self._cuts(self.state, fetch_set, kind, self._limit, self._size)
+        self.state.catch_up(fetch_set.of_input(step))
         with self._guessing():
             results = kind.watch.run(Verdict.TOO_LARGE, kind.take_input(step, inputs), False)
         self.ways.append(Way.SPLIT)
         return results
 
-    def _run_split(self, ends, kind, step, inputs):
+    def _run_split(self, fetch_set, kind, step, inputs):
         if self.state.streams.lacks_kernels_for(step):
             self.ways.append(Way.WHOLE)
-            self.state.catch_up(ends)
-            self.state.alone.add(ends)
+            self.state.catch_up(fetch_set)
+            self.state.alone.add(fetch_set)
             return find_kernels(self.state, kind, step, inputs)
-        self.state.catch_up(ends.of_input(step))
+        self.state.catch_up(fetch_set.of_input(step))
         run = self._run_class(
-            self.state, ends, kind, step, kind.take_input(step, inputs), self.wishes
+            self.state, fetch_set, kind, step, kind.take_input(step, inputs), self.wishes
         )
         with self._guessing():
             results = run.results()

@@ -127,7 +127,7 @@ def _distribute_in_place(optimizer: Any, options: dict[str, Any], sync: HorovodS
 def _adopt_loss_scalers(cls: Any) -> None:
     """`compile` may put one round ours. It has to see reduced gradients, to skip on all or none."""
 
-    def initialize(original: Any, self: Any, *args: Any, **kwargs: Any) -> None:
+    def initialize(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> None:
         original(self, *args, **kwargs)
         inner = compat.inner_optimizer(self)
         if isinstance(inner, _Distributed) and not isinstance(self, _Distributed):
@@ -140,7 +140,7 @@ def _adopt_loss_scalers(cls: Any) -> None:
 def _adopt_conversions(package: Any) -> None:
     """Without v2 behaviour, `compile` makes a legacy optimizer from the name and config of ours."""
 
-    def convert(original: Any, optimizer: Any) -> Any:
+    def convert(original: Callable[..., Any], optimizer: Any) -> Any:
         legacy = original(optimizer)
         if isinstance(optimizer, _Distributed) and not isinstance(legacy, _Distributed):
             _distribute_in_place(legacy, type(optimizer)._graphsync_options, optimizer._graphsync)

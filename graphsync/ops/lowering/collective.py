@@ -78,8 +78,10 @@ class GpuPlan(NamedTuple):
 
     collective: Collective
     tensors: Sequence[Tensor]
-    rows: Tensor = None  # Of each result, unless the results have the shapes of the tensors.
-    table: Tensor = None  # Numbers of rows that `launch` needs, with a column for each tensor.
+    # The rows of each result, unless the results have the shapes of the tensors.
+    rows: Tensor | Sequence[Tensor] | None = None
+    # Numbers of rows that `launch` needs, with a column for each tensor.
+    table: Tensor | None = None
     on_host: Sequence[Tensor] = ()  # Further values, for when it has to go through the host.
 
 

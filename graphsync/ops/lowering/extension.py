@@ -8,7 +8,7 @@ from typing import Any, Callable, Sequence
 import numpy as np
 
 from graphsync import compat
-from graphsync.compat import Operation, tf
+from graphsync.compat import BaseSession, Operation, tf
 
 
 class Extension:
@@ -82,7 +82,10 @@ def shape_of(variable: tf.NodeDef) -> tf.TensorShape:
 
 
 def callable_of(
-    sess: Any, feeds: Sequence[str] = (), fetches: Sequence[str] = (), targets: Sequence[str] = ()
+    sess: BaseSession,
+    feeds: Sequence[str] = (),
+    fetches: Sequence[str] = (),
+    targets: Sequence[str] = (),
 ) -> Callable[..., Any]:
     """For the first outputs of these nodes."""
     fed, fetched = ([f"{name}:0" for name in names] for names in (feeds, fetches))

@@ -74,11 +74,12 @@ def build(
         request.context = collective.context.plus("device", "GPU")
         return request
 
+    tables = [] if table is None else [table]
     if tf.executing_eagerly():
         with compat.placed_on(group.cpu_device):
             totals = tf.cast([] if rows is None else rows, tf.int32)
         handle, *results = gpu_kernels.hold_now(tensors, totals)
-        values = [handle, *on_host, *[table] * (table is not None)]
+        values = [handle, *on_host, *tables]
         run_now(collective, make_request([np.asarray(value.numpy()) for value in values]))
         return results
     device, op = device_of(group, given), Op(collective, given)
@@ -87,7 +88,7 @@ def build(
             totals = tf.cast([] if rows is None else rows, tf.int32)
         with compat.placed_on(device):
             handle = gpu_kernels.hold([tf.stop_gradient(tensor) for tensor in tensors], totals)
-        inputs = [handle, *on_host, *[table] * (table is not None)]
+        inputs = [handle, *on_host, *tables]
         (ended,) = py_func.build(op, inputs, [], make_request)
         with compat.placed_on(group.cpu_device):
             ended = tf.cast(ended, tf.int32)

@@ -35,8 +35,9 @@ def with_gradient(
         attach = tf.custom_gradient(
             lambda *_: (outputs, lambda *g: _run(backward, sources, outputs, g))
         )
-        for index, output in zip(which, attach(*sources) if which else ()):
-            wrapped[index] = output
+        if which:
+            for index, output in zip(which, attach(*sources)):
+                wrapped[index] = output
         return wrapped
     # In a graph, tf.custom_gradient would search all of it for variables at every call.
     name = f"GraphsyncGradient{next(_numbers)}"

@@ -12,7 +12,7 @@ from typing import Any, Callable, Generic, Sequence, TypeVar
 
 from graphsync import compat
 from graphsync.analysis import ancestry
-from graphsync.compat import Graph, Operation, tf
+from graphsync.compat import BaseSession, Graph, Operation, Tensor, tf
 from graphsync.ops.lowering import waiting
 from graphsync.ops.lowering.graph_state import GraphState, state_of
 from graphsync.runtime.group import Group
@@ -31,16 +31,18 @@ class Observer:
     def __init__(self, group: Group, state: GraphState) -> None:
         self.group, self.state = group, state
 
-    def prepare(self, sess: Any, ops: Sequence[Operation]) -> None:
+    def prepare(self, sess: BaseSession, ops: Sequence[Operation]) -> None:
         """For new ops, which the Session has yet to be given, and which can still be changed."""
 
-    def before(self, sess: Any, ends: Sequence[Any], feeds: Any) -> None:
+    def before(self, sess: BaseSession, ends: Sequence[Operation | Tensor], feeds: Any) -> None:
         """It may refuse the run."""
 
     def reroute(self, run: compat.Run) -> compat.Run:
         return run
 
-    def after(self, sess: Any, ends: Sequence[Any], has_failed: bool) -> None:
+    def after(
+        self, sess: BaseSession, ends: Sequence[Operation | Tensor], has_failed: bool
+    ) -> None:
         pass
 
 
@@ -62,7 +64,7 @@ class Cache(Generic[Found]):
         return entry[1]
 
 
-Kind = TypeVar("Kind", bound=Observer)
+ObserverType = TypeVar("ObserverType", bound=Observer)
 STANDARD: list[type[Observer]] = []  # Every graph has these.
 _preparing = threading.RLock()
 
@@ -78,7 +80,7 @@ def watch(group: Group, graph: Graph | None = None) -> GraphState:
     return state
 
 
-def observer(kind: type[Kind], group: Group, graph: Graph | None = None) -> Kind:
+def observer(kind: type[ObserverType], group: Group, graph: Graph | None = None) -> ObserverType:
     state = watch(group, graph)
     if kind not in state.observers:
         new, old = {kind: kind(group.job_group, state)}, state.observers
@@ -87,7 +89,9 @@ def observer(kind: type[Kind], group: Group, graph: Graph | None = None) -> Kind
 
 
 def _observed(original: compat.Run) -> compat.Run:
-    def run(sess: Any, handle: Any, targets: Any, fetches: Any, feeds: Any, *rest: Any) -> Any:
+    def run(
+        sess: BaseSession, handle: Any, targets: Any, fetches: Any, feeds: Any, *rest: Any
+    ) -> Any:
         """A small step notices each microsecond that is spent here."""
         state = getattr(sess.graph, "_graphsync", None)
         if state is None or state.group is None:
@@ -113,7 +117,7 @@ def _observed(original: compat.Run) -> compat.Run:
     return run
 
 
-def _prepare(state: GraphState, sess: Any) -> None:
+def _prepare(state: GraphState, sess: BaseSession) -> None:
     with _preparing:
         version, ops = state.graph.version, compat.ops_after(state.graph, state.version)
         for each in state.observers.values():
@@ -121,11 +125,14 @@ def _prepare(state: GraphState, sess: Any) -> None:
         state.version = version
 
 
-def _note_failure(state: Any, error: tf.errors.OpError, began: float, ends: Sequence[Any]) -> None:
+def _note_failure(
+    state: Any, error: tf.errors.OpError, began: float, ends: Sequence[Operation | Tensor]
+) -> None:
     ours = waiting.original_error(error)
     if type(ours) is MismatchError and state.group.mismatch_type is not MismatchError:
         raise state.group.to_raise(ours) from None
-    for group, part in list(state.parts.items()) if ours is None else ():
-        has_posted = max(part.record.step_id, part.step_id) >= began  # A step id is a time.
-        if has_posted and state.step_id.op in ancestry.ancestors(ends):
-            group.engine.count_failed_runs(group.engine.failed_runs + 1)
+    if ours is None:
+        for group, part in list(state.parts.items()):
+            has_posted = max(part.record.step_id, part.step_id) >= began  # A step id is a time.
+            if has_posted and state.step_id.op in ancestry.ancestors(ends):
+                group.engine.count_failed_runs(group.engine.failed_runs + 1)

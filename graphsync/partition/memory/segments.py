@@ -113,9 +113,10 @@ class _Chooser:
         # The last segment in which a task that reads a variable still sees the right value.
         self.valid_until: dict[Task, int] = {}
         for task in reversed(tasks):
-            for read in task.after if _writes(task) else ():
-                if not read.is_alias and _reads_a_variable(read):
-                    self.valid_until[read] = self.home_of[task]
+            if _writes(task):
+                for read in task.after:
+                    if not read.is_alias and _reads_a_variable(read):
+                        self.valid_until[read] = self.home_of[task]
         passes = [place for place, home in enumerate(homes) if home.is_per_part]
         self._last_to_repeat = max(passes, default=len(homes) - 1)
         self._demanded: set[Value] = set()

@@ -145,7 +145,7 @@ def cut(ends: Sequence[Tensor | Operation], fed: Sequence[Tensor], moved: set[No
     stack = [end for end in ends if not (isinstance(end, tf.Operation) and end in taken)]
     while stack:
         end = stack.pop()
-        if not isinstance(end, tf.Operation):
+        if not isinstance(end, Operation):
             if end.name in names:
                 found.add(end.name)
             elif end.name not in given:

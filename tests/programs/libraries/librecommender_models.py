@@ -1,4 +1,4 @@
-"""LibRecommender: NCF, SVD++ and GRU4Rec, with Adam on tables and sparse lookups."""
+"""LibRecommender: AutoInt, SVD++ and NCF, with Adam on their tables."""
 
 import os
 import random
@@ -12,18 +12,25 @@ import tensorflow as tf
 for compiled in ("utils._similarities", "algorithms._als", "algorithms._bpr"):
     sys.modules[f"libreco.{compiled}"] = None
 
-from libreco.algorithms import NCF, RNN4Rec, SVDpp  # noqa: E402
-from libreco.data import DatasetPure  # noqa: E402
+from libreco.algorithms import NCF, AutoInt, SVDpp  # noqa: E402
+from libreco.data import DatasetFeat  # noqa: E402
 
 np.random.seed(0)
 ratings = pd.DataFrame({name: np.random.zipf(1.3, 96) % 30 for name in ("user", "item")})
 ratings["label"] = np.random.randint(1, 6, 96)
-data, info = DatasetPure.build_trainset(ratings)
-settings = dict(embed_size=4, n_epochs=2, batch_size=24, lr=0.001)
+ratings["genre"] = ratings["item"] % 4
+data, info = DatasetFeat.build_trainset(ratings, [], ["genre"], ["genre"], [])
+settings = {
+    "embed_size": 4,
+    "n_epochs": 2,
+    "batch_size": 24,
+    "lr": 0.01,
+    "lower_upper_bound": (-99, 99),
+}
 for kind, own_settings in [
+    (AutoInt, {"att_embed_size": [4], "use_bn": False}),
     (SVDpp, {}),
-    (RNN4Rec, dict(rnn_type="gru", hidden_units="8", recent_num=4)),
-    (NCF, dict(hidden_units="8,4", use_bn=False, dropout_rate=0.2)),
+    (NCF, {"hidden_units": "8,4", "use_bn": False, "dropout_rate": 0.2}),
 ]:
     tf.reset_default_graph()
     tf.set_random_seed(1)
