@@ -25,6 +25,7 @@ def install(chief: Chief) -> None:
     if chief.protects_files:
         patches.protect_files()
     compat.intercept_runs(functools.partial(_run, chief))
+    compat.check_wrapper_layout()
     compat.patch(BaseSession, "__init__", functools.partial(_open, chief))
     compat.patch(BaseSession, "close", functools.partial(_close, chief))
     server = chief.job.task_server

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any, Callable, Sequence
 
 import numpy as np
@@ -12,9 +13,9 @@ from graphsync.check import own_work
 from graphsync.compat import BaseSession, Graph, Operation, Tensor, tf
 from graphsync.engine.request import digest
 from graphsync.ops import variables
+from graphsync.ops.lowering.runs import Cache
 from graphsync.training import graph_checks
 
-_MOST_PLANS = 256  # Some scripts build a new op for every run.
 _SAMPLES = 4  # Of a reduction's gradients.
 
 
@@ -118,14 +119,11 @@ def observed(observer: Any, original: compat.Run) -> compat.Run:
 
         if handle is not None or own_work.is_inside():
             return go([])
-        plans = sess.graph._graphsync_plans = getattr(sess.graph, "_graphsync_plans", {})
-        ends, fed = [*targets, *fetches], list(map(compat.fed_tensor, feeds))
-        key = (*map(id, ends), None, *map(id, fed))
-        if key not in plans:
-            if len(plans) > _MOST_PLANS:
-                plans.clear()
-            plans[key] = Plan(sess.graph, ends, fed)
-        each = Run(sess, plans[key], fetches, feeds, go)
+        if not hasattr(sess.graph, "_graphsync_plans"):
+            sess.graph._graphsync_plans = Cache(functools.partial(Plan, sess.graph))
+        fed = list(map(compat.fed_tensor, feeds))
+        plan = sess.graph._graphsync_plans.get([*targets, *fetches], fed)
+        each = Run(sess, plan, fetches, feeds, go)
         return observer(each, each.go)
 
     return run

@@ -6,16 +6,19 @@ import ctypes
 import functools
 import gc
 import importlib
+import os
 from typing import Any, Callable, Mapping, Sequence
 
 import tensorflow.compat.v1 as tf
 from tensorflow.core.protobuf import config_pb2
+from tensorflow.python.client.session import tf_session
 from tensorflow.python.eager import context as eager
 
 from graphsync.compat.classes import BaseSession, Graph
 from graphsync.compat.patching import patch
 from graphsync.compat.symbols import c_api
 from graphsync.compat.versions import VERSION
+from graphsync.util.errors import SetupError
 
 
 class _Callable(BaseSession._Callable):
@@ -58,12 +61,41 @@ def _address_of(wrapper: Any) -> int:
     return ctypes.c_size_t.from_address(id(wrapper) + object.__basicsize__).value
 
 
+def _words_at(address: int, count: int) -> tuple[int, ...]:
+    """The kernel does the reading, so a bad address raises OSError and does not crash."""
+    words = (ctypes.c_size_t * count).from_address(address)
+    reader, writer = os.pipe()
+    with open(reader, "rb", 0) as source, open(writer, "wb", 0) as sink:
+        sink.write(words)
+        return tuple(type(words).from_buffer_copy(source.read(ctypes.sizeof(words))))
+
+
+@functools.lru_cache(maxsize=None)
+def check_wrapper_layout() -> None:
+    """Proves `_address_of` on a TF_Buffer, whose second word is its length."""
+    length = 1237
+    buffer = tf_session.TF_NewBufferFromString(bytes(length))
+    try:
+        is_as_assumed = _words_at(_address_of(buffer), 2)[1] == length
+    except OSError:
+        is_as_assumed = False
+    finally:
+        tf_session.TF_DeleteBuffer(buffer)
+    if not is_as_assumed:
+        raise SetupError(
+            f"TensorFlow {tf.__version__} wraps its C objects in a way that graphsync does not "
+            "know, so it cannot add nodes to a Session. Upgrade graphsync, or use an older "
+            "TensorFlow."
+        )
+
+
 def extend_session(sess: BaseSession, graph_def: tf.GraphDef) -> None:
     """Adds nodes to a Session, and not to its Graph. They share its variables and kernels.
 
     Only the C API's older kind of session has a call for that. Both kinds begin with a pointer to
     the C++ Session, which is all that the call uses.
     """
+    check_wrapper_layout()
     sess._extend_graph()
     graph_def.versions.CopyFrom(sess.graph.graph_def_versions)
     data, api, pointer = graph_def.SerializeToString(), c_api(), ctypes.c_void_p

@@ -140,6 +140,14 @@ def assign(variable: Variable, value: Tensor) -> Any:
     return updates
 
 
+class _AccessOps:
+    """The ops that have been added to a graph for its variables, by their names."""
+
+    def __init__(self) -> None:
+        self.writers: dict[str, tuple[Tensor, list[Operation]]] = {}
+        self.readiness: dict[str, list[Tensor]] = {}
+
+
 def read(sess: BaseSession | None, var_list: Sequence[Variable]) -> list[np.ndarray]:
     """The variables' values. Eager variables need no `sess`."""
     firsts = [compat.components(variable)[0] for variable in var_list]
@@ -157,7 +165,7 @@ def write(
             variable.assign(value)
         return
     sess = _session_for(sess, var_list[0])
-    built = state_of(sess.graph).writers
+    built = state_of(sess.graph).extra(_AccessOps).writers
     for variable in var_list:
         if variable.name not in built:
             with compat.unfinalized(sess.graph), tf.name_scope("graphsync_write/"):
@@ -169,7 +177,7 @@ def write(
 
 
 def uninitialized(sess: BaseSession, var_list: Sequence[Variable]) -> list[Variable]:
-    built = state_of(sess.graph).readiness
+    built = state_of(sess.graph).extra(_AccessOps).readiness
     for variable in var_list:
         if variable.name not in built:
             with compat.unfinalized(sess.graph), tf.name_scope("graphsync_ready/"):

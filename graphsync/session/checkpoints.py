@@ -127,12 +127,16 @@ def _is_same(first: str, second: str) -> bool:
     return os.path.realpath(first) == os.path.realpath(second)
 
 
+class _Savers(dict):
+    """The Savers that have been added to a graph, by how many variables it then had."""
+
+
 def default_saver(graph: Graph) -> Any:
     savers = graph.get_collection(tf.GraphKeys.SAVERS)
     if savers:
         return savers[0]
     key = len(graph.get_collection(tf.GraphKeys.GLOBAL_VARIABLES))
-    built = state_of(graph).savers
+    built = state_of(graph).extra(_Savers)
     if key not in built:
         with compat.unfinalized(graph):
             built[key] = tf.train.Saver(name="save_graphsync", sharded=True)

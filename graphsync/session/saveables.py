@@ -37,8 +37,12 @@ def write(sess: BaseSession, saveable: Any, values: Sequence[Any]) -> None:
     sess.run(restore, dict(zip(feeds, values)))
 
 
+class _AccessOps(dict):
+    """For the id of each saveable object of a graph: its tensors, feeds and restoring op."""
+
+
 def _built(graph: Graph, saveable: Any) -> tuple[list[Tensor], list[Tensor], Any]:
-    built, key = state_of(graph).saveables, id(saveable)
+    built, key = state_of(graph).extra(_AccessOps), id(saveable)
     if key not in built:
         with compat.unfinalized(graph), tf.name_scope("graphsync_saveable"):
             tensors = [spec.tensor for spec in saveable.specs]

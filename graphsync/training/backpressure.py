@@ -37,15 +37,21 @@ def own_gradients(group: Group, args: Sequence[Any], kwargs: dict[str, Any]) -> 
         yield
 
 
+class _Scope:
+    """The argument of the innermost `holding_back` in a graph."""
+
+    own_ops_after: tuple[int, int] | None = None
+
+
 @contextlib.contextmanager
 def holding_back(own_ops_after: tuple[int, int] | None) -> Iterator[None]:
     """The ops after a version of the graph, unless it gains summaries; or none."""
-    state = state_of()
-    around, state.own_ops_after = state.own_ops_after, own_ops_after
+    scope = state_of().extra(_Scope)
+    around, scope.own_ops_after = scope.own_ops_after, own_ops_after
     try:
         yield
     finally:
-        state.own_ops_after = around
+        scope.own_ops_after = around
 
 
 class Backpressure:
@@ -73,7 +79,7 @@ class Backpressure:
     def hold_back(self) -> None:
         """Makes what is computed for a bucket, and for no earlier one, wait for earlier ones."""
         buckets = self._buckets
-        own_ops_after = state_of().own_ops_after
+        own_ops_after = state_of().extra(_Scope).own_ops_after
         if len(self._stages) < 2 or own_ops_after is None:
             return
         if tf.distribute.has_strategy() or not compat.is_at_top_level():

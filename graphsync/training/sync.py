@@ -16,6 +16,7 @@ from graphsync.analysis.provenance import REDUCED, Provenance
 from graphsync.compat import Tensor, Variable, tf
 from graphsync.ops import variables
 from graphsync.ops.lowering import runs
+from graphsync.ops.lowering.gradient import forget_unweighable
 from graphsync.ops.lowering.graph_state import state_of
 from graphsync.runtime import api
 from graphsync.runtime.group import Group
@@ -168,7 +169,7 @@ class GradientSync:
             results = [fresh[i] if i in pending else old for i, old in enumerate(results)]
             trained = [owners[index] for index in sorted(pending)]
             if tf.executing_eagerly():
-                state_of().unweighable.clear()
+                forget_unweighable()
             state_of().reduced_shapes.update(map(_shape, trained))
             if compat.is_eager_outside():  # In a Session's graph, the updates can be seen.
                 reductions = reductions_of(fresh)

@@ -9,13 +9,24 @@ from typing import Any, Callable, List, Sequence
 
 from graphsync import compat
 from graphsync.analysis import ancestry
-from graphsync.compat import Tensor, tf
+from graphsync.compat import Operation, Tensor, tf
 from graphsync.ops.lowering.graph_state import state_of
 
 # From the floating-point inputs, and the gradients of their results, to their own gradients.
 Backward = Callable[[Sequence[Tensor], Sequence[Tensor]], List[Tensor]]
 
 _numbers = itertools.count()
+
+
+class _Gradients:
+    """What a graph has of the gradients of its collectives."""
+
+    def __init__(self) -> None:
+        self.backward_functions: list[Callable[..., Any]] = []
+        # The identities that `set_weight` has yet to find, and whether a worker sends each.
+        self.unweighted: dict[Operation, bool] = {}
+        # Where it cannot reach: an op, or the graph's version while a cond or a loop was built.
+        self.unweighable: list[Operation | int] = []
 
 
 def with_gradient(
@@ -67,13 +78,17 @@ def weighted(backward: Backward) -> Backward:
         if tf.executing_eagerly() or not compat.is_outside_control_flow():
             results, state = backward(inputs, given), state_of()
             is_here = not tf.executing_eagerly() and state.graph is tf.get_default_graph()
-            state.unweighable.append(results[0].op if is_here else state.graph.version)
-            del state.unweighable[: -1 if tf.executing_eagerly() else 0]
+            unweighable = state.extra(_Gradients).unweighable
+            if tf.executing_eagerly():
+                unweighable.clear()  # Or it would grow with every step.
+            unweighable.append(results[0].op if is_here else state.graph.version)
             return results
         sent = [tf.identity(gradient) for gradient in given]
         received = [tf.identity(gradient) for gradient in backward(inputs, sent)]
         for tensors, is_sent in [(sent, True), (received, False)]:
-            state_of().unweighted.update((tensor.op, is_sent) for tensor in tensors)
+            state_of().extra(_Gradients).unweighted.update(
+                (tensor.op, is_sent) for tensor in tensors
+            )
         return received
 
     return run
@@ -82,16 +97,22 @@ def weighted(backward: Backward) -> Backward:
 def is_unweighable(gradients: Sequence[Tensor]) -> bool:
     """Whether they have passed between workers where `set_weight` cannot reach."""
     state = state_of()
-    if tf.executing_eagerly() or not state.unweighable:
-        return bool(state.unweighable)
-    versions = [each for each in state.unweighable if isinstance(each, int)]
-    places = {*state.unweighable, *ancestry.holders(state.graph, versions)}
+    unweighable = state.extra(_Gradients).unweighable
+    if tf.executing_eagerly() or not unweighable:
+        return bool(unweighable)
+    versions = [each for each in unweighable if isinstance(each, int)]
+    places = {*unweighable, *ancestry.holders(state.graph, versions)}
     # With no holder yet, the cond or the loop is still being built.
     return None in places or bool(places & ancestry.ancestors(gradients))
 
 
+def forget_unweighable() -> None:
+    """Once the gradients that they led to have been reduced."""
+    state_of().extra(_Gradients).unweighable.clear()
+
+
 def set_weight(gradients: Sequence[Tensor], weight: Tensor) -> None:
-    unweighted = state_of(weight.graph).unweighted
+    unweighted = state_of(weight.graph).extra(_Gradients).unweighted
     found = unweighted and ancestry.ancestors(gradients) & set(unweighted)
     for op in sorted(found, key=compat.serial_number):
         factor = weight if unweighted.pop(op) else tf.div_no_nan(tf.ones_like(weight), weight)
@@ -119,7 +140,7 @@ class _Gradient:
 
     def __init__(self, backward: Backward) -> None:
         owned = functools.partial(backward)
-        state_of().backward_functions.append(owned)
+        state_of().extra(_Gradients).backward_functions.append(owned)
         self._backward: Any = weakref.ref(owned)
 
     def __call__(self, op: Any, *given: Any) -> list[Tensor | None]:

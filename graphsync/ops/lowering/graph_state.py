@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import collections
-from typing import Any, Callable
+from typing import Any, TypeVar
 
 from graphsync import compat
-from graphsync.compat import Graph, Operation, Tensor, Variable
+from graphsync.compat import Graph, Tensor, Variable
 from graphsync.native.path import GraphRecord
 from graphsync.runtime.group import Group
+
+Extra = TypeVar("Extra")
 
 
 class GroupPart:
@@ -24,38 +26,38 @@ class GroupPart:
 
 
 class GraphState:
-    """In eager mode, that of the default graph serves the whole program."""
+    """What several modules have to know about one graph.
+
+    In eager mode, the state of the default graph serves the whole program.
+    """
 
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
+        self._extras: dict[type, Any] = {}
+
+        # Its collectives.
         self.parts: dict[Group, GroupPart] = {}
-        self.ops: list[Any] = []  # The collectives of all groups.
+        self.ops: list[Any] = []  # Those of all groups.
+        self.step_id: Tensor | None = None
 
         # Its runs. See runs.py.
         self.group: Group | None = None  # The job's, once they are observed.
         self.observers: dict[type, Any] = {}
         self.version = 0  # Up to which the observers have seen the graph.
-        self.shares_variables = False  # Whether the workers are to start from the same values.
 
-        # Its gradients. See gradient.py, and training/.
-        self.backward_functions: list[Callable[..., Any]] = []
-        self.unweighted: dict[Operation, bool] = {}
-        self.unweighable: list[Operation | int] = []
-        self.own_ops_after: tuple[int, int] | None = None
+        # Its training. See training/ and ps/.
+        self.shares_variables = False  # Whether the workers are to start from the same values.
+        self.shared_variables: dict[Any, Variable] = {}
         self.reduced_shapes: set[tuple[int | None, ...] | None] = set()
         self.pass_counts: list[Any] = []
-        self.first_batches: int | None = None  # A digest. See ps/first_batches.py.
+        self.first_batches: int | None = None  # A digest of them.
         self.watches: dict[Any, Any] = {}
 
-        # Ops that are built once.
-        self.step_id: Tensor | None = None
-        self.idle: Operation | None = None
-        self.first_by_hand: Any = None
-        self.writers: dict[str, tuple[Tensor, list[Operation]]] = {}
-        self.readiness: dict[str, list[Tensor]] = {}
-        self.saveables: dict[int, tuple[list[Tensor], list[Tensor], Operation]] = {}
-        self.savers: dict[int, Any] = {}
-        self.shared_variables: dict[Any, Variable] = {}
+    def extra(self, cls: type[Extra]) -> Extra:
+        """This graph's one instance of a class, in which a module keeps state of its own."""
+        if cls not in self._extras:
+            self._extras.setdefault(cls, cls())
+        return self._extras[cls]
 
     def part(self, group: Group) -> GroupPart:
         if group not in self.parts:

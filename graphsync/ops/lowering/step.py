@@ -59,13 +59,20 @@ def _build_step_id(graph: Graph) -> Tensor:
     return now
 
 
+class _Idling:
+    """What a graph has for the collectives that wait until its run is idle."""
+
+    first_by_hand: Op | None = None
+    idle: Operation | None = None
+
+
 def is_one_of_many(op: Op) -> bool:
     """Whether a new collective should be posted at once, and waited for only after `idle`."""
     if op.collective.kind not in _CALLED_BY_HAND or not compat.is_at_top_level():
         return False
-    state = state_of()
-    state.first_by_hand = state.first_by_hand or op
-    return state.first_by_hand is not op
+    idling = state_of().extra(_Idling)
+    idling.first_by_hand = idling.first_by_hand or op
+    return idling.first_by_hand is not op
 
 
 def idle(group: Group) -> Operation:
@@ -77,7 +84,8 @@ def idle(group: Group) -> Operation:
     own goes to the back of the inter-op queue. Only speed depends on that.
     """
     state = state_of()
-    if state.idle is None:
+    idling = state.extra(_Idling)
+    if idling.idle is None:
         record = next((op.record.handle for op in state.ops if op.record.handle), 0)
 
         def graphsync_settle(record_handle: Tensor, step: Tensor) -> Tensor:
@@ -94,5 +102,5 @@ def idle(group: Group) -> Operation:
                 with waiting.in_process_of(first):
                     done = waiting.on_another_thread(function)(given)
                 # Grappler would remove any op without state, and then nothing would be queued.
-                state.idle = tf.raw_ops.Assert(condition=done >= 0, data=[done])
-    return state.idle
+                idling.idle = tf.raw_ops.Assert(condition=done >= 0, data=[done])
+    return idling.idle

@@ -6,7 +6,7 @@ import enum
 import functools
 from typing import Iterable, NamedTuple, Sequence
 
-from graphsync.analysis.ancestry import VARIABLES, is_link
+from graphsync.analysis.ancestry import VARIABLES, is_link, is_write_type
 from graphsync.compat import Operation, tf
 from graphsync.partition import rules
 from graphsync.partition.definitions import Definition, is_fetchable, is_number, is_ref
@@ -31,14 +31,7 @@ _READS = frozenset(
     "ReadVariableOp ResourceGather ResourceGatherNd VariableShape VarIsInitializedOp "
     "IsVariableInitialized".split()
 )
-_WRITE_PREFIXES = (
-    "Assign",
-    "ResourceApply",
-    "ResourceSparseApply",
-    "ResourceScatter",
-    "ResourceCountUpTo",
-    "ResourceStridedSliceAssign",
-)
+_RARE_WRITES = ("ResourceCountUpTo", "ResourceStridedSliceAssign")
 _PASS_ON = FLOW | IDENTITIES
 ONLY_TALK = ("Assert", "Print", "PrintV2")
 ONLY_LOOK_UP = ("LookupTableFind", "LookupTableSize")
@@ -107,7 +100,7 @@ def _role_with_variable(node: Node) -> Role | None:
     if node.type in _PASS_ON or node.type in _READS:
         return Role.PLAIN
     if any(given.dtype == tf.resource for given in node.inputs):
-        if not node.type.startswith(_WRITE_PREFIXES):
+        if not (is_write_type(node.type) or node.type in _RARE_WRITES):
             raise Unsplittable(f"{node.type} takes a variable, and may change it", node)
     elif not _traits(node.definition).writes_refs:
         return None
