@@ -20,7 +20,7 @@ from tensorflow.core.protobuf import config_pb2
 
 sys.path.append(str(Path(__file__).resolve().parent.parent / "tests"))
 import architectures
-from planner import splitting
+from partition import splitting
 
 import graphsync as gs
 from graphsync import compat

@@ -10,12 +10,12 @@ from pathlib import Path
 from unittest import mock
 
 sys.path.append(str(Path(__file__).resolve().parent.parent))
-import conformance_test
 import models
 import numpy as np
 import support
 import tensorflow.compat.v1 as tf
 from mpi4py import MPI
+from transport import conformance_test
 
 import graphsync as gs
 from graphsync.cluster import addresses

@@ -25,7 +25,7 @@ if "graphsync.auto.records" in sys.modules:
         sys.modules["graphsync.auto.chief"].SHORTEST_SECS = 0
     if os.environ.get("CUT"):
         sys.path.append(os.path.dirname(os.path.dirname(__file__)))
-        importlib.import_module("planner.cutting").everywhere(os.environ["CUT"] == "variables")
+        importlib.import_module("partition.cutting").everywhere(os.environ["CUT"] == "variables")
 
 folder, *scripts = sys.argv[1:]
 for script in scripts:

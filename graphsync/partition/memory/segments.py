@@ -120,6 +120,12 @@ class _Chooser:
         passes = [place for place, home in enumerate(homes) if home.is_per_part]
         self._last_to_repeat = max(passes, default=len(homes) - 1)
         self._demanded: set[Value] = set()
+        # From the second part on, a pass has all its totals from its first segment to its last.
+        self._totals_of_pass: dict[int, set[Value]] = {home.stage: set() for home in homes}
+        if footprint.parts > 1:
+            for task, place in self.home_of.items():
+                totals = [value for value in task.outputs if value.storage is Storage.TOTAL]
+                self._totals_of_pass[homes[place].stage].update(totals)
 
     def closure(
         self, roots: Iterable[Task], place: int, kept: Collection[Value]
@@ -186,7 +192,7 @@ class _Chooser:
         keeps = [value for value in dropping.kept if value not in before]
         running = max(footprint.profile(tasks, keeps), default=0)
         totals = waiting = leaving = coming = 0.0
-        for value in reads | set(dropping.kept):
+        for value in reads.union(dropping.kept, self._totals_of_pass[stage]):
             nbytes = footprint.of_all_parts(value)
             if value.storage is Storage.TOTAL:
                 totals += 0 if value in reads else nbytes

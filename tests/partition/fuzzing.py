@@ -1,6 +1,6 @@
 """Compares --auto with plain TensorFlow on random graphs.
 
-cd tests && python -m planner.fuzzing FIRST_SEED COUNT [cut]
+cd tests && python -m partition.fuzzing FIRST_SEED COUNT [cut]
 
 With `cut`, each step is cut into segments and parts at random, as if it did not fit in memory.
 """
@@ -19,7 +19,7 @@ import support  # noqa: F401  It turns eager execution off.
 import tensorflow.compat.v1 as tf
 
 from graphsync.partition import candidates
-from planner import cutting, random_graphs, splitting
+from partition import cutting, random_graphs, splitting
 
 SPLIT, FAILED = "agree, and were split", "differ, or fail when split"
 UNUSABLE = "are refused by TensorFlow itself"

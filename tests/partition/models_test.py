@@ -10,7 +10,7 @@ from absl.testing import parameterized
 
 from graphsync import testing
 from graphsync.partition import cost
-from planner import splitting
+from partition import splitting
 
 MODELS = {
     "convnet": architectures.convnet,

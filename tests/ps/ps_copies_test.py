@@ -7,7 +7,7 @@ import models
 import support
 import tensorflow.compat.v1 as tf
 from absl.testing import parameterized
-from sharding_test import OPTIMIZERS
+from training.sharding_test import OPTIMIZERS
 
 import graphsync as gs
 from graphsync import compat, testing

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from absl.testing import absltest
 
-SOURCE = Path(__file__).resolve().parent.parent / "graphsync"
+SOURCE = Path(__file__).resolve().parents[2] / "graphsync"
 # From the top. Those in one string are adapters, which may use each other.
 LAYERS = [
     "__init__ __main__ exports errors cli horovod auto check testing ray",

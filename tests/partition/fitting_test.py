@@ -19,8 +19,8 @@ from graphsync.partition import rules
 from graphsync.partition.memory import footprint
 from graphsync.partition.plan import Options
 from graphsync.partition.step.step import Request
-from planner import cutting, fuzzing, splitting
-from planner.models_test import MODELS
+from partition import cutting, fuzzing, splitting
+from partition.models_test import MODELS
 
 SGD = tf.train.GradientDescentOptimizer
 
@@ -132,6 +132,16 @@ class FittingTest(Case):
         fit = fitter.search(inputs, reading, 0).fit
         self.assertLess(fit.repeated_share(fitter.search(inputs, reading, 0).sized.amounts), 0.01)
         self.assertGreater(fit.usage.device * fit.parts / (fit.parts - 1), reading.limit)
+
+    def test_computing_again_leaves_room_for_the_gradients_of_earlier_parts(self):
+        x = y = tf.placeholder(tf.float32, [None, 256, 256])
+        for layer in range(32):
+            y = tf.tanh(tf.tensordot(y, tf.get_variable(f"w{layer}", [256, 256]), 1))
+        loss, gradient_bytes = tf.reduce_sum(y), 32 * 256 * 256 * 4
+        feeds = {x: np.ones([2, 256, 256], np.float32)}
+        fitter, inputs = fitter_for(loss, SGD(0.1).minimize(loss), feeds)
+        fit = fitter.search(inputs, Reading(footprint.CPU, 1.45 * gradient_bytes, 0, 1), 0).fit
+        self.assertEqual(fit.parts, 2)
 
     def test_on_a_card_kept_tensors_wait_on_the_host(self):
         loss, feeds = one_row()

@@ -12,7 +12,7 @@ from graphsync.partition import joins, layouts, rules, sizes, verify
 from graphsync.partition.inference import facts
 from graphsync.partition.lowering.numbers import Numbers
 from graphsync.partition.step import branches, roles
-from planner import fuzzing
+from partition import fuzzing
 
 SEEDS_IN_A_TEST = 20
 COUNT = 300 if os.environ.get("GRAPHSYNC_SLOW_TESTS") else 60

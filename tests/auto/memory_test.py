@@ -11,8 +11,8 @@ import numpy as np
 import support
 import tensorflow.compat.v1 as tf
 from absl.testing import parameterized
-from auto_test import auto, printed
 
+from auto.auto_test import auto, printed
 from graphsync import testing
 from graphsync.cluster import memory
 from graphsync.util import byte_sizes

@@ -10,7 +10,7 @@ import random
 import numpy as np
 import tensorflow.compat.v1 as tf
 
-from planner import op_cases
+from partition import op_cases
 
 # Tensors whose `dims` are equal have the same shape in every run. `size` is about its elements.
 Value = collections.namedtuple("Value", "tensor dims size")

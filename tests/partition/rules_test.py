@@ -14,7 +14,7 @@ from graphsync.partition import candidates, rules
 from graphsync.partition.inference import containers
 from graphsync.partition.rules import composites, table
 from graphsync.partition.step import functions, nodes, rewrites
-from planner import op_cases, splitting
+from partition import op_cases, splitting
 
 ROWS, WORKERS = (
     4,

@@ -11,11 +11,11 @@ import tempfile
 import unittest
 from pathlib import Path
 
-import check_test
 import ray_test
 import support
 import tensorflow.compat.v1 as tf
 from absl.testing import parameterized
+from check import check_test
 
 from graphsync import compat, testing
 from graphsync.cluster import gpus

@@ -9,13 +9,13 @@ import numpy as np
 import support
 import tensorflow.compat.v1 as tf
 from absl.testing import parameterized
-from sharding_test import OPTIMIZERS
+from training.sharding_test import OPTIMIZERS
 
 from graphsync import testing
 from graphsync.auto import bundles, checkpoints, store, transfers
 from graphsync.partition.layouts import Share
 from graphsync.partition.lowering.shares import Shares
-from planner import cutting, splitting
+from partition import cutting, splitting
 
 
 def weights(name, *shape, **options):

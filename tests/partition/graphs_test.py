@@ -11,7 +11,7 @@ from graphsync.auto.running import Way
 from graphsync.partition import plan as planning
 from graphsync.partition.inference.assumptions import History
 from graphsync.partition.step import step as steps
-from planner import splitting
+from partition import splitting
 
 ROWS = (5, 4, 8, 6)
 RUNS = len(ROWS)

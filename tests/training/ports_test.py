@@ -11,13 +11,13 @@ import numpy as np
 import support
 import tensorflow.compat.v1 as tf
 from absl.testing import parameterized
-from legacy_test import HAS_LAYERS
-from sharding_test import HandWritten, lamb
 
 import graphsync as gs
 import graphsync.horovod as hvd
 from graphsync import testing
 from graphsync.testing import multiprocess
+from training.legacy_test import HAS_LAYERS
+from training.sharding_test import HandWritten, lamb
 
 SGD = tf.train.GradientDescentOptimizer
 

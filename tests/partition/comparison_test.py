@@ -16,7 +16,7 @@ from graphsync.partition import plan as planning
 from graphsync.partition.inference.assumptions import History
 from graphsync.partition.program import Compute, Relayout
 from graphsync.partition.step import step as steps
-from planner import splitting
+from partition import splitting
 
 
 def cumsum_that_treats_rows_apart():
