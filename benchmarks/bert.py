@@ -18,7 +18,7 @@ import psutil
 
 # Each one's width, layers, rows and length.
 SIZES = {"base": (768, 12, 32, 512), "large": (1024, 24, 8, 128)}
-_WORDS, _STEPS = 30522, 2
+_WORDS, _STEPS = 30522, 1
 
 
 def write_input(folder: Path, name: str) -> list[str]:

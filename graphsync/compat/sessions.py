@@ -57,7 +57,7 @@ def with_errors_of(sess: BaseSession, function: Callable[..., Any], *args: Any) 
 def _address_of(wrapper: Any) -> int:
     """Of the C object. SWIG tells it; pybind11 keeps it in the first word after Python's header."""
     if VERSION < (2, 2):
-        return int(wrapper)
+        return int(getattr(wrapper, "this", wrapper))
     return ctypes.c_size_t.from_address(id(wrapper) + object.__basicsize__).value
 
 

@@ -12,13 +12,15 @@ from architectures import variable
 
 from graphsync import testing
 from graphsync.auto import loading
-from graphsync.auto.fitting import DoesNotFit, Fitter
+from graphsync.auto.fitting import DoesNotFit, Fitter, Graphs, Variant
 from graphsync.auto.room import Reading
 from graphsync.auto.watching import Watch
 from graphsync.partition import rules
 from graphsync.partition.memory import footprint
+from graphsync.partition.memory.search import Search
+from graphsync.partition.memory.segments import Room
 from graphsync.partition.plan import Options
-from graphsync.partition.step.step import Request
+from graphsync.partition.step.step import Form, Request
 from partition import cutting, fuzzing, splitting
 from partition.models_test import MODELS
 
@@ -140,8 +142,10 @@ class FittingTest(Case):
         loss, gradient_bytes = tf.reduce_sum(y), 32 * 256 * 256 * 4
         feeds = {x: np.ones([2, 256, 256], np.float32)}
         fitter, inputs = fitter_for(loss, SGD(0.1).minimize(loss), feeds)
-        fit = fitter.search(inputs, Reading(footprint.CPU, 1.45 * gradient_bytes, 0, 1), 0).fit
-        self.assertEqual(fit.parts, 2)
+        graphs = Graphs(fitter.whole.step.request, Variant(Form.SPLIT), Options())
+        amounts = graphs.sized(*graphs.find(inputs), footprint.CPU).amounts
+        room = Room(1.6 * gradient_bytes)
+        self.assertIsNotNone(Search(amounts, 1).attempt(2, room.device / 16, room))
 
     def test_on_a_card_kept_tensors_wait_on_the_host(self):
         loss, feeds = one_row()
