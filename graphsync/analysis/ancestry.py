@@ -48,7 +48,10 @@ def sources_of(op: Operation) -> list[Operation]:
 
 
 def ancestors(ends: Iterable[Any], seen: set[Operation] | None = None) -> set[Operation]:
-    """These ops, or tensors' ops, and all that they need. It skips `seen`, and extends it."""
+    """The ops of `ends`, which may be tensors too, and all the ops that they need.
+
+    It skips `seen`, and extends it.
+    """
     seen = set() if seen is None else seen
     found, stack = set(), [getattr(end, "op", end) for end in ends]
     while stack:
@@ -61,7 +64,7 @@ def ancestors(ends: Iterable[Any], seen: set[Operation] | None = None) -> set[Op
 
 
 def descendants(starts: Iterable[Operation], among: Iterable[Operation]) -> set[Operation]:
-    """These ops, and those `among` that need one of them."""
+    """The `starts`, and the ops `among` that need one of them."""
     found = set(starts)
     users: dict[Operation, list[Operation]] = {}
     if found:

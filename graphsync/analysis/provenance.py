@@ -57,7 +57,7 @@ class Provenance(NamedTuple):
 
 
 class Marks:
-    """Those of one graph."""
+    """The marks that the reductions of one graph have left on their results."""
 
     def __init__(self) -> None:
         self.reductions: dict[tuple[Operation, int], Reduction] = {}

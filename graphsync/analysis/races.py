@@ -14,7 +14,10 @@ from graphsync.compat import Operation
 
 
 class Counters:
-    """Those of one graph. A Session ignores changes to the ops that it has already been given."""
+    """The counters of one graph, and the ops that read them.
+
+    A Session ignores changes to the ops that it has already been given.
+    """
 
     def __init__(self) -> None:
         self._seen: set[Operation] = set()

@@ -112,7 +112,10 @@ def _absent_variables(state: SessionState) -> set[str]:
 def _run_without(
     state: SessionState, fetch_set: FetchSet, feeds: Inputs, absent: set[str]
 ) -> list[Any]:
-    """Those variables count as initialized. What depends on their values is left out, or is 0."""
+    """Makes a run as if the `absent` variables were initialized.
+
+    What depends on their values is left out, or is 0.
+    """
     graph = state.sess.graph
     ops = ancestry.ancestors([*fetch_set.fetches, *fetch_set.targets])
     questions = [

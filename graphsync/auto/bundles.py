@@ -35,7 +35,10 @@ def place_of(prefix: str, key: bytes) -> Place | None:
 
 
 def _entries(table: bytes, offset: int, size: int) -> Iterator[tuple[bytes, bytes]]:
-    """Of one block. Each key shares its beginning with the one before. None is compressed."""
+    """The keys and values in one block of a checkpoint's index.
+
+    Each key shares its beginning with the one before. None is compressed.
+    """
     block = table[offset : offset + size]
     end = size - 4 * (1 + int.from_bytes(block[-4:], "little"))  # Its restart points follow.
     key, place = b"", 0

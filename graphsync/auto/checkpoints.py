@@ -20,7 +20,7 @@ class Entry(NamedTuple):
     spec: bytes
 
     def rows(self, shape: Sequence[int], first: int, end: int) -> Entry:
-        """For those rows of what it stands for, which has that shape."""
+        """The entry for some rows of this entry's tensor, which has that shape."""
         *whole, extents = self.spec.decode().split() or [
             *map(str, shape),
             ":".join("-" * len(shape)),
@@ -33,7 +33,7 @@ class Entry(NamedTuple):
 
 @contextlib.contextmanager
 def scratch_session() -> Iterator[tf.Session]:
-    """On the CPU, for a new graph that runs a few times."""
+    """A Session on the CPU, for a new graph that runs a few times."""
     config = tf.ConfigProto(device_count={"GPU": 0})
     config.graph_options.rewrite_options.disable_meta_optimizer = True
     config.graph_options.optimizer_options.opt_level = tf.OptimizerOptions.L0

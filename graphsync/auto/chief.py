@@ -115,7 +115,7 @@ class Chief:
             self._calls.put((replicas.workers.close, Future()))
 
     def catch_up(self, state: SessionState, fetch_set: FetchSet) -> None:
-        """Before the script's own graph runs these."""
+        """Brings the script's own graph up to date, before it runs the fetch set."""
         if state.lags_for(fetch_set):
             if os.getpid() != self._pid:
                 raise errors.SetupError(

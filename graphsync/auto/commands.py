@@ -75,7 +75,7 @@ class _Failure(Barrier):
 
 
 def send(group: Group, commands: Sequence[Any]) -> None:
-    """One for each executor."""
+    """Sends each executor its command."""
     parts = [b"", *(pickle.dumps(command, 4) for command in commands)]
     data = np.frombuffer(b"".join(parts), np.uint8)
     scatter = _Scatter(group, _NAME)

@@ -46,7 +46,7 @@ class Comparison:
         self.boundary = self._find_boundary()  # The tensors in which the split work ends.
 
     def twins(self, tensors: Sequence[Out]) -> list[Out]:
-        """The same tensors of the literal step."""
+        """The tensors of the literal step that have the same names as these."""
         return [self._twins[tensor.name] for tensor in tensors]
 
     def _can_be_fetched(self, tensor: Out) -> bool:

@@ -58,7 +58,10 @@ def take_back_choice_of_cards() -> str | None:
 
 
 def send_changes() -> None:
-    """From the chief, as it imports TensorFlow, which reads some variables only then."""
+    """Sends the executors the chief's changes to its environment, as it imports TensorFlow.
+
+    That reads some variables only then.
+    """
     variables = {name: value for name, value in changes().items() if name != CARDS}
     for world in _worlds:
         for rank in range(1, world.size):

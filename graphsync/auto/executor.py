@@ -20,7 +20,7 @@ from graphsync.util import errors
 
 
 class _Replica:
-    """Of one of the script's Sessions."""
+    """An executor's counterpart of one of the script's Sessions."""
 
     def __init__(self, job: Job, settings: Settings) -> None:
         wanted = settings.adopt(job.task_server.local_rank)
@@ -46,7 +46,10 @@ class _Replica:
 
 
 def serve(job: Job) -> NoReturn:
-    """Until the chief has left. What a signal means is for the script to say."""
+    """Obeys the chief's commands until it has left.
+
+    What a signal means is for the script to say.
+    """
     for number in SIGNALS:
         signal.signal(number, signal.SIG_IGN)
     group = job.group

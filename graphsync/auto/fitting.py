@@ -234,12 +234,12 @@ class Fitter:
         return room._replace(device=min(room.device, self.most_bytes))
 
     def known_choice(self, inputs: Inputs, reading: Reading) -> Choice | None:
-        """Among the cuts that there are, for a new one takes long to prepare."""
+        """The fastest of the existing cuts that fits. A new one takes long to prepare."""
         found = self._known_choices(inputs, reading.device, self._room(reading, 0))
         return min(found, key=lambda choice: choice.fit.usage.secs, default=None)
 
     def search(self, inputs: Inputs, reading: Reading, reserved: float) -> Found:
-        """With so many bytes set aside. It raises DoesNotFit."""
+        """Finds the fastest way to fit, with `reserved` bytes set aside. It raises DoesNotFit."""
         with planning.without_garbage_collection():
             return self._search(inputs, reading.device, self._room(reading, reserved))
 
@@ -303,7 +303,7 @@ class Fitter:
         return smallest
 
     def with_other_parts(self, choice: Choice, device: Device, room: Room) -> Choice | None:
-        """The same graph in another number of parts, to compare with."""
+        """A choice with the same graph and another number of parts, to compare with."""
         cut, fit, given = choice
         amounts = cut.graphs.sized(fit.graph, given, device).amounts
         if fit.parts < search.most_parts(amounts, fit.workers):

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 
 class Question(NamedTuple):
-    """That of `graphsync plan`."""
+    """What `graphsync plan` has been asked."""
 
     workers: int
     memory: int | None
@@ -22,7 +22,7 @@ class Flags(NamedTuple):
     question: Question | None = None
 
     def encode(self) -> str:
-        """As one word of a command."""
+        """The flags as one word of a command."""
         return json.dumps(self, separators=(",", ":"))
 
     @classmethod

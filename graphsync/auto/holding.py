@@ -38,7 +38,10 @@ class Holding:
         )
 
     def place_new_variables(self) -> None:
-        """Before any of them is initialized, and so before any step is known."""
+        """Decides which of the graph's new variables are split.
+
+        That is before any of them is initialized, and so before any step is known.
+        """
         graph, self._version = self._state.sess.graph, self._state.sess.graph.version
         new = [op for op in large_variables.among(graph.get_operations()) if op not in self._seen]
         nbytes = sum(map(variables.bytes_held_by, new))
@@ -78,7 +81,10 @@ class Holding:
         store.split(layouts, initialized)
 
     def split_more(self) -> bool:
-        """For a step that does not fit otherwise. Returns whether there was any variable left."""
+        """Splits the remaining variables, for a step that does not fit otherwise.
+
+        Returns whether there was any variable left.
+        """
         store = self._state.current_replicas().store
         whole = self._seen.difference(
             map(
@@ -91,7 +97,7 @@ class Holding:
         return self._workers > 1 and bool(whole)
 
     def make_whole(self, name: str, reason: str, line: str) -> None:
-        """With all that have its shape, as its slots are among those."""
+        """Makes a variable whole, with all of its shape, as its slots are among those."""
         store, graph = self._state.current_replicas().store, self._state.sess.graph
         names = [each for each, layout in store.lasting.items() if layout == store.lasting[name]]
         held = list(map(graph.get_operation_by_name, names))

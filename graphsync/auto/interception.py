@@ -122,7 +122,7 @@ def _run(chief: Chief, original: Callable[..., Any]) -> Callable[..., Any]:
 def _older_fetch_set(
     state: SessionState, fetches: Any, targets: Any, feeds: Any
 ) -> additions.Older | None:
-    """Those to run in place of these, if the script has added to them more than once."""
+    """The older ops to run in place of these, if the script has added to them more than once."""
     version, state.version = state.version, state.sess.graph.version
     older = additions.older_ends(fetches, targets, compat.feeds_by_name(feeds), version)
     if older is None:

@@ -16,7 +16,7 @@ from graphsync.partition.step.nodes import Node
 
 
 class Journal:
-    """Of one `Session.run` of the script's, however often its step is run for it."""
+    """What the ops with effects have given in one `Session.run`, however often it is attempted."""
 
     def __init__(self) -> None:
         self.kept: dict[str, list[Any]] = collections.defaultdict(list)  # By op, for each turn.
@@ -28,7 +28,7 @@ class Journal:
         self._used.clear()
 
     def outputs(self, node: Node, produce: Callable[[], Any]) -> Any:
-        """Those that the op gave in this turn of an earlier run, or else new ones."""
+        """The outputs that the op gave in this turn of an earlier attempt, or else new ones."""
         kept, turn = self.kept[node.name], self._used[node.name]
         if turn == len(kept):
             kept.append(produce())

@@ -49,7 +49,7 @@ class Kept:
             self._delete(as_array(handle))
 
     def feeds(self, crossing: Crossing, turn: Turn) -> list[np.ndarray]:
-        """For the `placeholders` of the crossing."""
+        """The values for the `placeholders` of the crossing."""
         if turn.begins_step:
             self.clear()
         arrays = [self._read(read, turn, crossing.is_per_part) for read in crossing.reads]
@@ -72,7 +72,7 @@ class Kept:
         return list(self._arrays.pop(read.slot).values())
 
     def store(self, crossing: Crossing, turn: Turn, fetched: Sequence[Any]) -> None:
-        """After a run of the segment."""
+        """Keeps what a run of the segment has made, and frees what it was the last to read."""
         for read in crossing.reads:
             if read.is_last:
                 self._free(self._forget(read, turn, crossing.is_per_part))

@@ -64,7 +64,7 @@ class StepKind:
         self._callables: dict[Any, Any] = {}
 
     def refuse(self, refusal: Refusal, reason: str, op: Node | Operation | None = None) -> None:
-        """From now on the chief runs it alone."""
+        """Has the chief run this kind of step alone from now on."""
         self.record.refusal = refusal
         self.record.reason = reason + (f" ({frames.line_of(op)})" if op is not None else "")
         self.step, self._literal, self._plans = None, None, []
@@ -126,7 +126,7 @@ class StepKind:
         return [values[name] if name in values else inputs[name][()] for name in wanted]
 
     def find_plan(self, inputs: Inputs) -> tuple[Planned, Mapping[Symbol, int]] | None:
-        """One that holds for these inputs, with the values of its symbols."""
+        """A plan that holds for these inputs, with the values of its symbols."""
         for planned in self._plans:
             given = planned.plan.sizes_in(inputs)
             if given is not None:
@@ -150,7 +150,7 @@ class StepKind:
         self._plans.sort(key=lambda planned: -round(planned.plan.cost.share, 1))
 
     def draw_on_chief(self) -> None:
-        """From now on no worker makes its own rows of a seeded draw."""
+        """Stops the workers from making their own rows of a seeded draw."""
         self.options, self._plans = self.options._replace(least_skipping_draw=None), []
 
 

@@ -52,7 +52,7 @@ def room_for(held: Sequence[Operation], graph: Graph, workers: int) -> float:
 
 
 def to_split(held: Sequence[Operation], graph: Graph, workers: int, room: float) -> list[Operation]:
-    """As few as leave room for a step, and the largest first."""
+    """The variables to split: as few as leave room for a step, and the largest first."""
     by_shape = collections.defaultdict(list)
     for op in held:
         by_shape[variables.static_shape(op)].append(op)

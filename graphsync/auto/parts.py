@@ -145,7 +145,7 @@ class PartsRun:
         self._before = self._replicas.store.copies_of(cut.written_early)
 
     def _run(self, choice: Choice, first: int, end: int, is_reversed: bool = False) -> list[Any]:
-        """Those of its segments. Returns the fetches of the last."""
+        """Runs the segments from `first` to before `end`. Returns the fetches of the last."""
         results: list[Any] = []
         numbered = list(enumerate(zip(choice.fit.segments, choice.cut.lowered)))[first:end]
         for stage, members in itertools.groupby(numbered, key=lambda each: each[1][0].stage):
@@ -160,7 +160,7 @@ class PartsRun:
         return results
 
     def _feeds(self, choice: Choice, lowered: Lowered, part: int) -> list[list[np.ndarray]]:
-        """For each worker."""
+        """Each worker's feeds for one part of a segment."""
         _, fit, given = choice
         found = []
         for rank in range(fit.workers):

@@ -43,7 +43,7 @@ def _uniform(seed: int, seed2: int, places: np.ndarray) -> np.ndarray:
 
 
 def _normal(uniform: np.ndarray) -> np.ndarray:
-    """By the transform of Box and Muller."""
+    """Normal numbers from uniform ones, by the transform of Box and Muller."""
     radius = np.sqrt(-2 * np.log(np.maximum(uniform[::2], 1e-7)))
     angle = 2 * np.pi * uniform[1::2]
     return np.stack([radius * np.sin(angle), radius * np.cos(angle)], 1).reshape(4, -1)

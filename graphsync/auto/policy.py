@@ -88,7 +88,10 @@ class Policy:
         return self._spent * (1 - 1 / self._workers) >= self.setup_secs
 
     def is_worth_forcing(self, extent: Extent, is_training: bool) -> bool:
-        """For --always-split: a large step that trains nothing may run only a few times."""
+        """Whether --always-split should plan now.
+
+        A large step that trains nothing may run only a few times.
+        """
         self._extent = extent
         if is_training or self._has_set_up or extent.ops <= _MOST_OPS_AT_ONCE:
             return True

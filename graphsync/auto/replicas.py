@@ -123,7 +123,7 @@ class Replicas:
     def run(
         self, lowered: Lowered, values: Sequence[Sequence[np.ndarray]], turn: Turn = _ONLY_TURN
     ) -> list[Any]:
-        """With each worker's feeds. It raises a Failure."""
+        """Runs a plan, given each worker's feeds. It raises a Failure."""
         if not self.has(lowered):
             self.load([lowered], is_alone=False)
         needs, runner = self._loaded[lowered.prefix], self._alone.get(lowered.prefix)

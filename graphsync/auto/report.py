@@ -13,7 +13,7 @@ _NOTABLE_SHARE, _MOST_KINDS = 0.1, 5
 
 
 def lines(records: Sequence[Record], size: int, between_secs: float) -> Iterator[str]:
-    """On what was split."""
+    """The report's lines on what was split."""
     total = sum(record.secs for record in records)
     has_fitted = any(record.fitted for record in records)
     records = [r for r in records if r.split_runs or r.has_fault or not r.fitted]
@@ -61,7 +61,7 @@ def _outcome(record: Record, size: int) -> str:
 
 
 def memory_lines(records: Sequence[Record], limit: int | None) -> Iterator[str]:
-    """On what was done to fit."""
+    """The report's lines on what was done to fit."""
     within = "the memory at hand" if limit is None else describe(limit)
     for record in records:
         if record.fitted:

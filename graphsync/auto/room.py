@@ -22,7 +22,7 @@ _MALLOC_OVERHEAD, _POOL_OVERHEAD, _CARD_OVERHEAD = 1.05, 1.35, 1.1
 
 
 class Reading(NamedTuple):
-    """Of the memory that limits a Session's steps: its card's, or else the host's."""
+    """The state of the memory that limits a Session's steps: its card's, or else the host's."""
 
     device: Device
     limit: float
@@ -31,7 +31,7 @@ class Reading(NamedTuple):
     host_room: float = math.inf  # Beside a card.
 
     def room(self, reserved: float = 0) -> Room:
-        """With so many bytes of the host set aside."""
+        """What a step may use, with `reserved` bytes of the host set aside."""
         if self.device is footprint.GPU:
             return Room((self.limit - self.used) / self.overhead, self.host_room - reserved)
         return Room((self.limit - self.used - reserved) / self.overhead)
@@ -54,7 +54,7 @@ def of_empty_card(pool: float) -> Reading:
 
 
 class Limit:
-    """That of --memory, or else what is at hand."""
+    """A worker's limit on memory: that of --memory, or else what is at hand."""
 
     def __init__(self, given: int | None, local_workers: int) -> None:
         self.given, self._local_workers = given, local_workers

@@ -95,7 +95,7 @@ class FetchSet:
         return self.reach.extent
 
     def of_input(self, step: Step) -> FetchSet:
-        """Those of the run that takes the input for a step of theirs."""
+        """The fetch set of the run that takes the input for one of its steps."""
         key = step.taken, step.input_targets
         if key not in self._inputs:
             graph = step.request.graph
@@ -167,7 +167,7 @@ class SessionState:
         return in_a_run or self.streams.has_drawn_whole(draw.name)
 
     def prepare_draws(self, step: Step) -> None:
-        """For a step that cannot be run whole, and so cannot show where its kernels are."""
+        """Gives a step's seeded ops kernels, where no whole run can show the script's."""
         streams.check(step)
         lacking = self.streams.lacking_kernels(step)
         for node in filter(roles.is_seeded, lacking):
@@ -183,7 +183,7 @@ class SessionState:
         size: int,
         trusted: Collection[Branch] = (),
     ) -> list[list[np.ndarray]]:
-        """Those of each worker. It moves the random streams on."""
+        """Each worker's feeds for a plan. It moves the random streams on."""
         starts = self.streams.starts(lowered.streams, given, self.callbacks.journal.kept)
         return [
             lowered.values_for(inputs, given, position, trusted)
@@ -210,7 +210,7 @@ class SessionState:
                 self.replicas.store.make_whole(lasting)
 
     def catch_up_with_borrowed(self, fetch_set: FetchSet) -> None:
-        """As `catch_up`, but shares that last stay where they are."""
+        """Does what `catch_up` does, but leaves the shares that last where they are."""
         store = self.current_replicas().store
         store.gather(fetch_set.reach.valued & store.borrowed)
         self.streams.catch_up(list(filter(fetch_set.reach.may_draw, self.streams.followed)))

@@ -80,6 +80,9 @@ def is_one_card(listing: str | None) -> bool:
 def ignore_choice_of_one_card(
     original: Callable[..., Any], self: Any, key: Any, value: Any
 ) -> None:
-    """In place of `os.environ.__setitem__`. The card that a script names may be an executor's."""
+    """Replaces `os.environ.__setitem__`, so that the script cannot choose a single card.
+
+    The card that a script names may be an executor's.
+    """
     if not (self is os.environ and key == environment.CARDS and is_one_card(value)):
         original(self, key, value)

@@ -16,7 +16,7 @@ from graphsync.partition.lowering.lowered import SHARE
 
 
 class Spec(NamedTuple):
-    """Of a variable of the script's."""
+    """What a worker needs to know to hold a share of one of the script's variables."""
 
     name: str
     op_type: str

@@ -60,7 +60,7 @@ def message(
 
 
 def of_variables(held: Sequence[Operation], graph: Graph, reading: Reading, workers: int) -> str:
-    """For variables that do not fit even before any step."""
+    """The message for variables that do not fit even before any step."""
     sizes = {op.name: variables.bytes_held_by(op) for op in held}
     room, on = reading.limit - reading.used, f" on each of {workers} workers" if workers > 1 else ""
     rows = [
@@ -76,7 +76,7 @@ def of_variables(held: Sequence[Operation], graph: Graph, reading: Reading, work
 
 
 def of_whole_variables(line: str, reason: str, held: Sequence[Operation], reading: Reading) -> str:
-    """For a run that cannot use the shares of these."""
+    """The message for a run that cannot use the shares of these variables."""
     sizes = {op.name: variables.bytes_held_by(op) for op in held}
     enough = byte_sizes.as_option(MARGIN * (reading.used + 2 * sum(sizes.values())))
     return (

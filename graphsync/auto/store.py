@@ -72,7 +72,10 @@ class Store:
             self.devices.update(self.whole.devices(unknown))
 
     def copies_of(self, names: Sequence[str]) -> dict[str, np.ndarray]:
-        """Of the chief's variables. A fetched array may share its variable's memory."""
+        """Copies of the chief's values of these variables.
+
+        A fetched array may share its variable's memory.
+        """
         return dict(zip(names, map(np.array, self.whole.read(names))))
 
     def restore(self, values: Mapping[str, np.ndarray]) -> None:
@@ -102,7 +105,7 @@ class Store:
         return self._in_shares.difference(self.lasting)
 
     def has_value(self, name: str) -> bool:
-        """Of one that is in `lasting`."""
+        """Whether a variable that is in `lasting` has been given a value."""
         return name in self._in_shares
 
     def absent_bytes(self) -> float:
@@ -123,7 +126,7 @@ class Store:
             self._workers.add_shares(specs)
 
     def layout_of(self, name: str) -> Share | None:
-        """That which its shares have had, and have to keep."""
+        """The layout that the variable's shares have had, and have to keep."""
         return self._layouts.get(name)
 
     def scatter(self, names: Iterable[str]) -> None:
@@ -182,7 +185,10 @@ class Store:
     # Shares that last.
 
     def split(self, layouts: Mapping[str, Share], initialized: Collection[str] = ()) -> None:
-        """From now on. Those that are `initialized` have a value, which moves into the shares."""
+        """Holds these variables in shares from now on.
+
+        Those that are `initialized` have a value, which moves into the shares.
+        """
         self.add_shares(layouts)
         self.lasting.update(layouts)
         self.version += 1
@@ -198,7 +204,7 @@ class Store:
                 self.fresh.difference_update(names)
 
     def make_whole(self, names: Collection[str]) -> None:
-        """For good, as a run needs them so."""
+        """Makes these variables whole for good, as a run needs them so."""
         held = self._in_shares.intersection(names)
         self.gather(names)
         for name in sorted(held):
@@ -209,7 +215,10 @@ class Store:
         self.version += 1
 
     def begin_writing(self, names: Sequence[str]) -> None:
-        """Before `write_rows`. The script's own variables then count as initialized."""
+        """Prepares the shares for `write_rows`.
+
+        The script's own variables then count as initialized.
+        """
         new = [name for name in names if name not in self._in_shares]
         for name in new:
             self._allocate(name)
@@ -220,7 +229,7 @@ class Store:
         self._copy_to_chief(sorted(self._in_shares.intersection(names)))
 
     def take_back(self, names: Collection[str], written: Collection[str]) -> None:
-        """After that run."""
+        """Moves the values back into their shares, after the run for which they were lent."""
         unset = [name for name in written if name not in self._in_shares]
         unset = [n for n, is_set in zip(unset, self.whole.are_initialized(unset)) if not is_set]
         self._scatter([self._ops[name] for name in sorted(written) if name not in unset])

@@ -56,7 +56,7 @@ def states(
     given: Mapping[Symbol, int],
     position: Position,
 ) -> list[np.ndarray]:
-    """Those of the generators for the rows at that position."""
+    """The states of the generators for the rows at that position."""
     found = []
     for stream in streams:
         rows, each = (sizes.evaluate(length, given) for length in (stream.rows, stream.each))
@@ -66,7 +66,7 @@ def states(
 
 
 class _Place:
-    """Of one kernel's stream."""
+    """How far one kernel has come in its stream of random numbers."""
 
     def __init__(self, node: Node) -> None:
         self.node = node
@@ -213,7 +213,7 @@ class Streams:
         return [name for name, place in list(self._places.items()) if place.is_known]
 
     def catch_up(self, names: Iterable[str]) -> None:
-        """Before these ops of the script's may draw, which they then do unseen."""
+        """Moves these ops' kernels on, before the script's graph draws from them unseen."""
         for name in names:
             place = self._places.get(name)
             if place is not None:
@@ -254,7 +254,10 @@ class Streams:
         return found
 
     def start_of_initializer(self, op: Operation) -> Start:
-        """For a draw that is made by rows in every run. Its kernel has never drawn."""
+        """Where an initializer's draw begins, if it is made by rows in every run.
+
+        Its kernel has never drawn.
+        """
         seeds = op.get_attr("seed"), op.get_attr("seed2")
         if not any(seeds):
             return Start(secrets.randbits(63), secrets.randbits(63), 0, False)
@@ -263,7 +266,10 @@ class Streams:
         return Start(*seeds, place, True)
 
     def note_drawn_whole(self, ops: Iterable[Operation]) -> None:
-        """Before the script's graph runs these. Their kernels first draw what was made by rows."""
+        """Notes that the script's graph is about to run these ops.
+
+        Their kernels first draw what was made by rows.
+        """
         for op in ops:
             if op.type.startswith(("Random", "Truncated")):
                 self._drawn_whole.add(op.name)

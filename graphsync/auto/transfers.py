@@ -59,7 +59,7 @@ class Transfer:
         )
 
     def _split_variable_in(self, tensor: Tensor) -> Operation | None:
-        """The one that it merely reads, if that is split and has a value."""
+        """The variable that the tensor merely reads, if that is split and has a value."""
         op = tensor.op
         while op.type in ("Identity", "ReadVariableOp") and not op.control_inputs:
             op = op.inputs[0].op
@@ -84,7 +84,10 @@ class Transfer:
         return True
 
     def _find_assignments(self) -> dict[Operation, Sources]:
-        """In the order of their building, which has each after those whose values it takes."""
+        """The assignments to make by rows, in the order of their building.
+
+        That has each after those whose values it takes.
+        """
         read = {tensor.op for op in self._ops for tensor in op.inputs}
         read.update(tensor.op for tensor in self._fetches)
         found = {}

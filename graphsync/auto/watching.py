@@ -97,7 +97,7 @@ class Watch:
         return not (self.is_cut or self.is_tight or self.takes_input)
 
     def has_room_for(self, nbytes: float) -> bool:
-        """Beside the whole step."""
+        """Whether so many more bytes fit beside the whole step."""
         return nbytes <= self._spare_bytes and not self.is_tight
 
     def verdict(self, inputs: Inputs) -> Verdict:
@@ -175,7 +175,7 @@ class Watch:
             self._state.callbacks.journal = Journal()  # It may hold large masks.
 
     def note_allocation_failure(self, inputs: Inputs) -> None:
-        """Of a whole run."""
+        """Notes that a whole run has run out of memory."""
         needed = self.fitter.whole_bytes(inputs, self._read_memory(trims=False).device)
         self._kind.record.allocation_failures += 1
         self.fitter.note_too_much(parts.AFTER_A_FAILURE * needed)

@@ -40,7 +40,10 @@ class Workers(abc.ABC):
     def run(
         self, lowered: Lowered, values: Sequence[Sequence[np.ndarray]], turn: Turn
     ) -> list[Any]:
-        """With each worker's feeds. If it raises an OpError, `recover` has to follow."""
+        """Runs a plan, given each worker's feeds.
+
+        If it raises an OpError, `recover` has to follow.
+        """
 
     @abc.abstractmethod
     def recover(self, error: tf.errors.OpError) -> tuple[tf.errors.OpError, bool]:
@@ -56,7 +59,10 @@ class Workers(abc.ABC):
 
     @abc.abstractmethod
     def order(self, orders: Sequence[Order]) -> list[np.ndarray]:
-        """One for each worker, the chief too. Returns the rows that each has read."""
+        """Gives each worker, the chief too, an order for its share.
+
+        Returns the rows that each has read.
+        """
 
     @abc.abstractmethod
     def close(self) -> None: ...

@@ -104,7 +104,10 @@ class Checker:
         return gradients
 
     def _note_eager_step(self, line: str, names: list[str], *values: Any) -> bool:
-        """With the variables' values before the step, and then their gradients."""
+        """Notes an eager step.
+
+        `values` are the variables before the step, and then their gradients.
+        """
         files.protect()
         facts = self.facts
         if self._done_at is None:

@@ -51,7 +51,7 @@ def sample(run: runs.Run) -> tuple[Any, ...]:
 
 
 def have_the_same_data(workers: Sequence[Sequence[tuple[Any, ...]]]) -> bool:
-    """From each worker's samples of its first steps.
+    """Whether the workers read the same data, by each one's samples of its first steps.
 
     With dropout the gradients differ all the same, so the inputs that change are compared too.
     """

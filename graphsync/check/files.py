@@ -78,7 +78,7 @@ def never(original: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
 
 
 def in_scratch_folder(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """For what takes a folder as its second argument."""
+    """Calls a function with a scratch folder in place of the one that is its second argument."""
     given = inspect.signature(original).bind(*args, **kwargs)
     given.arguments[list(given.signature.parameters)[1]] = _unused_path()
     return original(*given.args, **given.kwargs)

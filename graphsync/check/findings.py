@@ -18,7 +18,7 @@ from graphsync.util.frames import here, line_of
 
 
 class Facts:
-    """One worker's."""
+    """What one worker has observed of the script."""
 
     def __init__(self) -> None:
         self.start_line = self.step_line = ""

@@ -68,7 +68,10 @@ class Launch:
     def end(
         self, process: subprocess.Popen[bytes], watcher: supervisor.Supervisor, is_elastic: bool
     ) -> Ending:
-        """Once mpirun has ended, or it `is_over`. Afterwards none of its tasks is left."""
+        """Ends the launch, once mpirun has ended or it `is_over`.
+
+        Afterwards none of its tasks is left.
+        """
         if process.poll() != 0 and all(e.how in (EXITED, LOST_PEER) for e in self.endings[:1]):
             self._listen_until(lambda: False, _SETTLING_SECS)
         early, ping = list(self.endings), self._daemons.ping()
@@ -95,7 +98,7 @@ class Launch:
         return cause
 
     def _wait_for_daemons(self, is_done: Callable[[Daemon], bool]) -> None:
-        """One that stays silent is soon lost."""
+        """Waits until each daemon of the launch `is_done`. One that stays silent is soon lost."""
         up = self._daemons.up
         self._listen_until(lambda: all(is_done(d) for h, d in up().items() if h in self.counts))
 

@@ -152,7 +152,7 @@ class Restarter:
         return not all(each.is_up for each in self._daemons.on.values())
 
     def _wait_for_hosts(self) -> dict[str, int] | None:
-        """Those of the next launch; or None, if it has given up or got a signal."""
+        """Each host's slots for the next launch, or None after a timeout or a signal."""
         limits, daemons, began = self._limits, self._daemons, time.monotonic()
         is_first = self._launch.number < 0
         if not limits.is_elastic:  # The job can do without a daemon.

@@ -21,7 +21,7 @@ _RELAYS = dict.fromkeys(
 
 
 def start(command: Sequence[str], settings: Mapping[str, str], **options: Any) -> Any:
-    """In a session of its own, so that Ctrl-C reaches it only through us."""
+    """Starts a process in a session of its own, so that Ctrl-C reaches it only through us."""
     return subprocess.Popen(
         command,
         env={**os.environ, **_RELAYS, **settings},

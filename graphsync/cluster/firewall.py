@@ -96,7 +96,7 @@ class Firewall:
 
     @contextlib.contextmanager
     def around_building(self) -> Iterator[None]:
-        """For building the server, with `start=False`.
+        """A context in which to build the server, with `start=False`.
 
         A newer gRPC accepts connections from the moment that it listens. So it is made to share
         its port with a socket of ours, which is given every packet, and drops it.

@@ -63,7 +63,7 @@ class Forwarder:
         self._refused: set[str] = set()
 
     def serve(self, client: socket.socket, on_proven: Callable[[], None]) -> None:
-        """For the listener."""
+        """Passes a client that the listener has accepted on to the server, if it is admitted."""
         source, destination = sockets.ends(client)
         if not self._admits(source, destination):
             return self._warn(source[0])

@@ -139,7 +139,7 @@ def _start_eager(start: Callable[[], None], needs_gpu: bool) -> None:
 
 
 def check_same_gpus(config: Any, server_config: Any) -> None:
-    """For a Session on this task's server."""
+    """Refuses a Session on this task's server that asks for other GPUs than that has."""
     asked, fixed = (c.gpu_options.visible_device_list for c in (config, server_config))
     if asked.replace(" ", "") not in ("", fixed.replace(" ", "") or "0"):
         raise SetupError(

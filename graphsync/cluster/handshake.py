@@ -56,7 +56,10 @@ class Handshake:
         connection.sendall(self._proof(b"caller", hello + reply))
 
     def answer(self, connection: socket.socket) -> Task:
-        """For a connection whose MAGIC has been read. Returns who has called."""
+        """Completes the handshake on a connection whose MAGIC has been read.
+
+        Returns who has called.
+        """
         hello = MAGIC + sockets.receive(connection, _HELLO.size - len(MAGIC))
         _, _, caller, wanted, digest = _HELLO.unpack(hello)
         is_for_me = wanted == self._tasks.index(self._me) and caller < len(self._tasks)

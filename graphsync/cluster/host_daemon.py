@@ -56,7 +56,10 @@ def listen(address: str) -> socket.socket:
 
 
 class Channel:
-    """Between two processes of one user. Anybody on the host can connect to an abstract socket."""
+    """A connection between two processes of one user.
+
+    Anybody on the host can connect to an abstract socket.
+    """
 
     def __init__(self, peer: socket.socket) -> None:
         found = peer.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
@@ -117,5 +120,8 @@ def ask(*request: Any, files: Sequence[int] = ()) -> tuple[Any, list[int]]:
 
 
 def report(how: str, status: int = 1) -> None:
-    """Before this task ends. Afterwards mpirun kills the others, which would hide the cause."""
+    """Tells the daemon how this task is about to end.
+
+    Afterwards mpirun kills the others, which would hide the cause.
+    """
     ask("report", how, status)

@@ -25,12 +25,12 @@ class Key(NamedTuple):
 
 
 def new() -> Key:
-    """For a launcher to hand out."""
+    """A random key, for a launcher to hand out."""
     return Key(secrets.token_bytes(32), "Some other program has taken that port.")
 
 
 def find(layout: Layout) -> Key:
-    """For a cluster that no launcher has started."""
+    """The key of a cluster that no launcher has started."""
     if all(layout.host_of(task) == "localhost" for task in layout.addresses):
         if sockets.kernel_tells_users():
             # A shared key would let a stranger here pass our proofs on to another host, where the

@@ -65,7 +65,7 @@ def find_launcher() -> Launcher | None:
 
 
 def refuse_other_clusters() -> None:
-    """For a process that is about to run alone."""
+    """Raises if a process that is about to run alone shows signs of an unsupported launcher."""
     for variable, name in _UNSUPPORTED_LAUNCHERS.items():
         if (_number(variable) or 0) > 1 or "," in os.environ.get(variable, ""):
             raise SetupError(

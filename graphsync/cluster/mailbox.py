@@ -110,7 +110,7 @@ class Mailbox:
         return None
 
     def serve(self, connection: socket.socket, on_proven: Callable[[], None]) -> None:
-        """For the listener."""
+        """Reads the messages on a connection that the listener has accepted."""
         try:
             sender = self._handshake.answer(connection)
         except handshake.Stranger:

@@ -52,12 +52,15 @@ def resident_bytes() -> int:
 
 
 def peak_resident_bytes() -> int:
-    """Of this process, since it began. Linux counts in kilobytes."""
+    """The largest resident size that this process has had. Linux counts in kilobytes."""
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10
 
 
 def _own_cgroups() -> Iterator[Path]:
-    """With their ancestors. In a container, the root is the container's own."""
+    """The folders of this process's control groups, and of their ancestors.
+
+    In a container, the root is the container's own.
+    """
     listing = Path("/proc/self/cgroup")
     if listing.exists():
         for line in listing.read_text().splitlines():

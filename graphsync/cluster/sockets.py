@@ -38,7 +38,7 @@ os.register_at_fork(after_in_child=_close_in_child)
 
 
 def bound(port: int) -> socket.socket:
-    """On every address of both IP versions, so that nobody else can take one of them."""
+    """A socket that holds the port on all IPv4 and IPv6 addresses, so nobody else can."""
     try:
         holder = socket.socket(socket.AF_INET6)
         holder.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)

@@ -146,7 +146,7 @@ def abort_launch(status: int) -> None:
 
 
 def finalize() -> None:
-    """For a process that ends without Python's own exit, in which mpi4py would do this."""
+    """Finalizes MPI in a process that ends without Python's own exit, in which mpi4py would."""
     mpi: Any = sys.modules.get("mpi4py.MPI")
     if mpi is not None and mpi.Is_initialized() and not mpi.Is_finalized():
         mpi.Finalize()

@@ -52,7 +52,7 @@ def is_in_control_flow(op: Operation) -> bool:
 
 
 def function_graph(graph: Graph, name: str) -> Graph:
-    """Of a function that an op of `graph` calls."""
+    """The graph of a function that an op of `graph` calls."""
     while graph._get_function(name) is None:
         graph = graph.outer_graph
     defined = graph._get_function(name)
@@ -157,7 +157,10 @@ def is_in_loop() -> bool:
 
 
 def can_capture_outer_tensors() -> bool:
-    """Up to 2.0 the gradient of a v2 loop can use only what its forward pass has used."""
+    """Whether new ops may take tensors from outside.
+
+    Up to TensorFlow 2.0, the gradient of a v2 loop can use only what its forward pass has used.
+    """
     return VERSION > (2, 0) or type(tf.get_default_graph()).__name__ != "_WhileBodyGradFuncGraph"
 
 

@@ -64,7 +64,7 @@ def unfinalized(graph: Graph) -> Iterator[None]:
 
 
 def copy_op(op: Operation, inputs: Sequence[Tensor]) -> Operation:
-    """In the default graph, with no device and no colocation."""
+    """Copies an op into the default graph, with no device and no colocation."""
     attrs = {name: value for name, value in op.node_def.attr.items() if not name.startswith("_")}
     dtypes = [tensor.dtype for tensor in op.outputs]
     return tf.get_default_graph()._create_op_internal(op.type, list(inputs), dtypes, attrs=attrs)
@@ -139,17 +139,17 @@ def edit_on_export(graph: Graph, edit: Callable[[Any], None]) -> None:
 
 
 def graph_def_as_built(graph: Graph) -> Any:
-    """With none of the changes of `edit_on_export`."""
+    """The graph's GraphDef, with none of the changes of `edit_on_export`."""
     return type(graph)._as_graph_def(graph)[0]
 
 
 def names_in_use(graph: Graph) -> Any:
-    """In lower case, with the name scopes."""
+    """The graph's table of the names of its ops and name scopes, in lower case."""
     return graph._names_in_use
 
 
 def keep_int32_on_host(op: Operation) -> None:
-    """As stock GPU kernels do."""
+    """Keeps an op's int32 inputs and outputs in host memory, as stock GPU kernels do."""
     for attribute, tensors in [("_input_hostmem", op.inputs), ("_output_hostmem", op.outputs)]:
         places = [index for index, tensor in enumerate(tensors) if tensor.dtype == tf.int32]
         if places:
@@ -161,7 +161,7 @@ def set_container(op: Operation, container: str) -> None:
 
 
 def ops_after(graph: Graph, version: int) -> list[Operation]:
-    """Those that it has gained since then, in the order of building."""
+    """The ops that the graph has gained since that version, in the order of building."""
     if VERSION >= (2, 13):
         return [op for op in graph.get_operations() if op._id > version]
     with graph._lock:

@@ -101,7 +101,7 @@ def feeds_by_name(feeds: Any) -> dict[str, Any]:
 
 
 def run_options(options: Any) -> tf.RunOptions:
-    """From those that a `Run` is given."""
+    """The RunOptions behind the options that a `Run` is given."""
     if options is None or isinstance(options, bool):
         return tf.RunOptions()
     return tf.RunOptions.FromString(tf.compat.as_bytes(session.tf_session.TF_GetBuffer(options)))

@@ -24,12 +24,12 @@ def keras_session(variable: Variable) -> Any:
 
 
 def is_keras_3(cls: type) -> bool:
-    """For an optimizer's class."""
+    """Whether an optimizer's class is one of Keras 3."""
     return hasattr(cls, "stateless_apply")
 
 
 def packages_that_convert(cls: type) -> list[Any]:
-    """Those around this class of optimizer that can turn it into a legacy one, as from 2.11 on."""
+    """The packages that can make a legacy optimizer of this class, as from Keras 2.11 on."""
     names = {base.__module__.partition(".optimizers.")[0] + ".optimizers" for base in cls.__mro__}
     found = [sys.modules[name] for name in names if name in sys.modules]
     return [package for package in found if hasattr(package, "convert_to_legacy_optimizer")]
@@ -44,7 +44,7 @@ def has_state(optimizer: Any) -> bool:
 
 
 def state_of_optimizer(optimizer: Any) -> list[Variable]:
-    """With the rates that the optimizers of Keras 2 keep apart."""
+    """An optimizer's variables, with the rates that Keras 2 keeps apart."""
     if isinstance(getattr(optimizer, "optimizer", None), tf.train.Optimizer):  # `compile` wraps it.
         return [*optimizer.optimizer.variables(), *filter(is_variable, [optimizer.iterations])]
     state = getattr(optimizer, "variables", None) or optimizer.weights
@@ -60,14 +60,14 @@ def velocities_of(optimizer: Any) -> list[Variable]:
 
 
 def build_slots(optimizer: Any, var_list: Sequence[Variable]) -> None:
-    """Before a cond, in which no variable can be made."""
+    """Makes an optimizer's slots now, as no variable can be made in a cond."""
     if not (is_keras_3(type(optimizer)) and optimizer.built):
         names = ("_create_all_weights", "build", "_create_slots")
         next(getattr(optimizer, name) for name in names if hasattr(optimizer, name))(var_list)
 
 
 def build_model_slots(model: Any, optimizer: Any) -> None:
-    """Before the first step, which would make them."""
+    """Makes the slots for a model's weights before its first step would."""
     if hasattr(optimizer, "_create_hypers"):  # In the order of its own first step.
         with tf.init_scope():
             _ = optimizer.iterations
@@ -92,7 +92,7 @@ def pass_counter(optimizer: Any) -> Variable:
 
 
 def variables_of(optimizer: Any) -> list[Variable]:
-    """Those that a built optimizer of Keras 3 trains."""
+    """The variables that a built optimizer of Keras 3 trains."""
     return optimizer._trainable_variables
 
 

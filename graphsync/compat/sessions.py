@@ -55,7 +55,10 @@ def with_errors_of(sess: BaseSession, function: Callable[..., Any], *args: Any) 
 
 
 def _address_of(wrapper: Any) -> int:
-    """Of the C object. SWIG tells it; pybind11 keeps it in the first word after Python's header."""
+    """The address of the C object behind a Python wrapper.
+
+    SWIG tells it; pybind11 keeps it in the first word after Python's header.
+    """
     if VERSION < (2, 2):
         return int(getattr(wrapper, "this", wrapper))
     return ctypes.c_size_t.from_address(id(wrapper) + object.__basicsize__).value
@@ -166,7 +169,7 @@ def wrap_session_target(translate: Callable[[str], Any]) -> None:
 
 
 class Session(tf.Session):
-    """For a subclass whose constructor may raise before TensorFlow's has run."""
+    """A base for a Session whose constructor may raise before TensorFlow's has run."""
 
     _session = None  # The destructor reads it.
 

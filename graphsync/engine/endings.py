@@ -84,6 +84,9 @@ class Endings:
         return [(rank, *marshal.loads(status)) for rank, status in statuses]
 
     def _finished_peers(self) -> list[int]:
-        """Those that left before the current round; one that completed it has done its part."""
+        """The workers that left before the current round.
+
+        One that completed it has done its part.
+        """
         statuses = self._statuses()  # One may be new since they were searched for failures.
         return [rank for rank, rounds, why in statuses if why is None and rounds <= self.rounds]

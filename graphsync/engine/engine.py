@@ -306,7 +306,11 @@ class Engine:
         return complete, ambiguous
 
     def _tell_native_path(self, left: int) -> None:
-        """Before any request is finished, as its thread may come straight back with the next."""
+        """Tells the native path what the engine is waiting for.
+
+        That has to precede finishing any request, whose thread may come straight back with the
+        next.
+        """
         if self._native_path is not None:
             keys: list[Any] = [row.key for row in self._table if len(row.entries) < self.size]
             keys += self._numbers.keys(left)
@@ -467,7 +471,7 @@ class Engine:
                 self._stuck = _DEADLOCKED
 
     def _watch_native_path(self, is_new: bool) -> None:
-        """As `_watch`, for a thread in the middle of one of the native path's sums."""
+        """Does what `_watch` does, for a thread in the middle of one of the native path's sums."""
         if self.failure is not None:
             raise self.failure.again()
         # Over MPI, a worker may be done and gone while another still waits for a third.

@@ -165,7 +165,7 @@ class GpuRouter:
         self.expects_gpus = True  # Under --auto, a Session without any is the script's choice.
 
     def like(self, engine: Engine) -> GpuRouter:
-        """One for another group."""
+        """A router with the same settings, for another group's engine."""
         limits = self._timeout_secs, self._stall_secs
         other = GpuRouter(engine, self.version, self._is_required, self.obstacle, *limits)
         self.is_one_of_several = other.is_one_of_several = True

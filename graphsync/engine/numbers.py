@@ -48,7 +48,7 @@ class Numbers:
         return payloads
 
     def give(self, request: Request, payloads: Sequence[Any]) -> None:
-        """To a request that all workers have described alike."""
+        """Gives a number to a request that all workers have described alike."""
         description = self._describe(request)
         if request.may_be_numbered and description not in self._numbers:
             number, self._given = self._given % COUNT, self._given + 1
@@ -57,7 +57,7 @@ class Numbers:
             self._keep(number, payloads)
 
     def note_updates(self, request: Request) -> None:
-        """Of each request that is run."""
+        """Remembers the count of updates that a request has, when it is run."""
         if request.updates is not None:
             if len(self._updates) > _MOST_COUNTS:
                 self._updates.clear()

@@ -52,7 +52,7 @@ class Members(NamedTuple):
         return name_workers(self.ranks[place] for place in places)
 
     def locate(self, places: Sequence[int]) -> str:
-        """With their hosts, if the group has several."""
+        """Names these workers, with their hosts if the group has several."""
         hosts = list(dict.fromkeys(self.hosts[place] for place in places))[:_MOST_NAMES]
         if len(set(self.hosts)) > 1:
             return f"{self.name(places)} (on {', '.join(hosts)})"
@@ -67,7 +67,10 @@ def describe(dtype_name: str, shape: Iterable[object]) -> str:
 
 
 def describe_arrays(layout: Sequence[tuple[Any, Any]], any_rows: bool) -> Terms:
-    """From each one's dtype and shape, which with `any_rows` lacks its first dimension."""
+    """Describes arrays by their dtypes and shapes.
+
+    With `any_rows`, a shape lacks its first dimension.
+    """
     return [
         (
             "value" if len(layout) == 1 else f"value {index}",

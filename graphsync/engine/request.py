@@ -68,7 +68,7 @@ class Transfer(abc.ABC):
         return None
 
     def among(self, count: int) -> Transfer:
-        """The same, with any mean taken over so many workers."""
+        """This transfer, with any mean taken over so many workers."""
         return self
 
 

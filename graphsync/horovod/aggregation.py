@@ -56,7 +56,7 @@ class LocalGradientAggregationHelperEager:
         self._sync.register_local(var)
 
     def compute_gradients(self, grads: Sequence[Any], vars: Sequence[Variable]) -> list[Any]:
-        """On the last pass the reduced sums, and on the others the pass's own gradients."""
+        """Returns the reduced sums on the last pass, and the pass's own gradients on the others."""
         owners = list(map(compat.unwrapped, vars))
         reduced = self._sync.reduce(list(grads), owners)
         self._is_due = self._sync.is_due_for(owners[0])
@@ -82,7 +82,7 @@ class LocalGradientAggregationHelperEager:
 
 
 class LocalGradientAggregationHelper(LocalGradientAggregationHelperEager):
-    """The same, under the name and with the arguments that Horovod has for graphs."""
+    """The eager helper, under the name and with the arguments that Horovod has for graphs."""
 
     _OPTIMIZER_TYPE_KERAS = "optimizer_type_keras"
     _OPTIMIZER_TYPE_LEGACY = "optimizer_type_legacy"

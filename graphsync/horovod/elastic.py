@@ -138,7 +138,7 @@ class _VariablesState(ObjectState):
         raise NotImplementedError
 
     def _make_variables(self, count: int) -> None:
-        """For a commit that has so many."""
+        """Makes the variables that are still missing, for a commit that has `count` of them."""
 
     def _write(self, records: Iterator[Any]) -> None:
         names = next(records)
@@ -189,7 +189,7 @@ class TensorFlowState(_VariablesState):
 
 
 class TensorFlowKerasState(_VariablesState):
-    """Of a model's weights, and those of its optimizer."""
+    """A state with a model's weights, and those of its optimizer."""
 
     def __init__(
         self, model: Any, optimizer: Any = None, backend: Any = None, **kwargs: Any

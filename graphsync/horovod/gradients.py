@@ -113,7 +113,7 @@ class HorovodSync(GradientSync):
         return restamped([None if g is None else reduced.pop(0) for g in gradients], self.group)
 
     def corrections(self, changes: Sequence[Tensor], owners: Sequence[Variable]) -> list[Tensor]:
-        """For Adasum: what turns this worker's own changes to its weights into those of all."""
+        """What Adasum adds to this worker's changes to its weights, to get those of all."""
 
         def correct(totals: Sequence[Tensor], _: Any = None) -> list[Tensor]:
             return [a - b for a, b in zip(self.reduce_own(totals, owners, self.options), totals)]

@@ -32,7 +32,7 @@ def op_name(op: Any) -> str:
 
 
 def scale(tensor: Tensor, factor: float) -> Tensor:
-    """As in Horovod, integers are rounded towards zero and 16-bit floats are widened."""
+    """Multiplies as Horovod does: integers round towards zero, and 16-bit floats widen."""
     if factor == 1:
         return tensor
     dtype = tensor.dtype.base_dtype

@@ -171,7 +171,7 @@ class NativePath:
         self._library.graphsync_begin_epoch(self._path, time.time())
 
     def close(self) -> None:
-        """From now on every worker falls back to Python."""
+        """Has every worker fall back to Python from now on."""
         self._library.graphsync_close_path(self._path)
 
     @property

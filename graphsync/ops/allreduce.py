@@ -234,7 +234,7 @@ class _Plan:
         self._spare: np.ndarray | None = None
 
     def memory(self) -> np.ndarray:
-        """For the results. Fresh pages cost more than the reduction, so it is reused.
+        """A buffer for the results. Fresh pages cost more than the reduction, so it is reused.
 
         TensorFlow may keep a py_func's output, as a variable's value for one. Every view holds a
         reference to the memory's owner, so the count of those shows whether anything has.

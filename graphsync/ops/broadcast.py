@@ -136,7 +136,10 @@ class _BroadcastVariables(Broadcast):
     kind = "broadcast_variables"
 
     def assign(self, batch: Sequence[Variable]) -> Any:
-        """Only the root reads its variables, unless their shapes are open."""
+        """Builds the broadcast and the assignments for these variables.
+
+        Only the root reads its own, unless their shapes are open.
+        """
         is_root = self.group.place == self.root
         dtypes = [variables.dtype_of(variable) for variable in batch]
         shapes = [tf.TensorShape(variable.shape) for variable in batch]
@@ -161,7 +164,7 @@ def _place_of(group: Group, root: Any) -> int:
 
 
 def blank(dtype: Any, shape: Sequence[int]) -> np.ndarray:
-    """For a worker that only receives. It takes no memory."""
+    """An array of that shape for a worker that only receives. It takes no memory."""
     return np.broadcast_to(np.zeros((), dtype), shape)
 
 

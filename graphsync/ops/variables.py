@@ -67,7 +67,7 @@ def bytes_held_by(op: Operation) -> int:
 
 
 def static_shape(op: Operation) -> tuple[int, ...]:
-    """Of a variable's op whose `bytes_held_by` are not 0."""
+    """The shape of a variable's op, whose `bytes_held_by` must not be 0."""
     return tuple(tf.TensorShape(op.get_attr("shape")).as_list())
 
 

@@ -45,7 +45,7 @@ def whole(facts: NodeFacts, layout: Layout = REPLICATED) -> Candidate:
 
 
 def of_sums(facts: NodeFacts) -> Candidate:
-    """For a linear op: each worker applies it to its own terms."""
+    """The candidate in which each worker applies a linear op to its own terms of a sum."""
     assert facts.factors is not None
     count = facts.factors.linear
     return Candidate([SUM] * count + [REPLICATED] * (len(facts.inputs) - count), [SUM])
@@ -131,7 +131,10 @@ def _contradicts(layout: Split, dims: Sequence[Size]) -> bool:
 
 
 def _layout(axes: Any, dims: Sequence[Size] | None, cut: Cut, otherwise: Layout) -> Layout | None:
-    """Of one tensor under the cut. None if there is none that a worker could work out."""
+    """The layout of one tensor under the cut.
+
+    None if there is none that a worker could work out.
+    """
     if axes is None or axes is Private:
         return REPLICATED if axes is None else PRIVATE
     for axis, entry in enumerate(entries(axes)):
@@ -146,7 +149,10 @@ def _layout(axes: Any, dims: Sequence[Size] | None, cut: Cut, otherwise: Layout)
 
 
 def _sized_entries(axes: Sizes, value: Sequence[Size], cut: Cut) -> tuple[int, ...] | None:
-    """Those that have to be scaled, or None if one is not proven to be a multiple of the factor."""
+    """The places in a vector of sizes that have to be scaled.
+
+    It is None if one is not proven to be a multiple of the factor.
+    """
     found = []
     for place, (entry, size) in enumerate(zip(entries(axes.axes), value)):
         if any(part.label == cut.label for part in _parts(entry, size)) and size not in (-1, 0):
@@ -157,7 +163,7 @@ def _sized_entries(axes: Sizes, value: Sequence[Size], cut: Cut) -> tuple[int, .
 
 
 def from_inputs(facts: NodeFacts, present: Sequence[Layout]) -> list[Candidate]:
-    """Those that leave a split input as it is."""
+    """The candidates that leave a split input as it is."""
     assert facts.factors is not None
     cuts = [
         cut

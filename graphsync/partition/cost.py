@@ -76,7 +76,10 @@ def bytes_of(fact: Fact, dtype: tf.DType) -> int:
 
 
 def _operations(node: Node, own: NodeFacts) -> tuple[int, bool]:
-    """And whether they are those of a product. Other ops do one for each float that they handle."""
+    """An op's count of operations, and whether they are those of a product.
+
+    Other ops do one for each float that they handle.
+    """
     if own.factors is not None and own.factors.operations:
         return sizes.estimate(own.factors.operations), True
     if node.type in _FREE or node.role is Role.CONTAINER:

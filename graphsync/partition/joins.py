@@ -45,7 +45,7 @@ class Join:
 
 
 def shifted(layout: Layout, by: int) -> Layout:
-    """For the same tensor with so many more axes in front, or fewer."""
+    """The layout of the same tensor with so many more axes in front, or fewer."""
     if not isinstance(layout, Split):
         return layout
     return layout._replace(axis=layout.axis + by) if layout.axis + by >= 0 else REPLICATED

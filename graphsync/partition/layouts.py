@@ -58,7 +58,7 @@ class Share(NamedTuple):
 
     @property
     def row_shape(self) -> tuple[int, ...]:
-        """That of one row of a share."""
+        """The shape of one row of a share."""
         return self.shape[1:] if self.by_rows else ()
 
     @property
@@ -71,7 +71,7 @@ class Share(NamedTuple):
         return end - first
 
     def run_of(self, first: int, end: int, rank: int, size: int) -> tuple[tuple[int, int], slice]:
-        """For those rows of the variable: where a worker has its own, and which of them they are.
+        """Where a worker has its own among some rows of the variable, and which of them they are.
 
         The slice counts in rows of a share.
         """
@@ -86,7 +86,7 @@ class Share(NamedTuple):
 
 
 class Position(NamedTuple):
-    """Of one part of one worker's rows. The parts of all workers are runs of rows, in order."""
+    """One part of one worker's rows. The parts of all workers are runs of rows, in order."""
 
     rank: int = 0
     size: int = 1

@@ -50,7 +50,7 @@ def schedule(program: Program) -> Schedule:
     units = ordering.units(live)
 
     def before(starts: set[Node]) -> set[Node]:
-        """Those, and what they wait for. A loop counts as one node."""
+        """The `starts`, and the nodes that they wait for. A loop counts as one node."""
         found = set(starts)
         for unit in reversed(units):
             if not found.isdisjoint(unit):
@@ -89,7 +89,7 @@ def _can_be_replayed(node: Node) -> bool:
 
 
 def _may_fail(node: Node) -> bool:
-    """On one worker alone. A sharded update has the same checks on all."""
+    """Whether a node may fail on one worker alone. A sharded update has the same checks on all."""
     if node.role is Role.WRITE or node.type == nodes.INPUT:
         return False
     return node.type not in nodes.FLOW and node.type not in roles.READ_THE_SHAPE

@@ -57,7 +57,7 @@ def update_of(node: Node) -> Update:
 
 
 def slots_worth_sharing(step: Step, assignment: Assignment) -> dict[str, Share]:
-    """Those whose update is faster in shares: nothing else needs them, or their summed gradient."""
+    """The slots that update faster in shares: nothing else needs them or their gradient."""
     if any(node.role is Role.EFFECT for node in assignment):
         return {}  # It might wait for a run that needs the slots, which waits for the workers.
     found: dict[str, Share] = {}
@@ -77,7 +77,7 @@ def slots_worth_sharing(step: Step, assignment: Assignment) -> dict[str, Share]:
 
 
 def sparse_places(node: Node) -> tuple[int, int] | None:
-    """For a write to some rows: which of its inputs has their ids, and which their values."""
+    """Which input of a write to some rows has their ids, and which has their values."""
     names = [arg.name for arg in node.definition.op_def.input_arg]
     values = [name for name in ("grad", "updates") if name in names]
     if "indices" not in names or not values or "ScatterNd" in node.type:
@@ -174,7 +174,7 @@ class _Spreader:
         return inputs
 
     def _elementwise_inputs(self, node: Node, layout: Share) -> list[Layout] | None:
-        """Those with which it works on that share, if it can."""
+        """The layouts of the inputs with which an elementwise op works on that share, if it can."""
         own = self._facts.nodes[node]
         if node.type not in _ELEMENTWISE or node.scope.frames or node.role is not Role.PLAIN:
             return None

@@ -200,7 +200,10 @@ def broadcast(a: Size, b: Size) -> Size:
 
 
 def most_telling(a: Size, b: Size) -> Size:
-    """Of two names for one length, the one that proves more. The rows are a factor above 1."""
+    """Picks from two names for one length the one that proves more.
+
+    The rows are a factor above 1.
+    """
 
     def worth(size: Size) -> tuple[bool, ...]:
         has_rows = any(each.is_given and (each.least or 0) > 1 for each in symbols_of(size))

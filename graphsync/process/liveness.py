@@ -136,7 +136,9 @@ class LivenessMonitor:
         self.flush()
 
     def watch(self, for_deaths: bool) -> None:
-        """For a thread. A dead task's port refuses connections; a frozen one confirms no message.
+        """Watches the other tasks, on a thread of its own.
+
+        A dead task's port refuses connections; a frozen one confirms no message.
 
         Where there is a launcher, it sees to the deaths.
         """

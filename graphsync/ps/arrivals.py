@@ -43,7 +43,7 @@ class Arrivals(runs.Observer):
 
 
 def is_read(op: Operation) -> bool:
-    """Of a whole variable on a ps."""
+    """Whether an op reads a whole variable on a ps."""
     if op.type not in ("Identity", "ReadVariableOp") or op.outputs[0].dtype == tf.resource:
         return False
     return op.inputs[0].op.type in ancestry.VARIABLES and job_of(op.inputs[0].op) == "ps"

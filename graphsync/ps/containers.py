@@ -27,7 +27,7 @@ Key = Any  # A resource's container and name, which are the same on all workers.
 
 
 class _Resources:
-    """Those of one graph, which they outlive."""
+    """The resources that one graph has on the servers, which outlive it."""
 
     def __init__(self, graph: Graph) -> None:
         self.graph = weakref.ref(graph)
@@ -46,7 +46,7 @@ class Containers(runs.Observer):
         self._resources = _Resources(state.graph)
 
     def note(self, node: tf.NodeDef) -> None:
-        """That resource is to be freed when the graph has gone."""
+        """Notes a resource that is to be freed when the graph has gone."""
         if not self._resources.nodes:
             self.job.resources.append(self._resources)
         name = node.attr["shared_name"].s or node.name.encode()
@@ -88,7 +88,7 @@ def are_used(job: Job, keys: Sequence[Key]) -> list[bool]:
 
 
 def free(job: Job, sess: BaseSession, unused_by_all: Sequence[Key]) -> None:
-    """Those on a ps, if this is the chief; and this worker's own, of graphs that are gone."""
+    """Frees the resources of graphs that are gone: this worker's own, and on the chief the ps's."""
     nodes, ends, unused = Extension(), [], set(unused_by_all)
     for each in [each for each in job.resources if each.graph() is None]:
         for key, node in list(each.nodes.items()):

@@ -71,7 +71,10 @@ def _can_be_copied(variable: Operation, writes: dict[Operation, list[Operation]]
 def _find_update(
     wanted: set[Operation], writes: dict[Operation, list[Operation]], from_ps: set[Operation]
 ) -> set[Operation] | None:
-    """Those variables, and what a worker must repeat to keep them current. None if it cannot."""
+    """The `wanted` variables, and what a worker must repeat to keep them current.
+
+    None if it cannot.
+    """
     found: set[Operation] = set()
     stack = list(wanted)
     while stack:

@@ -37,7 +37,7 @@ def move_to_worker(
 
 
 class OwnStatistics:
-    """One worker's copies of those variables, in one Session."""
+    """One worker's copies of batch norm's moving statistics, in one Session."""
 
     def __init__(
         self,
@@ -68,7 +68,7 @@ class OwnStatistics:
 
     @contextlib.contextmanager
     def moved_on_the_ps(self) -> Iterator[None]:
-        """For a run of the script's own ops, which is the only kind that a server can trace."""
+        """Lets the script's own ops move them on the ps: a server traces no other run."""
         self._store()
         yield
         self._load()

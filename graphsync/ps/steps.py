@@ -112,7 +112,7 @@ class _Step:
         self._plan_reads(reductions, {op for op in self.ops & set(marked) if marked[op].given})
 
     def _copy_ops(self, observer: OnceAStep) -> None:
-        """Those that this worker cannot run as the script has built them."""
+        """Copies the ops that this worker cannot run as the script has built them."""
         nodes, is_chief = self.writes.nodes, self.collectives[0].group.is_chief
         ops = ancestry.descendants(self.statistics, self.ops) if is_chief else self.after_writes
         self.copied = {op.name for op in ops}
@@ -146,7 +146,7 @@ class _Step:
         self.lookups = {op: each for op, each in arrivals.items() if lookups.gathers_rows(each)}
 
     def name_here(self, name: str) -> str:
-        """That under which this worker runs the op, or has the tensor."""
+        """The name under which this worker runs the op, or has the tensor."""
         is_copied = name.partition(":")[0] in self.copied
         return self.writes.nodes.prefix + name if is_copied else name
 

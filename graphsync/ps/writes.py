@@ -21,7 +21,10 @@ class _Source(enum.Enum):
 
 
 class SingleWrites:
-    """Among the `ops` of one step. A worker's own rows that are added to a total are none."""
+    """The writes to a ps among the `ops` of one step that only the chief makes.
+
+    A worker's own rows that are added to a total are none.
+    """
 
     def __init__(self, ops: set[Operation], on_ps: set[Operation]) -> None:
         writes = [op for op in ops if ancestry.is_write(op) and ancestry.written_by(op) in on_ps]
@@ -122,7 +125,7 @@ def _is_single(op_type: str, sources: Sequence[set[Any]]) -> bool:
 
 
 def _adding_own_data(writes: Sequence[Operation]) -> set[Operation]:
-    """Those that add a worker's own rows to a total, which one process would do for all rows."""
+    """The writes that add a worker's own rows to a total, as one process would for all rows."""
     adding = [op for op in writes if op.type not in _PLAIN_ASSIGNMENTS]
     adding = [op for op in adding if "Assign" not in op.type or not ancestry.reads_itself(op)]
     given = [(op, t) for op in adding for t in list(op.inputs)[1:] if t.dtype != tf.resource]

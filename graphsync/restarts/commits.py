@@ -36,7 +36,10 @@ _keys, _counts = itertools.count(), itertools.count()
 
 
 def are_kept(job: Job) -> bool:
-    """Only if the workers are all that was launched, and so hold all of the job's state."""
+    """Whether commits are kept.
+
+    The workers must be all that was launched, and so hold all of the job's state.
+    """
     launch = host_daemon.current_launch()
     return launch is not None and job.launched and job.group.size() == launch.processes
 
@@ -51,7 +54,10 @@ class Agreement(NamedTuple):
 
 
 class Commits:
-    """Of one State or session. A script makes those in the same order at every launch."""
+    """The commits of one State or session.
+
+    A script makes those in the same order at every launch.
+    """
 
     def __init__(self, job: Job) -> None:
         self._job, self._group, self._key = job, job.group, next(_keys)
@@ -68,7 +74,10 @@ class Commits:
 
     @contextlib.contextmanager
     def newest(self) -> Iterator[Iterator[Any] | None]:
-        """Of the earlier launches. The chief gets its records, and the others get none."""
+        """Opens the newest commit of the earlier launches.
+
+        The chief gets its records, and the others get none.
+        """
         version, files = host_daemon.ask("get", self._key) if self._is_first_on_host else (None, [])
         with contextlib.ExitStack() as opened:
             held: list[Any] = [opened.enter_context(open(file, "rb")) for file in files]
@@ -121,7 +130,7 @@ class Commits:
         self._due_at = time.monotonic() + max(_LEAST_SECS, secs / _SHARE_OF_TIME)
 
     def exit_if_resized(self) -> None:
-        """After a commit."""
+        """Ends the process after a commit, if the job is to change its size."""
         if self._is_resized and not self._is_stopped:
             tf.summary.FileWriterCache.clear()  # This closes the event files.
             self._job.exit_in_order(host_daemon.RESIZED, host_daemon.STOPPED)

@@ -32,7 +32,10 @@ _READ_AT_IMPORT = re.compile(
 
 
 def describe_imports() -> dict[str, Any]:
-    """For a task that has imported what it needs. Its script may have set variables first."""
+    """What a task has imported, for a forkserver to do the same.
+
+    Its script may have set variables first.
+    """
     return {
         "executable": sys.executable,
         "path": list(map(str, sys.path)),

@@ -58,7 +58,10 @@ class Iterators(runs.Observer):
             self._were_reset = set()
 
     def _rows_of_a_step(self) -> int:
-        """Only its ratio between two launches matters, so any of the script's datasets will do."""
+        """The batch size.
+
+        Only its ratio between two launches matters, so any of the script's datasets will do.
+        """
         batching = [op for op in self.state.graph.get_operations() if "BatchDataset" in op.type]
         for op in batching:
             names = [arg.name for arg in op.op_def.input_arg]

@@ -109,7 +109,7 @@ class _CommitHook(StopTogetherHook):
                 self._values.copy_from_chief()
 
     def _choose_steps(self, graph: Graph) -> bool:
-        """Those that move the global step; or with none, those that reduce gradients."""
+        """Chooses the runs to count: those that move the global step, or else that reduce."""
         group = self._job.group
         saved = {variable.op for variable in graph.get_collection(tf.GraphKeys.GLOBAL_VARIABLES)}
         writes = filter(ancestry.is_write, graph.get_operations())

@@ -68,7 +68,7 @@ class Watched:
 
 
 class _Forked:
-    """As much of a `subprocess.Popen` as is needed."""
+    """A forked task, with as much of a `subprocess.Popen` as is needed."""
 
     def __init__(self, address: str, words: Sequence[str], output: Any) -> None:
         files = {number: number for number in _inheritable()}

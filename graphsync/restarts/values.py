@@ -32,7 +32,10 @@ def read(sess: BaseSession, var_list: Sequence[Variable]) -> Iterator[Any]:
 def write(
     sess: BaseSession, var_list: Sequence[Variable], names: Sequence[str], records: Any
 ) -> None:
-    """By their order, as eager variables have no names of their own. `names` has been read."""
+    """Sets variables from records by their order, as eager ones have no names of their own.
+
+    `names` has been read.
+    """
     if len(names) != len(var_list):
         own = list(map(variables.name_of, var_list))
         differing = ", ".join(sorted({*names} ^ {*own})[:5])
@@ -87,7 +90,7 @@ class SessionValues:
         yield self._iterators.positions()
 
     def write(self, records: Iterator[Any]) -> None:
-        """On the chief."""
+        """Sets the chief's variables and saveable objects from a commit's records."""
         write(self._sess, self._variables(), next(records), records)
         for saveable in self._saveables():
             saveables.write(self._sess, saveable, next(records))

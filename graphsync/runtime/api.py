@@ -38,7 +38,7 @@ def current() -> Job:
 
 
 def group_of(given: Any) -> Group:
-    """For a `group=` argument."""
+    """The Group that a `group=` argument stands for."""
     if given is None:
         return current().group
     if not isinstance(given, Group):

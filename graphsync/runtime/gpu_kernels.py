@@ -69,7 +69,7 @@ def hold(tensors: Sequence[Tensor], rows: Tensor) -> Tensor:
 
 
 def hold_now(tensors: Sequence[Tensor], rows: Tensor) -> list[Tensor]:
-    """For eager tensors: the handle, and the results, which are yet to be written."""
+    """Holds eager tensors. Returns the handle, and the results, which are yet to be written."""
     return _holder(*(tensor.dtype for tensor in tensors))(rows, *tensors)
 
 
@@ -119,7 +119,7 @@ _uses_events: dict[cuda.Gpu, bool] = {}
 
 
 def describe_gpus() -> list[str]:
-    """Those that have been used, and how our stream waits for TensorFlow's there."""
+    """Describes the GPUs that have been used, and how our stream waits for TensorFlow's on each."""
     return [
         f"{gpu.name}, UUID {gpu.uuid[:8]}, ordered by {'events' if fast else 'cuCtxSynchronize'}"
         for gpu, fast in _uses_events.items()

@@ -112,7 +112,7 @@ class Group:
         return Group([self.job_group.rank()], self._layout, self.task_server, self.job_group)
 
     def with_subgroups(self) -> list[Group]:
-        """Those that this worker is in."""
+        """This group and its subgroups, as far as this worker is in them."""
         return [group for group in (self, *list(self.subgroups.values())) if group._engine]
 
     def to_raise(self, error: errors.RunError) -> errors.RunError:

@@ -110,7 +110,7 @@ class Job:
             raise self.failure.again()
 
     def request_stop(self, number: int) -> None:
-        """For a signal handler."""
+        """Asks all tasks to stop. A signal handler may call it."""
         self.stop = stop = self.stop or Stop(str(self.layout.me), number)
         if self.liveness is not None:
             # The interrupted code may hold the mailbox's lock.
@@ -133,7 +133,7 @@ class Job:
         )
 
     def exit_in_order(self, status: int, how: str) -> NoReturn:
-        """With a status that is no failure. All tasks call it."""
+        """Exits with a status that is no failure. All tasks call it."""
         self._stopped_with = status
         if self.launched:
             host_daemon.report(how, status)
@@ -216,7 +216,7 @@ class Job:
             self._end_process_if_stuck(error)
 
     def on_thread_failure(self, error: errors.PeerFailedError) -> None:
-        """One of this task's own threads has raised."""
+        """Fails the job, as one of this task's own threads has raised."""
         error = errors.PeerFailedError(f"on {self.layout.me}, {error}")
         assert self.liveness is not None
         self.liveness.fail(error)

@@ -288,7 +288,7 @@ def _prepare_nccl(
 
 
 def _nccl_version() -> tuple[int, ...] | str:
-    """Or why this worker cannot use NCCL."""
+    """NCCL's version, or else why this worker cannot use NCCL."""
     try:
         return gpu_kernels.obstacle() or libnccl.version()
     except cuda.GpuError as error:

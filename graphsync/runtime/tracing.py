@@ -12,7 +12,7 @@ from graphsync.engine.engine import Engine
 
 
 class Tracing:
-    """Through the mailbox as each worker leaves; or, with none, through MPI once all have."""
+    """Collects the timeline, by the mailbox as each worker leaves, or else by MPI once all have."""
 
     def __init__(
         self, path: str, layout: Layout, engine: Engine | None, mailbox: Mailbox | None
@@ -39,7 +39,7 @@ class Tracing:
             timeline.write(self._path, [self._parts[task] for task in self._layout.workers])
 
     def gather(self, allgather: Callable[[Any], list[Any]]) -> None:
-        """At the end of the job, with all its tasks."""
+        """Collects the workers' events at the end of the job. All its tasks call it."""
         if self._mailbox is None:
             self.stop(allgather)
 

@@ -54,7 +54,10 @@ def find_newest(directory: str) -> str | None:
 
 
 def check_tensorflow_finds(directory: str, newest: str) -> None:
-    """For an Estimator, which goes by the paths in the index."""
+    """Raises unless TensorFlow finds that checkpoint.
+
+    An Estimator goes by the paths in the index.
+    """
     found = tf.train.latest_checkpoint(directory)
     if found is None or not _is_same(found, newest):
         raise SetupError(
@@ -106,7 +109,7 @@ def _read_index(directory: str) -> Any:
 
 
 def _checkpoints_in(directory: str) -> list[str]:
-    """Those that are numbered by step, as a training run's are, with the newest last."""
+    """The checkpoints that are numbered by step, as a training run's are, with the newest last."""
     names = tf.io.gfile.listdir(directory) if tf.io.gfile.exists(directory) else []
     matches = filter(None, map(_NUMBERED.fullmatch, names))
     return [match[1] for match in sorted(matches, key=lambda match: int(match[2]))]

@@ -44,7 +44,7 @@ def describe(name: str, op: Operation, description: str, place: str, nbytes: int
 
 
 def match(tables: Sequence[Table]) -> list[dict[str, str]]:
-    """For each worker: its name for each of the chief's items that it has. All get the same."""
+    """Each worker's name for each of the chief's items that it has. All get the same."""
     names = [_match_one(tables[0], table, rank) for rank, table in enumerate(tables)]
     lines = []
     for name in tables[0]:

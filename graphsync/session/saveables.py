@@ -10,7 +10,7 @@ from graphsync.ops.lowering.graph_state import state_of
 
 
 def listed(graph: Graph, saver: Any = None) -> list[Any]:
-    """Those of the graph, and those that only the `saver` has been given."""
+    """The saveable objects of the graph, and those that only the `saver` has been given."""
     given = [item for item in compat.saved_by(saver) if hasattr(item, "specs")]
     found = {
         id(item): item for item in [*graph.get_collection(tf.GraphKeys.SAVEABLE_OBJECTS), *given]

@@ -73,7 +73,10 @@ class StopTogetherHook(tf.train.SessionRunHook):
 
 
 def _check_for_drift(session: BaseSession) -> None:
-    """Before the chief's last save. A watch that has had a check is one that all workers have."""
+    """Checks for drift before the chief's last save.
+
+    A watch that has had a check is one that all workers have.
+    """
     watches = [watch for watch in state_of(session.graph).watches.values() if watch.has_checked]
     for watch in sorted(watches, key=lambda watch: watch.op.record.place):
         if not watch.has_seen_a_join:

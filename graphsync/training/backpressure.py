@@ -26,7 +26,7 @@ _OVERLAP_BYTES = 48 << 20
 
 @contextlib.contextmanager
 def own_gradients(group: Group, args: Sequence[Any], kwargs: dict[str, Any]) -> Iterator[None]:
-    """For a `compute_gradients` with these arguments, and the reduction of its results."""
+    """A context for a `compute_gradients` with these arguments, and for its reduction."""
     # A loss that is a function builds the user's ops in here. A GPU must not wait for the host.
     loss = args[0] if args else kwargs.get("loss")
     if tf.executing_eagerly() or callable(loss) or group.task_server.has_gpus:

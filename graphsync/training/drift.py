@@ -103,7 +103,7 @@ def differing(tables: Sequence[dict[Any, Any]], absent: str | None = None) -> di
 def _tables(
     group: Group, own: dict[Any, Any], key: Any, updates: int = 0, batches: int | None = None
 ) -> list[dict[Any, Any]]:
-    """Those of all workers, unless a digest shows that they are equal.
+    """All workers' tables of checksums, unless a digest shows that they are equal.
 
     If the workers have applied different numbers of `updates`, their next reduction will say why.
     """
@@ -147,7 +147,7 @@ class Watch:
         self.op.record.asks_for_check = self._is_chief
 
     def poll(self) -> bool:
-        """After a run. Returns whether a check is due."""
+        """Call it after a run. Returns whether a check is due."""
         if self._is_chief and self.op.record.posts + 1 >= self._schedule.next_step:
             if not self.op.is_check_due:
                 self._schedule.next_step = 2 * self.op.record.posts + _FIRST_STEP + 1
@@ -196,7 +196,7 @@ def watch(
     trained: Sequence[Any],
     graph: Graph | None = None,
 ) -> None:
-    """For variables that are updated from these reductions' results."""
+    """Has variables checked for drift, which are updated from these reductions' results."""
     chosen = list(filter(is_compared, trained))
     if not chosen or group.size() == 1 or not (group.included() and group.job_group.checks_drift):
         return

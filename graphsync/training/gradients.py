@@ -36,7 +36,7 @@ def stamp(gradient: Any, reduction: provenance.Reduction) -> Any:
 def provenances(
     gradients: Sequence[Any], group: Any = None, owners: Sequence[Variable] = ()
 ) -> dict[int, provenance.Provenance]:
-    """By their places, for those that are not None."""
+    """The provenance of each gradient that is not None, by its place."""
     present = {i: values_of(g) for i, g in enumerate(gradients) if g is not None}
     if not provenance.has_marks():
         return dict.fromkeys(present, provenance.Provenance(provenance.LOCAL, [], True, True))

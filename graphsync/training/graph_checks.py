@@ -24,7 +24,7 @@ def trainable_by_op(graph: Graph) -> dict[Operation, Variable]:
 
 
 def trace_updates(graph: Graph, ops: Sequence[Operation]) -> list[tuple[Variable, Operation, Any]]:
-    """Those that update a trainable variable, with the provenance of each value that they take."""
+    """The ops that update a trainable variable, with the provenance of each value taken."""
     owners = trainable_by_op(graph)
     writes = [op for op in ops if ancestry.is_write(op) and ancestry.written_by(op) in owners]
     given = [
@@ -47,7 +47,7 @@ def unaveraged(updates: Sequence[tuple[Variable, Operation, Any]]) -> dict[Opera
 
 
 def _following_gradients(writes: Sequence[Operation]) -> set[Operation]:
-    """Those whose values come from `tf.gradients`, which marks its ops only by their names.
+    """The writes whose values come from `tf.gradients`, which marks its ops only by their names.
 
     Clipping a weight, or moving a target network, may wait for a gradient, but does not use one.
     """

@@ -45,7 +45,10 @@ def _sum(values: Sequence[Tensor], group: Group, enabled: Tensor | None) -> list
 
 
 def _moments(x: Tensor, axes: Any, group: Group, enabled: Tensor | None = None) -> list[Tensor]:
-    """And the count. Two rounds, as a mean of squares loses a small variance to rounding."""
+    """The mean, the variance and the count.
+
+    Two rounds, as a mean of squares loses a small variance to rounding.
+    """
     if not x.dtype.is_floating:
         raise TypeError(f"moments need floats, not {x.dtype.name}")
     axes, x = _listed(axes), tf.cast(x, tf.float32) if x.dtype.size == 2 else x

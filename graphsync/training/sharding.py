@@ -43,7 +43,10 @@ def check(group: Group, owners: Sequence[Variable]) -> None:
 
 
 class ShardedUpdate:
-    """Of the ops that `ends` need, the optimizer has built those after the graph's `version`."""
+    """A copy of an optimizer's update that works on shares.
+
+    Of the ops that `ends` need, the optimizer has built those after the graph's `version`.
+    """
 
     def __init__(
         self,

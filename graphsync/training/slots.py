@@ -61,7 +61,7 @@ def own_part(group: Group, tensor: Tensor | Variable, length: int) -> Tensor:
 
 
 def variable_like(op: Operation, value: Tensor, **options: Any) -> Variable:
-    """Of that variable's kind, and in no collection."""
+    """A new variable of that one's kind, which is in no collection."""
     name, is_resource = f"{op.name}/share", op.type == "VarHandleOp"
     with tf.name_scope(None), compat.placed_on(op.device):
         return tf.Variable(
@@ -156,7 +156,10 @@ class ShardedSlots(runs.Observer):
     def add_update(
         self, end: Operation, gather: Any, weights: Sequence[Variable], counted: Sequence[Reduction]
     ) -> None:
-        """Any worker can use `gather` to have all of them meet after the step."""
+        """Registers a sharded update.
+
+        Any worker can use `gather` to have all of them meet after the step.
+        """
         self._gathers[end], gather.is_watched = gather, True
         self._weights.update((weight.op, weight) for weight in weights)
         self._reductions += counted

@@ -69,7 +69,9 @@ def reduce_on_gpu(
     slices: Sequence[tf.IndexedSlices],
     wire_dtype: Callable[[tf.DType], tf.DType],
 ) -> list[tf.IndexedSlices]:
-    """Only the indices go through the host. NCCL reduces a table of the rows that any worker has.
+    """Reduces sparse gradients, of which only the indices go through the host.
+
+    NCCL reduces a table of the rows that any worker has.
 
     A GPU sums repeated rows in no fixed order, so it may do that only before the reduction.
     """

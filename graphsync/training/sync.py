@@ -98,7 +98,7 @@ class GradientSync:
 
     @contextlib.contextmanager
     def entered(self) -> Iterator[None]:
-        """Of optimizers that share a sync, only the outermost uses it."""
+        """Marks the sync as in use. Of optimizers that share one, only the outermost uses it."""
         was_inside, self._thread.is_inside = self._thread.is_inside, True
         try:
             yield
@@ -134,7 +134,7 @@ class GradientSync:
     def _sync(
         self, gradients: Sequence[Any], owners: Sequence[Variable], pending: set[int]
     ) -> list[Any]:
-        """Those that are not `pending` are the same on all replicas and workers."""
+        """Reduces the `pending` gradients. The others are the same on all replicas and workers."""
         options = self.options._replace(sums_repeats=self._thread.sums_repeats)
         if options.accumulate == 1:
             return self._reduce(gradients, owners, pending, options)
@@ -261,7 +261,7 @@ class GradientSync:
     def _doubtful(
         self, found: dict[int, Provenance], owners: Sequence[Any], is_accumulated: bool
     ) -> set[int]:
-        """Those that may have been reduced, where a second time would change the result."""
+        """The places of gradients that may be reduced already, and would change if again."""
         unclear = {i: each for i, each in found.items() if each.kind != REDUCED}
         if is_accumulated:
             return set() if tf.executing_eagerly() else set(unclear)

@@ -42,7 +42,7 @@ def _error(group: Group, label: str, words: np.ndarray) -> MismatchError:
 
 
 def part_of_all(group: Group, weight: Any, name: str | None) -> float:
-    """At once, for a number."""
+    """This worker's weight as a share of all workers', at once and for a number."""
     if np.ndim(weight):
         raise ValueError(f"weight must be a scalar number, such as a count of rows: got {weight!r}")
     weight = float(weight)
@@ -55,7 +55,7 @@ def part_of_all(group: Group, weight: Any, name: str | None) -> float:
 
 
 def parts_of_all(group: Group, weights: Sequence[Tensor], name: str | None) -> list[Tensor]:
-    """For the weights of this worker's replicas."""
+    """The weights of this worker's replicas, as shares of all workers'."""
     label = frames.label_call("gradients", name)
     with compat.placed_on(group.cpu_device):
         stacked = tf.stack(weights)
@@ -80,7 +80,7 @@ def parts_of_all(group: Group, weights: Sequence[Tensor], name: str | None) -> l
 
 
 def note_in_backward_pass(group: Group, given: Sequence[Any], weight: Tensor) -> None:
-    """For the collectives that these gradients have passed through."""
+    """Gives the weight to the collectives that these gradients have passed through."""
     values = [getattr(g, "values", g) for g in given if g is not None]
     if gradients.is_unweighable(values) and group.size() > 1:
         raise ValueError(

@@ -31,7 +31,7 @@ def outermost_caller(optimizer: Any, ours: type) -> Any:
 
 
 def own_variables(holder: Any, depth: int = 2) -> Iterator[Variable]:
-    """Those that an optimizer keeps outside its slots, such as a loss scale."""
+    """The variables that an optimizer keeps outside its slots, such as a loss scale."""
     for value in getattr(holder, "__dict__", {}).values():
         if compat.is_variable(value):
             yield value

@@ -122,7 +122,7 @@ class Transport(abc.ABC):
 
 
 def frame(bits: int, payload: bytes) -> bytes:
-    """For a transport whose rounds give every worker's message to all."""
+    """One worker's message in a round, for a transport that gives every message to all."""
     return bits.to_bytes(BITS_BYTES, "little") + payload
 
 

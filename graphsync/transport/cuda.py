@@ -68,14 +68,14 @@ def call(name: str, *arguments: Any) -> None:
 
 
 def get(kind: Any, name: str, *arguments: Any) -> Any:
-    """For the functions whose first argument receives their result."""
+    """Calls a function of the driver whose first argument receives its result, and returns that."""
     result = kind()
     call(name, byref(result), *arguments)
     return result.value
 
 
 def largest_card_bytes() -> int:
-    """Among the cards that the process sees. It opens no context."""
+    """The memory of the largest card that the process sees. It opens no context."""
     call("cuInit", 0)
     cards = [get(c_int, "cuDeviceGet", number) for number in range(get(c_int, "cuDeviceGetCount"))]
     return max(get(c_size_t, "cuDeviceTotalMem_v2", card) for card in cards)

@@ -19,7 +19,10 @@ class UniqueId(ctypes.Structure):
 
 
 class Config(ctypes.Structure):
-    """As in NCCL 2.14. Later ones go by its version, and take defaults for their new fields."""
+    """NCCL 2.14's `ncclConfig_t`.
+
+    Later ones go by its version, and take defaults for their new fields.
+    """
 
     _fields_ = [("size", c_size_t), ("magic", c_uint), ("version", c_uint), ("blocking", c_int)]
 

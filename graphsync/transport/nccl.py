@@ -65,7 +65,7 @@ class Communicator:
         threading.Thread(target=self._connect, args=(unique_id,), name=name, daemon=True).start()
 
     def submit(self, launch: Submission) -> None:
-        """Once it is connected."""
+        """Queues collectives. The communicator must be connected."""
         with self._lock:
             if self.failure is None:
                 if not self._pending:
@@ -88,7 +88,10 @@ class Communicator:
         return time.monotonic() - self._progress_at
 
     def close(self, error: Exception | None = None) -> None:
-        """With an error, or with launches under way, it aborts them. Any thread may call it."""
+        """Ends the communicator.
+
+        With an error, or with launches under way, it aborts them. Any thread may call it.
+        """
         with self._closing:
             with self._lock:
                 is_open, abandoned, self._pending = (
@@ -109,7 +112,10 @@ class Communicator:
     # The collectives, for `Submission.enqueue`.
 
     def check(self) -> None:
-        """From 2.22 on, NCCL makes its connections in the first collective that needs them."""
+        """Runs a small checked collective.
+
+        From 2.22 on, NCCL makes its connections in the first that needs them.
+        """
         gpu, start = self.gpu, self._queue.fusion_buffer
         gpu.upload(start, np.array([self.rank + 1], np.uint32))
         code, found = libnccl.TYPES["uint32"][0], np.empty(1 + self.size, np.uint32)

@@ -32,7 +32,7 @@ def create(size: int) -> BinaryIO:
 
 
 def locate(file: BinaryIO) -> tuple[str, int, int]:
-    """For `attach`, in another process, while the file is open."""
+    """What `attach` needs to open the file in another process, while it is open here."""
     status = os.fstat(file.fileno())
     return f"/proc/{os.getpid()}/fd/{file.fileno()}", status.st_dev, status.st_ino
 

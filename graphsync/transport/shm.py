@@ -140,7 +140,10 @@ class ShmTransport(Transport):
             return dict(self._exit_statuses)
 
     def allreduce(self, source: np.ndarray, out: np.ndarray | None, op: str, divisor: int) -> None:
-        """With `out=None` this worker contributes, and skips reading the result."""
+        """Reduces `source` over the workers.
+
+        With `out=None` this worker contributes, and skips reading the result.
+        """
         if self.size == 2:
             return self._allreduce_in_a_pair(source, out, op, divisor)
         slots = [[area.slots[side].view(source.dtype) for area in self._areas] for side in (0, 1)]

@@ -32,7 +32,7 @@ def is_users(path: str) -> bool:
 
 
 def user_lines(frame: FrameType | None = None) -> Iterator[str]:
-    """As "train.py:41", from the innermost call outwards."""
+    """The user's lines in the stack, such as "train.py:41", from the innermost call outwards."""
     for entry, line in traceback.walk_stack(frame or sys._getframe(1)):
         path = entry.f_code.co_filename
         if "ag__" in entry.f_code.co_freevars:
@@ -76,7 +76,10 @@ def callers(functions: Iterable[str]) -> Iterator[dict[str, Any]]:
 
 
 def current_frames() -> dict[int, FrameType]:
-    """In Python 3.11 a garbage collection inside this call can freeze the process."""
+    """Each thread's frame.
+
+    In Python 3.11, a garbage collection inside that call can freeze the process.
+    """
     was_enabled = gc.isenabled()
     gc.disable()
     try:

@@ -30,7 +30,7 @@ def allreduce(
     op: int | None = None,
     compression: Any = Compression.none,
 ) -> Any:
-    """These four take a value and give a value, in graph mode too."""
+    """Reduces a value and gives a value, in graph mode too, as the next three functions do."""
     given, factors = tf.constant(value, name=name), (prescale_factor, postscale_factor)
     return evaluate(hvd.allreduce(given, average, "", "", compression, op, *factors))
 

@@ -125,7 +125,7 @@ class LearningRateScheduleCallback(Callback):
             self._correct_momentum(new / old)
 
     def _correct_momentum(self, factor: float) -> None:
-        """For one step, so that the past gradients count as if they had had the new rate."""
+        """Scales the momentum for one step, as if past gradients had had the new rate."""
         momentum = getattr(self.model.optimizer, "momentum", None)
         if hasattr(momentum, "assign"):
             self._momentum = backend.read(momentum)

@@ -46,7 +46,7 @@ class Collective(Transfer):
         return shape
 
     def gradient(self, inputs: Sequence[Tensor], given: Sequence[Tensor]) -> list[Tensor]:
-        """Of the inputs, from those `given` for their results."""
+        """The gradients of the inputs, from those `given` for their results."""
         raise NotImplementedError
 
     @property

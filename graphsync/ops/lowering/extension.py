@@ -87,6 +87,6 @@ def callable_of(
     fetches: Sequence[str] = (),
     targets: Sequence[str] = (),
 ) -> Callable[..., Any]:
-    """For the first outputs of these nodes."""
+    """A callable that feeds and fetches the first outputs of these nodes."""
     fed, fetched = ([f"{name}:0" for name in names] for names in (feeds, fetches))
     return compat.callable_of(sess, fed, fetched, targets, tf.RunOptions())

@@ -57,7 +57,10 @@ def device_of(group: Group, tensors: Sequence[Tensor]) -> str:
 def build(
     collective: Collective, given: Sequence[Tensor], run_now: Callable[[Collective, Request], Any]
 ) -> list[Tensor]:
-    """In eager code it has `run_now` make the request, and returns when that has ended."""
+    """Builds a collective for NCCL.
+
+    In eager code it has `run_now` make the request, and returns when that has ended.
+    """
     group, router = collective.group, collective.group.gpu_router
     assert router is not None
     collective, tensors, rows, table, on_host = collective.for_gpu(given)

@@ -67,7 +67,7 @@ def with_gradient(
 
 
 def weighted(backward: Backward) -> Backward:
-    """For a gradient that passes between workers, and may later enter a weighted mean.
+    """Wraps a gradient function whose result passes between workers, and may enter a weighted mean.
 
     That mean weighs each worker's whole gradient by that worker's weight, though part of it has
     come from the others' losses. So what a worker sends must carry its weight, and what it receives
@@ -107,7 +107,7 @@ def is_unweighable(gradients: Sequence[Tensor]) -> bool:
 
 
 def forget_unweighable() -> None:
-    """Once the gradients that they led to have been reduced."""
+    """Forgets where `set_weight` cannot reach, once those gradients have been reduced."""
     state_of().extra(_Gradients).unweighable.clear()
 
 

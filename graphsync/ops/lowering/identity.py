@@ -160,7 +160,10 @@ Listing = Dict[Key, List[Listed]]
 
 
 def _traits(tensors: Sequence[Tensor], owners: Sequence[Any]) -> tuple[int | None, ...]:
-    """From the most telling to the least. None says nothing, as of the zeros in a one-hot sum."""
+    """Digests of how these tensors were built, from the most telling to the least.
+
+    None says nothing, as of the zeros in a one-hot sum.
+    """
     ancestors = list(dict.fromkeys(tensor.op for tensor in tensors[:_MOST_ANCESTORS]))
     for op in ancestors:
         fresh = [source.op for source in op.inputs if source.op not in ancestors]
@@ -192,7 +195,7 @@ def _crossed(ours: Listing, theirs: Listing) -> set[Key]:
 
 
 def _are_crossed_twins(ours: list[Listed], theirs: list[Listed]) -> bool:
-    """For a name that several graphs have."""
+    """Whether two workers have swapped the ops of a name that several graphs have."""
     if ours[0].traits != theirs[0].traits:
         return all(
             any(op.traits == b[0].traits for op in a) for a, b in [(ours, theirs), (theirs, ours)]
@@ -224,7 +227,7 @@ def _on_cycles(edges: dict[Key, tuple[Any, Any]]) -> set[Key]:
 
 
 def examine_threads(group: Group, request: Request, share: Share) -> RunError | None:
-    """For immediate calls without a name that come from different threads on different workers."""
+    """Looks for a mismatch among unnamed immediate calls that come from different threads."""
     names, labels, busy = zip(*share((request.hint, request.label, frames.busy_threads())))
     if None not in names and any(set(names) <= set(running) for running in busy):
         # The refusal ends different ones on different workers, and the rest are no partners.

@@ -61,7 +61,10 @@ def _complete(
 
 
 def now_in_each(collectives: Sequence[Collective], key: str) -> list[Any]:
-    """For collectives of different groups. It waits for all at once, for as long as it takes."""
+    """Runs collectives of different groups at once.
+
+    It waits for all at once, for as long as it takes.
+    """
     requests = [_immediate(each, each.request(()), float("inf"), key) for each in collectives]
     for collective, request in zip(collectives, requests):
         request.waits_inline = False
@@ -136,7 +139,10 @@ def through_python(
     dtypes: Sequence[tf.DType],
     on_built: py_func.OnBuilt | None = None,
 ) -> list[Tensor]:
-    """For results that are not one for each tensor. With no `dtypes`, it gives a tensor to run."""
+    """Runs or builds a collective in the engine, whose results need not be one for each tensor.
+
+    With no `dtypes`, it gives a tensor to run.
+    """
     if tf.executing_eagerly():
         results = now(collective, [as_array(tensor.numpy()) for tensor in tensors])
         return [tf.convert_to_tensor(*pair) for pair in zip(results, dtypes)]

@@ -25,7 +25,10 @@ _ops: weakref.WeakValueDictionary[int, Op] = weakref.WeakValueDictionary()  # By
 
 
 def is_open(group: Group) -> bool:
-    """For ops that are built here and now. It cannot tell the iterations of a loop apart."""
+    """Whether ops that are built here can take the native path.
+
+    It cannot tell the iterations of a loop apart.
+    """
     if group.native_path is None or tf.executing_eagerly():
         return False
     return not compat.is_in_loop() and compat.dataset_function() is None

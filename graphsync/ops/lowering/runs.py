@@ -23,7 +23,7 @@ Found = TypeVar("Found")
 
 
 class Observer:
-    """Of one graph. `ends` are a run's targets and fetches."""
+    """Sees each run of one graph. `ends` are a run's targets and fetches."""
 
     serves_one_worker = False
     replaces_runs = False  # Its `reroute` does not pass them on, and so has to come last.
@@ -32,7 +32,7 @@ class Observer:
         self.group, self.state = group, state
 
     def prepare(self, sess: BaseSession, ops: Sequence[Operation]) -> None:
-        """For new ops, which the Session has yet to be given, and which can still be changed."""
+        """Sees new ops, which the Session has yet to be given, and which can still be changed."""
 
     def before(self, sess: BaseSession, ends: Sequence[Operation | Tensor], feeds: Any) -> None:
         """It may refuse the run."""

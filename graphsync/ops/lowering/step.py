@@ -50,7 +50,7 @@ def _build_step_id(graph: Graph) -> Tensor:
         now.set_shape([])
 
     def disable(node: tf.NodeDef) -> None:
-        """Or a copy of the graph would use the original's collectives, on one worker alone."""
+        """Keeps a copy of the graph from using the original's collectives, on one worker alone."""
         if node.name == now.op.name:
             node.attr["token"].s = _IMPORTED.encode()
 

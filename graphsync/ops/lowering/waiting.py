@@ -88,7 +88,7 @@ def status_of(error: errors.RunError) -> tuple[int, str]:
 
 
 def raise_in_graph(error: errors.RunError) -> None:
-    """For a PyFunc, which picks its status by an exception's class and knows only built-in ones."""
+    """Raises from a PyFunc, which picks its status by class and knows only built-in ones."""
     code, message = status_of(error)
     raise _EXCEPTIONS[code](message)
 

@@ -154,7 +154,7 @@ class _Join:
         return before != self._varying
 
     def guess(self, field: int, place: int) -> Guess:
-        """For the name that `result` asks for: what the first of the tensors had there."""
+        """A guess for the name that `result` asks for: what the first of the tensors had there."""
         assert self.fact is not None
         return guesses.like((self.fact[field] or ())[place], self._varying[field, place])
 
@@ -273,7 +273,7 @@ class _Inference:
         return Fact(tuple(dims), tuple(named))
 
     def _guess_count(self, node: Node) -> Guess | None:
-        """For an op that counts the elements of a container, or stacks them."""
+        """A guess of the count, for an op that counts or stacks a container's elements."""
         if node.role is not Role.CONTAINER:
             return None
         ports, container = containers.ports_of(node), self._step.handles.container_of(node)

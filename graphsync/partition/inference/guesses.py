@@ -19,7 +19,7 @@ def like(size: Size, divisor: Size = 1) -> Guess:
 
 
 def of_axis(node: Node, inputs: Sequence[Fact], dims: Sequence[Size | None], axis: int) -> Guess:
-    """For one of the unknown `dims` of an output."""
+    """A guess for one of the unknown `dims` of an output."""
     first = inputs[0].dims if inputs else None
     strides = node.attr("strides")
     if strides and first is not None and len(first) == len(dims) == len(strides):
@@ -32,7 +32,7 @@ def of_axis(node: Node, inputs: Sequence[Fact], dims: Sequence[Size | None], axi
 def _from_largest_input(
     inputs: Sequence[Fact], dims: Sequence[Size | None], axis: int, lengths: Lengths
 ) -> int:
-    """The same axis of that input if it has the same rank, or else as many elements in all."""
+    """The largest input's length on that axis if it has the same rank, or else as many elements."""
     shapes = [fact.dims for fact in inputs if fact.dims]
     if not shapes:
         return sizes.USUAL_SIZE
@@ -45,7 +45,7 @@ def _from_largest_input(
 
 
 def of_element(inputs: Sequence[Fact]) -> Guess | None:
-    """For an element of a small vector of sizes: the largest of those that it is computed from."""
+    """A guess for an element of a small vector of sizes: the largest that it is computed from."""
     given = [size for fact in inputs for size in fact.value or ()]
     if not given:
         return None

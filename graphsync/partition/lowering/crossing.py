@@ -35,7 +35,7 @@ class Keep(NamedTuple):
 
 
 class Crossing(NamedTuple):
-    """Of one segment."""
+    """The values that go into one segment from earlier ones, and out of it to later ones."""
 
     is_first: str  # The placeholder that is told whether this part is the first of its pass.
     reads: Sequence[Read]
@@ -47,7 +47,7 @@ class Crossing(NamedTuple):
         return [self.is_first, *(read.placeholder for read in self.reads)]
 
     def on(self, is_chief: bool) -> Crossing:
-        """As that worker has it."""
+        """The crossing as the chief or an executor has it."""
         if is_chief:
             return self
         reads = [each for each in self.reads if not each.is_on_chief]

@@ -82,7 +82,7 @@ class Lowered(NamedTuple):
 
     @property
     def variables(self) -> list[Node]:
-        """Those that it needs whole."""
+        """The variables that the plan needs whole."""
         return [n for n in self.shared if n.role is roles.Role.VARIABLE]
 
     def placeholders(self, is_chief: bool) -> list[str]:
@@ -108,7 +108,7 @@ class Lowered(NamedTuple):
         position: Position,
         trusted: Collection[Branch] = (),
     ) -> list[np.ndarray]:
-        """For a worker's `placeholders`, but for those of the streams."""
+        """The values for a worker's `placeholders`, but for those of the streams."""
         values, is_chief = [], position.rank == 0
         for tensor, _, layout in self.feeds:
             if isinstance(layout, Split):
@@ -124,7 +124,7 @@ class Lowered(NamedTuple):
 
 
 def graph_def_of(plans: Sequence[Lowered], is_chief: bool) -> tf.GraphDef:
-    """Without the collectives, and without the shared nodes."""
+    """The nodes of these plans for one worker, without the collectives and the shared nodes."""
     result = tf.GraphDef()
     for plan in plans:
         result.MergeFrom(plan.graphs[Who.ALL])
@@ -137,7 +137,10 @@ def shared_nodes(plans: Sequence[Lowered]) -> list[Node]:
 
 
 def shared_proto(node: Node, is_chief: bool) -> tf.NodeDef:
-    """For a Session that does not have the script's graph. An executor's handles are zeros."""
+    """A shared node, for a Session that does not have the script's graph.
+
+    An executor's handles are zeros.
+    """
     proto = tf.NodeDef(name=node.name)
     if roles.is_handle(node) and not is_chief:
         proto.MergeFrom(definitions.constant(0, tf.int32).proto)

@@ -84,7 +84,7 @@ class Relayouts:
         return self._op("Reshape", self._op("Transpose", rows, [1, 0, 2]), sent[1])
 
     def broadcast(self, tensor: Ref) -> Ref:
-        """As a gather to which the others give nothing, for they do not know the shape."""
+        """Broadcasts by a gather to which the others, who lack the shape, give nothing."""
         op, writer = self._op, self._writer
         if writer.is_alone:
             return tensor

@@ -104,7 +104,7 @@ class _Segment(Lowering):
                         self._targets.append(self._names[work.node])
 
     def _gather_in_its_window(self, gathering: Relayout) -> None:
-        """Or every variable would be gathered at the start."""
+        """Has a gathering wait for its turn, or every variable would be gathered at the start."""
         key = gathering.tensor, gathering.source
         with self._placed_with(gathering.tensor):
             held = self._writer.op("Identity", self._tensors[key], after=self._window_waits)
@@ -339,7 +339,7 @@ def _reduction_of(layout: Layout) -> str:
 
 
 def _last_of(done: Sequence[Task], ends: dict[Task, tuple[str, Scope]]) -> list[Task]:
-    """Those of the tasks that none of the others is sure to wait for."""
+    """The tasks that none of the others is sure to wait for."""
     sure = [task for task in done if task in ends and ends[task][1] is TOP_LEVEL]
     awaited = {value.producer for task in sure for value in task.inputs}
     return [task for task in done if task in ends and not (task in awaited or task.is_free)]

@@ -182,7 +182,10 @@ class Shares:
     def _update_whole_weights(
         self, node: Node, layout: Share, name: str, inputs: Sequence[Ref], after: Sequence[str]
     ) -> None:
-        """Only the slots are split. It ends in an assignment to the weights, under that name."""
+        """Writes an update in which only the slots are split.
+
+        It ends in an assignment to the weights, under that name.
+        """
         op, writer, variable = self._op, self._writer, node.inputs[0].node
         is_ref = variable.type != "VarHandleOp"
 

@@ -181,7 +181,10 @@ class Writer:
     def collective(
         self, op: str, inputs: Sequence[Ref], nbytes: int = 0, bucket_key: Any = None
     ) -> list[Ref]:
-        """Those with the same `bucket_key` run or do not run together, and so may travel as one."""
+        """Adds a collective.
+
+        Those with the same `bucket_key` run or do not run together, and so may travel as one.
+        """
         if self.is_alone:
             return list(inputs)
         depth, step_id = self._depth([each.name for each in inputs]) + 1, None

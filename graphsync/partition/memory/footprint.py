@@ -58,7 +58,7 @@ class _Amount(NamedTuple):
     shared: float = 0  # Among the workers.
 
     def plus(self, amount: float, *used: Layout) -> _Amount:
-        """For a tensor in that layout, or for an op that uses those."""
+        """Adds the amount for a tensor in that layout, or for an op that uses those layouts."""
         if any(isinstance(each, Split) or each in (layouts.JOIN, layouts.PRIVATE) for each in used):
             return self._replace(split=self.split + amount)
         if any(isinstance(each, Share) for each in used):
@@ -67,7 +67,7 @@ class _Amount(NamedTuple):
 
 
 class Amounts:
-    """Of one task graph, before its rows are cut."""
+    """The bytes and seconds of one task graph, before its rows are cut."""
 
     def __init__(self, graph: TaskGraph, given: Mapping[Symbol, int], device: Device) -> None:
         self.graph, self.device = graph, device
@@ -112,7 +112,10 @@ class Amounts:
         return count
 
     def _count_turns(self) -> dict[str, int]:
-        """By a loop's containers, or by its condition. A gradient's loop may have neither."""
+        """Estimates each loop's turns, by its containers or its condition.
+
+        A gradient's loop may have neither.
+        """
         handles = self.graph.plan.program.step.handles
         bounds: dict[str, list[Size]] = collections.defaultdict(list)
         lengths: dict[str, list[Size]] = collections.defaultdict(list)
@@ -201,7 +204,7 @@ class Amounts:
 
 
 class Footprint:
-    """Of the busiest worker, when each of `workers` takes its rows in so many `parts`."""
+    """The busiest worker's bytes and seconds, when each of `workers` takes its rows in `parts`."""
 
     def __init__(self, amounts: Amounts, workers: int, parts: int) -> None:
         self.amounts, self.device = amounts, amounts.device
@@ -229,7 +232,7 @@ class Footprint:
         ) * count + amount.split * self._of_worker
 
     def secs(self, task: Task, is_per_part: bool) -> float:
-        """For all the parts together."""
+        """The time of a task, for all the parts together."""
         return self._for_parts(self.amounts.secs[task], self.parts if is_per_part else 1)
 
     def wire_bytes(self, task: Task) -> float:

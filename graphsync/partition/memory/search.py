@@ -81,7 +81,7 @@ def _fewest(counts: Sequence[int], attempt: Callable[[int], Fit | None]) -> Fit 
 
 
 def with_fewest_parts(fit: Fit, amounts: Amounts, room: Room) -> Fit | None:
-    """The same segments, for inputs of other sizes or for another room."""
+    """The same segments in the fewest parts that fit, for other sizes or another room."""
 
     def attempt(parts: int) -> Fit | None:
         usage = segments.usage_of(fit.segments, Footprint(amounts, fit.workers, parts))
@@ -91,7 +91,7 @@ def with_fewest_parts(fit: Fit, amounts: Amounts, room: Room) -> Fit | None:
 
 
 class Search:
-    """For one task graph, and inputs of certain sizes."""
+    """Searches the ways of fitting one task graph, with inputs of certain sizes."""
 
     def __init__(self, amounts: Amounts, workers: int) -> None:
         self._amounts, self._workers = amounts, workers

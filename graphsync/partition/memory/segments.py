@@ -342,7 +342,10 @@ class _Dropping:
         return sum(each.secs for each in {own, *before, *after})
 
     def bytes_of(self, value: Value) -> float:
-        """Only what a later pass needs has to be kept for all the parts."""
+        """The bytes that keeping a value takes.
+
+        Only what a later pass needs is kept for all the parts.
+        """
         homes, places = self._chooser.homes, self.kept.get(value)
         stage = homes[self._place].stage
         is_for_this_pass = not places or homes[max(places)].stage == stage
@@ -369,7 +372,10 @@ class _Dropping:
                 self._drop(value)
 
     def drop(self, nbytes: float, reads: Collection[Value]) -> bool:
-        """At least so many bytes, but none of the `reads`. Returns whether it has dropped any."""
+        """Drops at least so many bytes, but none of the `reads`.
+
+        Returns whether it has dropped any.
+        """
         if nbytes == math.inf:
             return False
         if self._queue is None:

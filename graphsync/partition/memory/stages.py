@@ -77,7 +77,7 @@ def _reads_a_shape(task: Task) -> bool:
 
 
 def _in_order(stage: Sequence[Task]) -> list[Task]:
-    """As the script has built them, but light work is put off until its result is needed.
+    """Orders a stage as the script has built it, but puts light work off until it is needed.
 
     So an optimizer that is made of ops takes one variable at a time.
     """
@@ -101,7 +101,7 @@ def _in_order(stage: Sequence[Task]) -> list[Task]:
 
 
 def depth_first(results: Iterable[Task], among: Collection[Task]) -> list[Task]:
-    """Those tasks in turn, each after such of its sources as are `among` these."""
+    """The `results` in turn, each after such of its sources as are `among` these tasks."""
     order: list[Task] = []
     seen: set[Task] = set()
     for result in results:

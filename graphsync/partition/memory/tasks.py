@@ -113,7 +113,7 @@ class Task:
 
     @property
     def op_type(self) -> str:
-        """That of its node, if it does nothing but run that."""
+        """The type of the task's node, if it does nothing but run that."""
         first = self.work[0]
         return first.node.type if isinstance(first, Compute) and not self.is_loop else ""
 
@@ -125,7 +125,10 @@ class TaskGraph(NamedTuple):
 
 
 def build(plan: Plan) -> TaskGraph:
-    """With every op and every edge that TensorFlow would run. pruning.py leaves some out."""
+    """The task graph with every op and every edge that TensorFlow would run.
+
+    pruning.py leaves some out.
+    """
     builder = _Builder(plan)
     for instruction in plan.program.instructions:
         builder.add(instruction)
@@ -194,7 +197,10 @@ def _joins_parts(instruction: Instruction) -> bool:
 
 
 def _changes_state(instruction: Instruction) -> bool:
-    """Of an op in a loop. The results of draws and of Python functions are kept for each turn."""
+    """Whether an op in a loop changes any state.
+
+    The results of draws and of Python functions are kept for each turn.
+    """
     if not isinstance(instruction, Compute):
         return False
     node = instruction.node
@@ -397,7 +403,7 @@ class _Builder:
                 self._tokens.add(value)
 
     def _add_relayout(self, task: Task, relayout: Relayout) -> None:
-        """One that needs no other part: a broadcast, a variable's gathering, or a slice."""
+        """Adds a change of layout that needs no other part: a broadcast, a gathering or a slice."""
         tensor, source, target = relayout
         task.work, task.is_alias = [relayout], target is ON_CHIEF
         self._take(task, tensor, source)

@@ -53,7 +53,7 @@ def lstm_gradient(op: Op) -> Factors:
 
 
 def _cudnn_axes(op: Op) -> tuple[str, str, list[Any]]:
-    """Those of the input, of the output, and of the two states. Only an LSTM uses its second."""
+    """The axes of the input, of the output, and of the two states. Only an LSTM uses its second."""
     is_time_major = op.attr("time_major", True)
     states: list[Any] = ["lnh", "lnc"] if is_time_major else ["nlh", "nlc"]
     if op.attr("rnn_mode") != b"lstm":

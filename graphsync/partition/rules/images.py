@@ -27,7 +27,7 @@ def _shape_of_images(op: Op, place: int) -> list[Any]:
 
 
 def _operations(op: Op, pixels: Size, kernel: tuple[Size, ...] | None) -> Size:
-    """Of a convolution whose result has that many pixels."""
+    """The operations of a convolution whose result has that many pixels."""
     return sizes.product([2, pixels, *(kernel or ())])
 
 
@@ -133,7 +133,7 @@ def blocks(op: Op) -> Factors:
 
 @rule("FusedBatchNorm FusedBatchNormV2 FusedBatchNormV3")
 def batch_norm(op: Op) -> Factors:
-    """With given statistics. In training it has been taken apart."""
+    """Batch norm with given statistics. In training it has been taken apart."""
     data = op.labels(0)
     return Factors([data], [data, *[None] * (op.output_count - 1)], data[1:])
 

@@ -47,7 +47,7 @@ class Sizes(NamedTuple):
 
 
 class Private:
-    """In place of axes: a tensor that the kernel lays out as it likes, for its own gradient."""
+    """Stands for the axes of a tensor that a kernel lays out as it likes, for its gradient."""
 
 
 class Factors(NamedTuple):

@@ -57,7 +57,7 @@ class Worker(abc.ABC):
         return self.op("Slice", vector, self.op("Pack", first), self.op("Pack", count))
 
     def own_entries(self, indices: Ref, values: Ref, column: int, rank: int) -> tuple[Ref, Ref]:
-        """Of a sparse tensor that has the label in that column of its indices: this worker's."""
+        """This worker's entries of a sparse tensor with the label in that index column."""
         _, is_own = self.own_places(self.op("GatherV2", indices, column, 1))
         chosen = self.op("Reshape", self.op("Where", is_own), [-1])
         indices, values = (self.op("GatherV2", each, chosen, 0) for each in (indices, values))

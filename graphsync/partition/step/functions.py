@@ -33,7 +33,7 @@ def _after(node: Node, value: Out, controls: Sequence[Node]) -> Out:
 
 
 def _graph(node: Node, attr: str) -> Graph:
-    """Of the function in that attribute. "branches.1" is the second of a list."""
+    """The graph of the function in that attribute. "branches.1" is the second of a list."""
     name, _, place = attr.partition(".")
     function = node.attr(name)[int(place)] if place else node.attr(name)
     return compat.function_graph(node.op.graph, function.name)

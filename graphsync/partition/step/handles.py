@@ -28,7 +28,7 @@ class Handles:
         self.variables: dict[Out, Node] = {}  # By the tensor that `find` gives.
 
     def find(self, tensor: Out) -> Out:
-        """The one that represents its set."""
+        """The tensor that represents this one's set."""
         root = tensor
         while root in self._parents:
             root = self._parents[root]

@@ -23,7 +23,7 @@ def rewrite(order: Sequence[Node], takes_apart: bool) -> bool:
 
 
 def _composite(op_type: str, dtype: tf.DType, like: Node) -> Definition:
-    """One of the types that rules/composites.py defines."""
+    """The definition of one of the types of op that rules/composites.py has."""
     return Definition(tf.NodeDef(op=op_type, device=like.definition.device), [dtype], None)
 
 

@@ -18,7 +18,7 @@ def predicate_of(switch: Node) -> Out:
 
 
 def scope_of(tensor: Out) -> Scope:
-    """That of its node, but a Switch gives each output on one more condition."""
+    """The scope of a tensor's node, but a Switch gives each output on one more condition."""
     node = tensor.node
     if node.type not in nodes.SWITCHES:
         return node.scope

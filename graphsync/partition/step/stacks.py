@@ -48,7 +48,7 @@ def recompute(order: Sequence[Node]) -> bool:
 
 
 def _stacks_by_loop(order: Sequence[Node]) -> list[list[_Stack]]:
-    """Those that lead from the body of one outermost loop to that of another."""
+    """The stacks that lead from the body of one outermost loop to that of another."""
     linked = handles.link(order)
     users: dict[Out, list[Node]] = collections.defaultdict(list)
     for node in order:
@@ -102,7 +102,7 @@ class _Turn:
         )
 
     def _sources(self, node: Node) -> list[Out]:
-        """Those in the turn that the gradient's loop does not have yet."""
+        """The node's inputs in the turn that the gradient's loop does not have yet."""
         inputs = [] if nodes.is_invariant(node) else map(_without_identities, node.inputs)
         return [given for given in inputs if given not in self._copies]
 
