@@ -39,7 +39,7 @@ def _open(
     sess: BaseSession,
     target: Any = "",
     graph: Any = None,
-    config: Any = None,
+    config: tf.ConfigProto | None = None,
 ) -> None:
     is_valid = isinstance(config, (tf.ConfigProto, type(None))) and isinstance(
         graph, (tf.Graph, type(None))

@@ -30,7 +30,7 @@ def install(local_rank: int, local_size: int) -> None:
     _place = local_rank, local_size
 
 
-def configure(config: Any, graph: Graph | None = None) -> None:
+def configure(config: tf.ConfigProto, graph: Graph | None = None) -> None:
     """Fills in the worker's GPU, if the config names none. This starts CUDA."""
     options, count = config.gpu_options, config.device_count.get("GPU", 1)
     if _place is None or count == 0:
@@ -67,7 +67,7 @@ def _names_a_second_gpu(graph: Graph | None) -> bool:
     return any(spec.device_type == "GPU" and spec.device_index for spec in specs)
 
 
-def fix(config: Any) -> None:
+def fix(config: tf.ConfigProto) -> None:
     """Notes that devices have been made with this config."""
     global _fixed
     if _fixed is None and config.device_count.get("GPU", 1):
@@ -99,7 +99,7 @@ def _make_devices(make: Callable[[Any], Any], given: Any, graph: Graph | None) -
 
 
 def _open_session(
-    open_session: Callable[[Any], None], target: Any, graph: Graph, config: Any
+    open_session: Callable[[Any], None], target: Any, graph: Graph, config: tf.ConfigProto
 ) -> None:
     if not isinstance(graph, (tf.Graph, type(None))):
         return open_session(config)  # TensorFlow has the complaint.
@@ -117,7 +117,7 @@ def _open_session(
     _make_devices(open_session, config, graph)
 
 
-def _list_local_devices(list_devices: Callable[[Any], Any], config: Any) -> Any:
+def _list_local_devices(list_devices: Callable[[Any], Any], config: tf.ConfigProto) -> Any:
     return _make_devices(list_devices, config, None)
 
 
@@ -138,7 +138,7 @@ def _start_eager(start: Callable[[], None], needs_gpu: bool) -> None:
     _fixed = chosen or None
 
 
-def check_same_gpus(config: Any, server_config: Any) -> None:
+def check_same_gpus(config: tf.ConfigProto, server_config: tf.ConfigProto) -> None:
     """Refuses a Session on this task's server that asks for other GPUs than that has."""
     asked, fixed = (c.gpu_options.visible_device_list for c in (config, server_config))
     if asked.replace(" ", "") not in ("", fixed.replace(" ", "") or "0"):

@@ -19,7 +19,7 @@ _inner_targets: dict[str, Any] = {}
 class Server:
     """It listens on a port of its own. At the task's address, the forwarder stands for it."""
 
-    def __init__(self, layout: Layout, config: Any, is_open_to_all: bool) -> None:
+    def __init__(self, layout: Layout, config: tf.ConfigProto, is_open_to_all: bool) -> None:
         self._firewall = wall = firewall.Firewall()
         address, me = layout.addresses[layout.me], layout.me
         jobs = {job: addresses for job, addresses in layout.jobs().items() if job != "evaluator"}

@@ -57,7 +57,7 @@ class TaskServer:
         """Whether this task's share is a whole core, but not two."""
         return self._cores is not None and int(self._cores) == 1
 
-    def configure(self, config: Any, graph: Graph | None = None) -> Any:
+    def configure(self, config: tf.ConfigProto, graph: Graph | None = None) -> Any:
         """Fills in what the user has left open."""
         self._share_cores(config)
         if self._layout.me in self._layout.ps:
@@ -76,7 +76,7 @@ class TaskServer:
         gpu_choice.configure(config, graph)
         return config
 
-    def _share_cores(self, config: Any) -> None:
+    def _share_cores(self, config: tf.ConfigProto) -> None:
         if self._cores is not None:
             share = max(1, int(self._cores))
             config.intra_op_parallelism_threads = config.intra_op_parallelism_threads or share

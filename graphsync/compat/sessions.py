@@ -151,7 +151,7 @@ def wrap_session_init(wrapper: Callable[..., None]) -> None:
         self: Any,
         target: Any = "",
         graph: Any = None,
-        config: Any = None,
+        config: tf.ConfigProto | None = None,
     ) -> None:
         wrapper(functools.partial(original, self, target, graph), target, graph, config)
 

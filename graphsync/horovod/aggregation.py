@@ -7,7 +7,7 @@ from typing import Any, Callable, Sequence
 from graphsync import compat
 from graphsync.compat import Tensor, Variable, tf
 from graphsync.horovod.gradients import HorovodSync
-from graphsync.horovod.process_sets import global_process_set
+from graphsync.horovod.process_sets import ProcessSet, global_process_set
 from graphsync.training import accumulation, updates
 from graphsync.training.gradients import restamped
 
@@ -37,7 +37,7 @@ class LocalGradientAggregationHelperEager:
         allreduce_func: Reduce,
         sparse_as_dense: bool,
         average_aggregated_gradients: bool,
-        process_set: Any = global_process_set,
+        process_set: ProcessSet = global_process_set,
         scale_local_gradients: bool = True,
     ) -> None:
         self.backward_passes_per_step = backward_passes_per_step
@@ -95,7 +95,7 @@ class LocalGradientAggregationHelper(LocalGradientAggregationHelperEager):
         average_aggregated_gradients: bool,
         rank: int,
         optimizer_type: str,
-        process_set: Any = global_process_set,
+        process_set: ProcessSet = global_process_set,
         scale_local_gradients: bool = True,
         name: str = "",
     ) -> None:

@@ -9,7 +9,7 @@ from graphsync import compat
 from graphsync.compat import BaseSession, Operation, Variable, tf
 from graphsync.horovod import names
 from graphsync.horovod.errors import ArgumentError
-from graphsync.horovod.process_sets import global_process_set, group_of
+from graphsync.horovod.process_sets import ProcessSet, global_process_set, group_of
 from graphsync.ops.broadcast import send_variables
 from graphsync.ops.variables import listed
 from graphsync.runtime import api
@@ -24,7 +24,7 @@ class _EagerError(RuntimeError, ValueError):
 def broadcast_variables(
     variables: Iterable[Variable],
     root_rank: int,
-    process_set: Any = global_process_set,
+    process_set: ProcessSet = global_process_set,
     inplace: bool = False,
 ) -> Operation | None:
     return broadcast_listed(
@@ -33,7 +33,7 @@ def broadcast_variables(
 
 
 def broadcast_listed(
-    chosen: list[Variable], root: int, process_set: Any, by_name: bool
+    chosen: list[Variable], root: int, process_set: ProcessSet, by_name: bool
 ) -> Operation | None:
     """Keras names an optimizer's variables differently when it loads them."""
     group, name = group_of(process_set), names.op_name("Broadcast", None)
@@ -44,7 +44,7 @@ def broadcast_(
     variables: Iterable[Variable],
     root_rank: int,
     name: str | None = None,
-    process_set: Any = global_process_set,
+    process_set: ProcessSet = global_process_set,
 ) -> list[Any]:
     """Broadcasts into the variables, and gives their new values."""
     group, given = group_of(process_set), list(variables)
@@ -88,7 +88,7 @@ def broadcast_object(
     root_rank: int = 0,
     session: BaseSession | None = None,
     name: str | None = None,
-    process_set: Any = global_process_set,
+    process_set: ProcessSet = global_process_set,
 ) -> Any:
     return gs.broadcast_object(obj, root_rank, group=group_of(process_set))
 
@@ -97,7 +97,7 @@ def broadcast_object_fn(
     root_rank: int = 0,
     session: BaseSession | None = None,
     name: str | None = None,
-    process_set: Any = global_process_set,
+    process_set: ProcessSet = global_process_set,
 ) -> Callable[[Any], Any]:
     return lambda obj: broadcast_object(obj, root_rank, session, name, process_set)
 
@@ -106,6 +106,6 @@ def allgather_object(
     obj: Any,
     session: BaseSession | None = None,
     name: str | None = None,
-    process_set: Any = global_process_set,
+    process_set: ProcessSet = global_process_set,
 ) -> list[Any]:
     return gs.allgather_object(obj, group=group_of(process_set))

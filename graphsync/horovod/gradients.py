@@ -9,8 +9,8 @@ from graphsync import compat
 from graphsync.analysis import provenance
 from graphsync.compat import Tensor, Variable, tf
 from graphsync.horovod import mpi_ops
-from graphsync.horovod.compression import Compression
-from graphsync.horovod.process_sets import global_process_set, group_of
+from graphsync.horovod.compression import Compression, Compressor
+from graphsync.horovod.process_sets import ProcessSet, global_process_set, group_of
 from graphsync.horovod.reduce import grouped_allreduce
 from graphsync.training.gradients import restamped, scaled
 from graphsync.training.sync import GradientSync, Options
@@ -26,12 +26,12 @@ class HorovodSync(GradientSync):
     def __init__(
         self,
         op_name: Callable[[], str],
-        compression: Any = Compression.none,
+        compression: type[Compressor] = Compression.none,
         sparse_as_dense: bool = False,
         op: int = mpi_ops.Average,
         gradient_predivide_factor: float = 1.0,
         groups: Any = None,
-        process_set: Any = global_process_set,
+        process_set: ProcessSet = global_process_set,
         scale_local_gradients: bool = True,
         backward_passes_per_step: int = 1,
         average_aggregated_gradients: bool = False,

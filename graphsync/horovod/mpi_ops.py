@@ -16,7 +16,7 @@ from graphsync.horovod.basics import *  # noqa: F403
 from graphsync.horovod.basics import _basics  # noqa: F401
 from graphsync.horovod.errors import ArgumentError
 from graphsync.horovod.functions import broadcast_, checked_root  # noqa: F401
-from graphsync.horovod.process_sets import global_process_set, group_of
+from graphsync.horovod.process_sets import ProcessSet, global_process_set, group_of
 from graphsync.ops.barrier import barrier_op
 from graphsync.ops.join import wait_for_all
 from graphsync.ops.lowering.gradient import with_gradient
@@ -64,7 +64,7 @@ def _grouped_allreduce(
     prescale_factor: float = 1.0,
     postscale_factor: float = 1.0,
     ignore_name_scope: bool = False,
-    process_set: Any = global_process_set,
+    process_set: ProcessSet = global_process_set,
 ) -> list[Tensor]:
     given, group = list(map(tf.convert_to_tensor, tensors)), group_of(process_set)
     name, factors = (
@@ -89,7 +89,7 @@ def _allreduce(
     prescale_factor: float = 1.0,
     postscale_factor: float = 1.0,
     ignore_name_scope: bool = False,
-    process_set: Any = global_process_set,
+    process_set: ProcessSet = global_process_set,
 ) -> Tensor:
     """Unlike `hvd.allreduce`, it sums by default."""
     factors = prescale_factor, postscale_factor
@@ -101,7 +101,7 @@ def _grouped_reducescatter(
     name: str | None = None,
     op: int = Sum,
     ignore_name_scope: bool = False,
-    process_set: Any = global_process_set,
+    process_set: ProcessSet = global_process_set,
     prescale_factor: float = 1.0,
     postscale_factor: float = 1.0,
 ) -> list[Tensor]:
@@ -118,7 +118,7 @@ def _reducescatter(
     name: str | None = None,
     op: int = Sum,
     ignore_name_scope: bool = False,
-    process_set: Any = global_process_set,
+    process_set: ProcessSet = global_process_set,
     prescale_factor: float = 1.0,
     postscale_factor: float = 1.0,
 ) -> Tensor:
@@ -130,7 +130,7 @@ def grouped_allgather(
     tensors: Sequence[Tensor],
     name: str | None = None,
     ignore_name_scope: bool = False,
-    process_set: Any = global_process_set,
+    process_set: ProcessSet = global_process_set,
 ) -> list[Tensor]:
     given, group = list(map(tf.convert_to_tensor, tensors)), group_of(process_set)
     name = names.op_name("Allgather", name, given, ignore_name_scope)
@@ -141,7 +141,7 @@ def allgather(
     tensor: Tensor,
     name: str | None = None,
     ignore_name_scope: bool = False,
-    process_set: Any = global_process_set,
+    process_set: ProcessSet = global_process_set,
 ) -> Tensor:
     return grouped_allgather([tensor], name, ignore_name_scope, process_set)[0]
 
@@ -151,7 +151,7 @@ def broadcast(
     root_rank: int,
     name: str | None = None,
     ignore_name_scope: bool = False,
-    process_set: Any = global_process_set,
+    process_set: ProcessSet = global_process_set,
 ) -> Tensor:
     given, group = [tf.convert_to_tensor(tensor)], group_of(process_set)
     name = names.op_name("Broadcast", name, given, ignore_name_scope)
@@ -164,7 +164,7 @@ def alltoall(
     splits: Any = None,
     name: str | None = None,
     ignore_name_scope: bool = False,
-    process_set: Any = global_process_set,
+    process_set: ProcessSet = global_process_set,
 ) -> Any:
     """The rows; and if `splits` were given, the splits received as well."""
     tensor, group = tf.convert_to_tensor(tensor), group_of(process_set)
@@ -191,7 +191,7 @@ def join() -> Tensor:
         return tf.reshape(compat.python_op(run, [], [tf.int32]).outputs[0], [])
 
 
-def barrier(process_set: Any = global_process_set) -> Any:
+def barrier(process_set: ProcessSet = global_process_set) -> Any:
     """At once, except in a `tf.function`. In a graph it also returns an op, which does nothing."""
     if tf.get_default_graph().building_function and not tf.executing_eagerly():
         return barrier_op(group_of(process_set), "barrier")

@@ -11,9 +11,9 @@ import graphsync as gs
 from graphsync import compat
 from graphsync.compat import Operation, Tensor, Variable, tf
 from graphsync.horovod import mpi_ops, names
-from graphsync.horovod.compression import Compression
+from graphsync.horovod.compression import Compression, Compressor
 from graphsync.horovod.gradients import HorovodSync
-from graphsync.horovod.process_sets import global_process_set
+from graphsync.horovod.process_sets import ProcessSet, global_process_set
 from graphsync.ops import variables
 
 
@@ -27,7 +27,7 @@ class DistributedOptimizer(gs.DistributedOptimizer):
         use_locking: bool = False,
         device_dense: str = "",
         device_sparse: str = "",
-        compression: Any = Compression.none,
+        compression: type[Compressor] = Compression.none,
         sparse_as_dense: bool = False,
         backward_passes_per_step: int = 1,
         op: int = mpi_ops.Average,
@@ -35,7 +35,7 @@ class DistributedOptimizer(gs.DistributedOptimizer):
         average_aggregated_gradients: bool = False,
         num_groups: int = 0,
         groups: Any = None,
-        process_set: Any = global_process_set,
+        process_set: ProcessSet = global_process_set,
         scale_local_gradients: bool = True,
     ) -> None:
         op_name = functools.partial(names.op_name, "DistributedOptimizer", name)

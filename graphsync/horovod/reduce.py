@@ -7,8 +7,8 @@ from typing import Any, Sequence
 import graphsync as gs
 from graphsync.compat import tf
 from graphsync.horovod import mpi_ops, names
-from graphsync.horovod.compression import Compression
-from graphsync.horovod.process_sets import global_process_set, group_of
+from graphsync.horovod.compression import Compression, Compressor
+from graphsync.horovod.process_sets import ProcessSet, global_process_set, group_of
 
 
 def allreduce(
@@ -16,12 +16,12 @@ def allreduce(
     average: bool | None = None,
     device_dense: str = "",
     device_sparse: str = "",
-    compression: Any = Compression.none,
+    compression: type[Compressor] = Compression.none,
     op: int | None = None,
     prescale_factor: float = 1.0,
     postscale_factor: float = 1.0,
     name: str | None = None,
-    process_set: Any = global_process_set,
+    process_set: ProcessSet = global_process_set,
     ignore_name_scope: bool = False,
 ) -> Any:
     """The average, unless `op` or `average=False` says otherwise. The devices are ignored."""
@@ -36,11 +36,11 @@ def grouped_allreduce(
     average: bool | None = None,
     device_dense: str = "",
     device_sparse: str = "",
-    compression: Any = Compression.none,
+    compression: type[Compressor] = Compression.none,
     op: int | None = None,
     prescale_factor: float = 1.0,
     postscale_factor: float = 1.0,
-    process_set: Any = global_process_set,
+    process_set: ProcessSet = global_process_set,
     ignore_name_scope: bool = False,
     name: str | None = None,
 ) -> list[Any]:
@@ -85,10 +85,10 @@ def _gather_rows(
 def reducescatter(
     tensor: Any,
     device_dense: str = "",
-    compression: Any = Compression.none,
+    compression: type[Compressor] = Compression.none,
     op: int = mpi_ops.Average,
     name: str | None = None,
-    process_set: Any = global_process_set,
+    process_set: ProcessSet = global_process_set,
     ignore_name_scope: bool = False,
     prescale_factor: float = 1.0,
     postscale_factor: float = 1.0,
@@ -102,9 +102,9 @@ def reducescatter(
 def grouped_reducescatter(
     tensors: Sequence[Any],
     device_dense: str = "",
-    compression: Any = Compression.none,
+    compression: type[Compressor] = Compression.none,
     op: int = mpi_ops.Average,
-    process_set: Any = global_process_set,
+    process_set: ProcessSet = global_process_set,
     prescale_factor: float = 1.0,
     postscale_factor: float = 1.0,
 ) -> list[Any]:

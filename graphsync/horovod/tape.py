@@ -8,9 +8,9 @@ from typing import Any
 from graphsync import compat
 from graphsync.compat import tf
 from graphsync.horovod import mpi_ops, names
-from graphsync.horovod.compression import Compression
+from graphsync.horovod.compression import Compression, Compressor
 from graphsync.horovod.gradients import HorovodSync
-from graphsync.horovod.process_sets import global_process_set
+from graphsync.horovod.process_sets import ProcessSet, global_process_set
 
 
 class _Distributed:
@@ -65,13 +65,13 @@ def DistributedGradientTape(
     gradtape: Any,
     device_dense: str = "",
     device_sparse: str = "",
-    compression: Any = Compression.none,
+    compression: type[Compressor] = Compression.none,
     sparse_as_dense: bool = False,
     op: int = mpi_ops.Average,
     gradient_predivide_factor: float = 1.0,
     num_groups: int = 0,
     groups: Any = None,
-    process_set: Any = global_process_set,
+    process_set: ProcessSet = global_process_set,
     scale_local_gradients: bool = True,
 ) -> Any:
     """A tape with what `gradtape` has recorded, whose gradients are reduced."""
@@ -82,13 +82,13 @@ def PartialDistributedGradientTape(
     gradtape: Any,
     device_dense: str = "",
     device_sparse: str = "",
-    compression: Any = Compression.none,
+    compression: type[Compressor] = Compression.none,
     sparse_as_dense: bool = False,
     op: int = mpi_ops.Average,
     gradient_predivide_factor: float = 1.0,
     num_groups: int = 0,
     groups: Any = None,
-    process_set: Any = global_process_set,
+    process_set: ProcessSet = global_process_set,
     local_layers: Any = None,
     scale_local_gradients: bool = True,
 ) -> Any:

@@ -83,7 +83,7 @@ def register(name: str, device_type: str, compute: Any) -> None:
 
 
 @functools.lru_cache(maxsize=None)
-def obstacle(library: Any) -> str | None:
+def obstacle(library: ctypes.CDLL) -> str | None:
     """Why the ops cannot be used. If they can, they are now registered."""
     if compat.VERSION > compat.TESTED_VERSIONS[-1]:
         # The C API may change, and a failure may be a crash. Nor could the trial run here:
@@ -100,7 +100,7 @@ def obstacle(library: Any) -> str | None:
     return None
 
 
-def _register(library: Any) -> None:
+def _register(library: ctypes.CDLL) -> None:
     table = [ctypes.cast(getattr(compat.c_api(), "TF_" + name), c_void_p) for name in _API]
     library.graphsync_bind((c_void_p * len(table))(*table))
     with _registering:  # A kernel that two threads have registered can never be used.

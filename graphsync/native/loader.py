@@ -95,7 +95,7 @@ def _address(array: Any) -> int:
 class Kernel:
     """Reduces NumPy arrays. `watch` is called during long waits, and may raise."""
 
-    def __init__(self, library: Any, group: Group, watch: Callable[[], None]) -> None:
+    def __init__(self, library: ctypes.CDLL, group: Group, watch: Callable[[], None]) -> None:
         self._reduce, self.group = library.graphsync_reduce, group
         self._watcher = Watcher(lambda _: watch())
         group.give_up = self._watcher.callback
@@ -135,7 +135,7 @@ def load(path: str) -> tuple[Any, str]:
     return library, "it is built, and passes its self-test"
 
 
-def _passes_test(library: Any) -> bool:
+def _passes_test(library: ctypes.CDLL) -> bool:
     """Two threads average a few chunks of each type, and must get what NumPy gets."""
     memory = arrays.aligned_bytes(2 * 4096)
     memory[:] = 0

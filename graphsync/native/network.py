@@ -36,7 +36,7 @@ class _Sockets(ctypes.Structure):
     _fields_ = [("rank", c_int64), ("size", c_int64), ("sockets", c_void_p), ("first", c_void_p)]
 
 
-def _through_mpi(library: Any, comms: Sequence[Any]) -> tuple[list[Any], Any]:
+def _through_mpi(library: ctypes.CDLL, comms: Sequence[Any]) -> tuple[list[Any], Any]:
     """The first fields of a `_Network`, which are found through mpi4py; and what they need."""
     from mpi4py import MPI
 
@@ -45,7 +45,7 @@ def _through_mpi(library: Any, comms: Sequence[Any]) -> tuple[list[Any], Any]:
     return [*functions, int(MPI.IN_PLACE), *map(MPI._handleof, handles)], comms
 
 
-def _through_sockets(library: Any, comms: Sequence[Any]) -> tuple[list[Any], Any]:
+def _through_sockets(library: ctypes.CDLL, comms: Sequence[Any]) -> tuple[list[Any], Any]:
     """A communicator is a list with a connection to each member, and None for this one."""
     lists = [comm or [None] for comm in comms]
     numbers = [np.array([s.fileno() if s else -1 for s in each], np.intc) for each in lists]
@@ -54,7 +54,7 @@ def _through_sockets(library: Any, comms: Sequence[Any]) -> tuple[list[Any], Any
     return [*functions, None, 0, 0, 0, *map(ctypes.addressof, made)], (comms, numbers, made)
 
 
-def _functions(library: Any, prefix: str) -> list[c_void_p]:
+def _functions(library: ctypes.CDLL, prefix: str) -> list[c_void_p]:
     return [ctypes.cast(getattr(library, prefix + name), c_void_p) for name in _FUNCTIONS]
 
 
@@ -96,7 +96,12 @@ class Plan:
         return [ranks[place] for ranks in self.hosts] if place < self.stripes else []
 
     def group(
-        self, library: Any, rank: int, everyone: Any, opposites: Any, memory: np.ndarray | None
+        self,
+        library: ctypes.CDLL,
+        rank: int,
+        everyone: Any,
+        opposites: Any,
+        memory: np.ndarray | None,
     ) -> loader.Group:
         """The communicators must be for it alone. A worker alone on its host has no memory."""
         hosts, chunk, members = self.hosts, self.chunk_bytes, list(itertools.chain(*self.hosts))

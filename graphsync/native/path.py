@@ -70,7 +70,7 @@ class _Call(ctypes.Structure):
 
 
 @functools.lru_cache(maxsize=None)
-def _declare(library: Any) -> Any:
+def _declare(library: ctypes.CDLL) -> Any:
     for name, result, *arguments in [
         ("allocate_result", c_bool, POINTER(_Call), c_int64, c_int64),
         ("anyone_at", c_bool, c_void_p),
@@ -98,12 +98,12 @@ def _area_bytes(size: int) -> int:
     return 2 * _slot_bytes(size) + 2 * arrays.ALIGNMENT
 
 
-def memory_bytes(library: Any, size: int) -> int:
+def memory_bytes(library: ctypes.CDLL, size: int) -> int:
     return size * _area_bytes(size) + _declare(library).graphsync_rendezvous_bytes(size)
 
 
 def on_one_host(
-    library: Any, memory: np.ndarray, rank: int, size: int, spin_secs: float, crowded: bool
+    library: ctypes.CDLL, memory: np.ndarray, rank: int, size: int, spin_secs: float, crowded: bool
 ) -> NativePath:
     """`memory` is shared by all workers, and begins as zeros."""
     slot, area = _slot_bytes(size), _area_bytes(size)
@@ -113,7 +113,7 @@ def on_one_host(
     return NativePath(library, group, memory[size * area :], 1 << 20 if crowded else 4 << 20)
 
 
-def between_hosts(library: Any, group: loader.Group) -> NativePath:
+def between_hosts(library: ctypes.CDLL, group: loader.Group) -> NativePath:
     flags = arrays.aligned_bytes(_declare(library).graphsync_rendezvous_bytes(0))
     flags[:] = 0
     return NativePath(library, group, flags, 4 << 20)
@@ -121,7 +121,7 @@ def between_hosts(library: Any, group: loader.Group) -> NativePath:
 
 class NativePath:
     def __init__(
-        self, library: Any, group: loader.Group, rendezvous: np.ndarray, bucket_bytes: int
+        self, library: ctypes.CDLL, group: loader.Group, rendezvous: np.ndarray, bucket_bytes: int
     ) -> None:
         self.bucket_bytes = bucket_bytes  # The same on all workers.
         self._library, self._owned = _declare(library), (group, rendezvous)

@@ -84,7 +84,7 @@ class Job:
     def session_target(self) -> str:
         return self.task_server.target() if self.task_server.runs_sessions else ""
 
-    def session_config(self, config: Any, graph: Graph | None = None) -> Any:
+    def session_config(self, config: tf.ConfigProto, graph: Graph | None = None) -> Any:
         if config is not None and not isinstance(config, tf.ConfigProto):
             raise TypeError(f"config must be a tf.ConfigProto, not {type(config).__name__}")
         result, layout = tf.ConfigProto(), self.layout

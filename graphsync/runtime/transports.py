@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 from typing import Any, Callable, Sequence
 
 import numpy as np
@@ -78,6 +79,7 @@ class Connector:
         return transport
 
     def _use_library_on_one_host(self, host: shm.ShmTransport | None) -> None:
+        library: Any  # Only a worker that has no use for it goes on with None.
         library, why = (None, "") if host is None else loader.find()
         if not self._all_can("the C library", None if library else why):
             return
@@ -91,6 +93,7 @@ class Connector:
                 host.open_native_path(library, memory)
 
     def _use_library_between_hosts(self, transport: Transport | None) -> None:
+        library: Any  # Only a worker that has no use for it goes on with None.
         library, why = (None, "") if transport is None else loader.find()
         if self._new_comm is None:
             library, why = None, "its MPI does not take calls from several threads"
@@ -104,7 +107,7 @@ class Connector:
             if transport is not None and transport.kernel is not None and group is not None:
                 transport.native_path = path.between_hosts(library, group)
 
-    def _new_group(self, library: Any) -> loader.Group | None:
+    def _new_group(self, library: ctypes.CDLL) -> loader.Group | None:
         memory = problem = None
         for plan in (network.Plan(self._hosts), network.Plan(self._hosts, is_short_of_memory=True)):
             if len(self._hosts) < self._size:

@@ -48,7 +48,7 @@ class GpuError(RuntimeError):
     """A call of CUDA or NCCL has failed."""
 
 
-def declare(library: Any, declarations: dict[str, list[Any]]) -> Any:
+def declare(library: ctypes.CDLL, declarations: dict[str, list[Any]]) -> Any:
     for name, arguments in declarations.items():
         getattr(library, name).argtypes = arguments
     return library

@@ -7,9 +7,10 @@ slots: nobody can be two steps ahead, so nothing is overwritten while a peer sti
 
 from __future__ import annotations
 
+import ctypes
 import threading
 import time
-from typing import Any, Sequence
+from typing import Sequence
 
 import numpy as np
 
@@ -89,11 +90,11 @@ class ShmTransport(Transport):
         self._exit_statuses: dict[int, bytes] = {}
         self._reading_exit_statuses = threading.Lock()
 
-    def use_kernel(self, library: Any) -> None:
+    def use_kernel(self, library: ctypes.CDLL) -> None:
         """All workers of the host must, or none."""
         self.kernel = loader.Kernel(library, self._group, lambda: self.watch())
 
-    def open_native_path(self, library: Any, memory: np.ndarray) -> None:
+    def open_native_path(self, library: ctypes.CDLL, memory: np.ndarray) -> None:
         """All workers of the group must, or none."""
         place = (self.rank, self.size)
         self.native_path = path.on_one_host(library, memory, *place, self._spin_secs, self._crowded)

@@ -10,7 +10,7 @@ from graphsync import horovod as hvd
 from graphsync.compat import tf
 from graphsync.horovod.absent import explain_absence as __getattr__
 from graphsync.horovod.basics import *  # noqa: F403
-from graphsync.horovod.compression import Compression
+from graphsync.horovod.compression import Compression, Compressor
 from graphsync.horovod.keras import callbacks, elastic, optimizer
 from graphsync.horovod.keras.backend import evaluate
 from graphsync.horovod.keras.optimizer import DistributedOptimizer, PartialDistributedOptimizer
@@ -28,7 +28,7 @@ def allreduce(
     prescale_factor: float = 1.0,
     postscale_factor: float = 1.0,
     op: int | None = None,
-    compression: Any = Compression.none,
+    compression: type[Compressor] = Compression.none,
 ) -> Any:
     """Reduces a value and gives a value, in graph mode too, as the next three functions do."""
     given, factors = tf.constant(value, name=name), (prescale_factor, postscale_factor)
@@ -51,7 +51,7 @@ def load_model(
     filepath: Any,
     custom_optimizers: Any = None,
     custom_objects: Any = None,
-    compression: Any = Compression.none,
+    compression: type[Compressor] = Compression.none,
     legacy_opts: bool = False,
 ) -> Any:
     """Loads a model, and distributes its optimizer, whose state it keeps."""

@@ -12,6 +12,7 @@ from graphsync import compat
 from graphsync.compat import tf
 from graphsync.horovod.functions import broadcast_listed
 from graphsync.horovod.keras import backend
+from graphsync.horovod.process_sets import global_process_set
 from graphsync.ops import variables
 
 Callback: Any = tensorflow.keras.callbacks.Callback
@@ -44,7 +45,7 @@ class BroadcastGlobalVariablesCallback(Callback):
         others = [] if tf.executing_eagerly() else tf.global_variables()
         for chosen, by_name in [(own, False), ([v for v in others if id(v) not in seen], True)]:
             shared = [variable for variable in chosen if id(variable) not in local]
-            backend.evaluate(broadcast_listed(shared, self.root_rank, None, by_name))
+            backend.evaluate(broadcast_listed(shared, self.root_rank, global_process_set, by_name))
 
 
 class MetricAverageCallback(Callback):

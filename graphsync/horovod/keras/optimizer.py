@@ -9,10 +9,10 @@ from typing import Any, Callable, Sequence
 from graphsync import compat
 from graphsync.compat import tf
 from graphsync.horovod import mpi_ops, names
-from graphsync.horovod.compression import Compression
+from graphsync.horovod.compression import Compression, Compressor
 from graphsync.horovod.gradients import HorovodSync
 from graphsync.horovod.keras import backend, copying
-from graphsync.horovod.process_sets import global_process_set
+from graphsync.horovod.process_sets import ProcessSet, global_process_set
 from graphsync.ops import variables
 
 Base: Any = object
@@ -178,7 +178,7 @@ def DistributedOptimizer(
     name: str | None = None,
     device_dense: str = "",
     device_sparse: str = "",
-    compression: Any = Compression.none,
+    compression: type[Compressor] = Compression.none,
     sparse_as_dense: bool = False,
     gradient_predivide_factor: float = 1.0,
     op: int = mpi_ops.Average,
@@ -186,7 +186,7 @@ def DistributedOptimizer(
     average_aggregated_gradients: bool = False,
     num_groups: int = 0,
     groups: Any = None,
-    process_set: Any = global_process_set,
+    process_set: ProcessSet = global_process_set,
     scale_local_gradients: bool = True,
 ) -> Any:
     """A new optimizer with the same settings and state, which trains on all workers' gradients."""
@@ -198,12 +198,12 @@ def PartialDistributedOptimizer(
     name: str | None = None,
     device_dense: str = "",
     device_sparse: str = "",
-    compression: Any = Compression.none,
+    compression: type[Compressor] = Compression.none,
     sparse_as_dense: bool = False,
     gradient_predivide_factor: float = 1.0,
     op: int = mpi_ops.Average,
     groups: Any = None,
-    process_set: Any = global_process_set,
+    process_set: ProcessSet = global_process_set,
     local_layers: Any = None,
     scale_local_gradients: bool = True,
 ) -> Any:
@@ -211,7 +211,9 @@ def PartialDistributedOptimizer(
     return distribute(**locals())
 
 
-def load(keras: Any, path: Any, optimizers: Any, objects: Any, compression: Any) -> Any:
+def load(
+    keras: Any, path: Any, optimizers: Any, objects: Any, compression: type[Compressor]
+) -> Any:
     known = {**{cls.__name__: cls for cls in optimizers or ()}, **(objects or {})}
     model = keras.models.load_model(path, custom_objects=known)
     optimizer = getattr(model, "optimizer", None)

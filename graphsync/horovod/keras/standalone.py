@@ -6,7 +6,7 @@ import importlib
 from typing import Any
 
 from graphsync.horovod import keras as shared
-from graphsync.horovod.compression import Compression
+from graphsync.horovod.compression import Compression, Compressor
 from graphsync.horovod.mpi_ops import Average
 
 
@@ -19,7 +19,7 @@ def DistributedOptimizer(
     name: str | None = None,
     device_dense: str = "",
     device_sparse: str = "",
-    compression: Any = Compression.none,
+    compression: type[Compressor] = Compression.none,
     sparse_as_dense: bool = False,
     gradient_predivide_factor: float = 1.0,
     op: int = Average,
@@ -35,7 +35,7 @@ def load_model(
     filepath: Any,
     custom_optimizers: Any = None,
     custom_objects: Any = None,
-    compression: Any = Compression.none,
+    compression: type[Compressor] = Compression.none,
     legacy_opts: bool = False,
 ) -> Any:
     keras = importlib.import_module("keras")
