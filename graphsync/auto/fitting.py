@@ -26,7 +26,8 @@ from graphsync.partition.step.step import Form, Request, Step
 _MOST_GRAPHS, _MOST_SIZES = 12, 16
 _WORTH_ANOTHER_FORM = 0.9
 _FEW_PASSES = 6
-_BYTES_PER_OP, _OPS_OF_ANY_CUT = 24 << 10, 600
+BYTES_TO_CUT_AN_OP = 24 << 10  # Of the host: for planning, and for TensorFlow's kernels.
+_OPS_OF_ANY_CUT = 600
 _ONE_MORE_FORWARD_PASS = 1.4
 
 
@@ -227,7 +228,7 @@ class Fitter:
 
     def bytes_to_prepare(self, inputs: Inputs) -> int:
         """What the host needs for a new cut: for planning it, and for TensorFlow's kernels."""
-        return _BYTES_PER_OP * (_OPS_OF_ANY_CUT + len(self.whole.find(inputs)[0].tasks))
+        return BYTES_TO_CUT_AN_OP * (_OPS_OF_ANY_CUT + len(self.whole.find(inputs)[0].tasks))
 
     def _room(self, reading: Reading, reserved: float) -> Room:
         room = reading.room(reserved)

@@ -61,7 +61,8 @@ class Holding:
             self._split(chosen)
 
     def to_split(self, new: Sequence[Operation], room: float) -> list[Operation]:
-        return large_variables.to_split(new, self._state.sess.graph, self._workers, room)
+        graph, is_on_card = self._state.sess.graph, self._state.has_gpus
+        return large_variables.to_split(new, graph, self._workers, room, is_on_card)
 
     def _is_sure(self, reading: Reading, held: float) -> bool:
         """With no --memory, a graph may have variables that are never used, or lie elsewhere."""

@@ -6,6 +6,7 @@ import collections
 from typing import Collection, Iterable, Sequence
 
 from graphsync.analysis import ancestry
+from graphsync.auto.fitting import BYTES_TO_CUT_AN_OP
 from graphsync.compat import Graph, Operation, tf
 from graphsync.ops import variables
 from graphsync.partition.layouts import Share
@@ -51,7 +52,9 @@ def room_for(held: Sequence[Operation], graph: Graph, workers: int) -> float:
     return bytes_with_gradients(held, graph, set(held), workers) / _SHARE_OF_THE_ROOM
 
 
-def to_split(held: Sequence[Operation], graph: Graph, workers: int, room: float) -> list[Operation]:
+def to_split(
+    held: Sequence[Operation], graph: Graph, workers: int, room: float, is_on_card: bool
+) -> list[Operation]:
     """The variables to split: as few as leave room for a step, and the largest first."""
     by_shape = collections.defaultdict(list)
     for op in held:
@@ -61,5 +64,7 @@ def to_split(held: Sequence[Operation], graph: Graph, workers: int, room: float)
     while groups and workers > 1:
         if bytes_with_gradients(held, graph, chosen, workers) <= _SHARE_OF_THE_ROOM * room:
             break
+        if not (chosen or is_on_card):  # A step with shares is always cut, which takes room too.
+            room -= BYTES_TO_CUT_AN_OP * graph.version
         chosen.update(groups.pop(0))
     return [op for op in held if op in chosen]

@@ -13,7 +13,7 @@ import numpy as np
 
 from graphsync import compat
 from graphsync.auto import differences, streams
-from graphsync.auto.fitting import Choice, DoesNotFit, Fitter
+from graphsync.auto.fitting import Choice, Fitter
 from graphsync.auto.kept import Turn
 from graphsync.auto.records import Fitted, Record, Refusal
 from graphsync.auto.replicas import Failure
@@ -80,20 +80,8 @@ class PartsRun:
             if choice is not None and self._replicas.has(choice.cut.lowered[0]):
                 self.resident_bytes = self.resident_bytes or memory.resident_bytes()
                 return choice
-            self._load(choice or self._new_choice(reading, reserved))
+            self._load(choice or self._fitter.new_choice(self._inputs, reading, reserved))
             reserved *= 2
-
-    def _new_choice(self, reading: Reading, reserved: float) -> Choice:
-        """Half of what is `reserved` is for planning, which a second reading has in it."""
-        try:
-            return self._fitter.new_choice(self._inputs, reading, reserved)
-        except DoesNotFit as error:
-            reading = self._read_memory()
-            if error.smallest is None:
-                raise
-            if not error.smallest[0].usage.is_within(reading.room(reserved / 2)):
-                raise
-        return self._fitter.new_choice(self._inputs, reading, reserved / 2)
 
     def _load(self, choice: Choice) -> None:
         self._state.prepare_draws(choice.fit.graph.plan.program.step)

@@ -50,7 +50,8 @@ class Predictor:
     def predict(self, workers: int) -> Prediction:
         """It makes the choices that a job does, in the same order."""
         graph, room = self._request.graph, self._empty.limit - self._empty.used
-        split = set(large_variables.to_split(self._large, graph, workers, room))
+        is_on_card = self._empty.device is footprint.GPU
+        split = set(large_variables.to_split(self._large, graph, workers, room, is_on_card))
         reading, reserved = self._reading(split, workers), self._bytes_to_prepare_whole()
         if not split and self._whole_bytes <= reading.room(reserved).device:
             return self._unlimited(workers, reading)

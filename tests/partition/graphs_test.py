@@ -10,6 +10,7 @@ from graphsync import testing
 from graphsync.auto.running import Way
 from graphsync.partition import plan as planning
 from graphsync.partition.inference.assumptions import History
+from graphsync.partition.lowering.lowered import graph_def_of
 from graphsync.partition.step import step as steps
 from partition import splitting
 
@@ -149,7 +150,7 @@ class ControlFlowTest(GraphsCase):
             return result, result.op.outputs[1] + 0
 
         job = self.compare(build)
-        merges = [n for n in job.lowered.graph_def(True).node if n.op == "Merge"]
+        merges = [n for n in graph_def_of([job.lowered], True).node if n.op == "Merge"]
         self.assertEqual([len(merge.input) for merge in merges], [1])
 
     def test_a_function_is_split_inside(self):

@@ -79,7 +79,7 @@ class ModelsTest(splitting.Case):
         (plan,) = self.run_once(
             loss, tf.train.AdamOptimizer().minimize(loss), {x: np.ones((4, 8))}
         ).plans
-        self.assertLen(plan.shardable(), 1)
+        self.assertCountEqual(plan.shardable(), ["w/Adam", "w/Adam_1"])
         self.assertEmpty(plan.sharded().schedule.early)
 
     def test_the_cost_of_one_layer(self):

@@ -83,6 +83,7 @@ def check_every_candidate(*names):
 
 # Why an op that has a gradient has no rule.
 WITHOUT_A_RULE = {
+    "it is in tf.contrib, and joins the rows of several runs": "Batch Unbatch",
     "TensorFlow no longer runs it, or makes it": """
         BatchNormWithGlobalNormalization QuantizeAndDequantize TopK TensorArrayConcat
         TensorArrayConcatV2 TensorArrayGather TensorArrayGatherV2 TensorArrayRead TensorArrayReadV2

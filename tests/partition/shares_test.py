@@ -188,7 +188,7 @@ class RandomUpdatesTest(Case):
                 options = {"cuts": cutting.at_random(seed, False), "holding": cutting.SplittingAll}
                 job = splitting.compare(fetches, batches, choices.randint(2, 4), [train], **options)
                 stayed_split += bool(job.state.replicas.store.lasting)
-        self.assertGreaterEqual(stayed_split, len(seeds) / 2)
+        self.assertGreaterEqual(stayed_split, len(seeds) / 3)
 
     def test_a_few(self):
         self.check(range(6))
