@@ -36,7 +36,7 @@ class Fit(NamedTuple):
         runs = [task for segment in self.segments for task in segment.tasks]
         runs = [task for task in runs if not (task.is_free or task.is_alias)]
         once, every = (sum(footprint.secs(task, False) for task in ts) for ts in (set(runs), runs))
-        return every / once - 1 if once else 0.0
+        return max(0.0, every / once - 1) if once else 0.0
 
 
 def as_tensorflow_runs_it(graph: TaskGraph) -> list[Task]:
