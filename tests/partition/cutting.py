@@ -18,7 +18,7 @@ def even_small_tensors():
     small = [
         (segments, "_SMALL_BYTES", 0),
         (lowering, "_LEAST_WINDOW_BYTES", 0),
-        (fitting, "_BYTES_PER_OP", 0),
+        (fitting, "BYTES_TO_CUT_AN_OP", 0),
         (large_variables, "LEAST_BYTES", 8),
         (store, "CHUNK_BYTES", 64),
     ]
