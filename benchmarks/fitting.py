@@ -4,6 +4,7 @@ tf.recompute_grad: the memory of a step, its time, and the error in the weights'
 from __future__ import annotations
 
 import argparse
+import functools
 import json
 import statistics
 import sys
@@ -91,9 +92,14 @@ def launch(command: list[str], name: str, way: str, steps: int) -> Result:
         return Result(**found, change=np.load(saved) if steps else None)
 
 
+@functools.lru_cache(maxsize=None)
+def base_of(name: str) -> float:
+    return launch(AUTO, name, PLAIN, 0).base
+
+
 def limit_for(name: str, megabytes: float) -> str:
     """The flag that leaves the step so much memory."""
-    return f"--memory={launch(AUTO, name, PLAIN, 0).base + megabytes:.0f}M"
+    return f"--memory={base_of(name) + megabytes:.0f}M"
 
 
 def within(name: str, megabytes: float, steps: int) -> Result:
@@ -152,7 +158,7 @@ def curves(args: Any) -> None:
             launch([sys.executable], name, PLAIN, args.steps),
             large_steps.MODELS[name][2],
         )
-        shares = [each for each in (1 / 2, 1 / 3, 1 / 4, 1 / 8) if each >= share]
+        shares = [share**0.5, share]
         found = [plain, *(within(name, each * plain.megabytes, args.steps) for each in shares)]
         points[name] = [(r.megabytes / plain.megabytes, r.secs / plain.secs) for r in found]
     Path(args.json).write_text(json.dumps(points))

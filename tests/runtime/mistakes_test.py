@@ -314,8 +314,8 @@ class EndingsTest(support.TestCase):
     def test_a_handler_that_raises_ends_the_job(self):
         messages = api.current().mailbox
         messages.on("test", lambda *_: {}["the cause"])
-        gs.barrier()
         with self.assertRaisesRegex(gs.PeerFailedError, 'worker 1, .*"test" messages.*the cause'):
+            gs.barrier()  # The message may reach worker 1 before it has left this.
             if gs.is_chief():
                 messages.send(api.current().layout.workers[1], "test")
             gs.barrier() if gs.is_chief() else time.sleep(1) or gs.barrier()
