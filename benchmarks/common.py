@@ -47,7 +47,7 @@ def launch(ranks: int, *words: str, **environment: str) -> list[dict[str, Any]]:
 
 def predictions(workers: int, *words: str) -> list[dict[str, Any]]:
     """Those of `graphsync plan`, for up to so many workers."""
-    command = [sys.executable, "-m", "graphsync", "plan", f"-n{workers}", "--json", *words]
+    command = [sys.executable, "-m", "graphsync", "plan", f"-n={workers}", "--json", *words]
     return json.loads(subprocess.run(command, capture_output=True, check=True).stdout)["plans"]
 
 

@@ -102,12 +102,12 @@ def launch(
 
 @functools.lru_cache(maxsize=None)
 def base_of(name: str, size: int) -> float:
-    return launch(["-n1"], name, size, 0)["base"]
+    return launch(["-n=1"], name, size, 0)["base"]
 
 
 def within(workers: int, name: str, size: int, megabytes: float) -> list[str]:
     """The flags that leave each worker so much, above the built graph."""
-    return [f"-n{workers}", f"--memory={base_of(name, size) + megabytes:.0f}M"]
+    return [f"-n={workers}", f"--memory={base_of(name, size) + megabytes:.0f}M"]
 
 
 def memory(args: Any) -> None:
@@ -127,7 +127,7 @@ def weights(args: Any) -> None:
         *os.environ.get("PYTHONPATH", "").split(os.pathsep),
     ]
     tcp["PYTHONPATH"] = os.pathsep.join(filter(None, folders))
-    ways = {"whole": ["-n2", "--always-split"], "split": within(2, "transformer", 16, 560)}
+    ways = {"whole": ["-n=2", "--always-split"], "split": within(2, "transformer", 16, 560)}
     rows = []
     for way, flags in ways.items():
         secs = launch(flags, "transformer", 16, 8)["secs"]

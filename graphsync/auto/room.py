@@ -18,7 +18,7 @@ _CARD_RESERVE = (
 )  # For CUDA's context, and for the libraries that bypass TensorFlow's pool.
 _HOST_RESERVE = 24 << 20  # For the stacks and buffers of threads, and the code of kernels.
 # A step needs this much more than its tensors, as an allocator cannot use every gap between them.
-_MALLOC_OVERHEAD, _POOL_OVERHEAD, _CARD_OVERHEAD = 1.05, 1.35, 1.1
+_MALLOC_OVERHEAD, _POOL_OVERHEAD, _CARD_OVERHEAD = 1.08, 1.35, 1.1
 
 
 class Reading(NamedTuple):
