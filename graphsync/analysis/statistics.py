@@ -20,9 +20,19 @@ def find(ops: Iterable[Operation], among: Iterable[Variable]) -> dict[Operation,
     moves = [op for op in writes if sources[op]]
     found: dict[Operation, set[Operation]] = {}
     for op, origin in zip(moves, provenance.of([op.inputs[1] for op in moves])):
-        if not origin.reductions:  # Or they are those of all workers already.
+        # After a reduction they are those of all workers already.
+        if not (origin.reductions or _chooses_among_reduced(sources[op])):
             found.setdefault(ancestry.written_by(op), set()).update(sources[op])
     return found
+
+
+def _chooses_among_reduced(sources: set[Operation]) -> bool:
+    """Whether one of them is a v2 cond that has, or is given, the result of a collective."""
+    conds = [op for op in sources if op.type.endswith("If")]
+    if not conds:
+        return False
+    marked = provenance.reductions_by_op(conds[0].graph)
+    return any(op in marked and marked[op].by_hand for op in ancestry.ancestors(conds))
 
 
 def _may_hold_statistics(variable: Variable) -> bool:
