@@ -6,7 +6,6 @@ every task; another talks to it, and to those that it exchanges data with anyway
 
 from __future__ import annotations
 
-import collections
 import pickle
 import threading
 import time
@@ -40,7 +39,7 @@ class LivenessMonitor:
         self._is_coordinator = layout.me == self._coordinator
         self._watched = self._others if self._is_coordinator else [self._coordinator]
         self._changed = threading.Condition()
-        self._gathered: dict[int, dict[Task, Any]] = collections.defaultdict(dict)
+        self._gathered: dict[int, dict[Task, Any]] = {}  # By the number of the allgather.
         self._gathers = 0
         self._started: set[Task] = set()
         self._absent: list[Task] = []  # As the coordinator has last told it.
@@ -58,7 +57,7 @@ class LivenessMonitor:
     def allgather(self, value: Any) -> list[Any]:
         """Every task's value, workers first. For setting up: it is not quick."""
         self._gathers += 1
-        me, arrived = self._layout.me, self._gathered[self._gathers]
+        me, arrived = self._layout.me, self._arrived_for(self._gathers)
         arrived[me] = value
         if self._gathers == 1:
             self._tell(self._watched, "hello")
@@ -172,6 +171,14 @@ class LivenessMonitor:
                     hang_up_on(self._layout.addresses[task])
             time.sleep(period)
 
+    def _arrived_for(self, number: int) -> dict[Task, Any]:
+        """The values that have come for an allgather, in one dict for all threads.
+
+        A defaultdict could give two threads a dict each, if the garbage collector runs meanwhile.
+        """
+        with self._changed:
+            return self._gathered.setdefault(number, {})
+
     def _tell(self, tasks: Iterable[Task], kind: str, value: Any = None) -> None:
         body = pickle.dumps(value, 4)
         for task in tasks:
@@ -189,7 +196,7 @@ class LivenessMonitor:
                 self._changed.wait(0.25)
 
     def _on_hello(self, task: Task, _: bytes) -> None:
-        if task in self._gathered[2]:
+        if task in self._arrived_for(2):
             self._on_unreachable(task, b"it has been restarted, and has lost its state")
         self._started.add(task)
 
@@ -197,7 +204,7 @@ class LivenessMonitor:
         number, values = pickle.loads(body)
         with self._changed:
             for task, value in values.items():
-                self._gathered[number].setdefault(task, value)
+                self._arrived_for(number).setdefault(task, value)
             self._changed.notify_all()
 
     def _on_left(self, _: Task, body: bytes) -> None:

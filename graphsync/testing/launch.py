@@ -106,7 +106,9 @@ class TaskProcesses:
             before, text = text, path.read_text()
             if text and text == before:
                 break
-        return text or "It has died, or does not answer."
+        # The test's own thread is the oldest, which faulthandler lists last.
+        threads = reversed(text.strip().split("\n\n"))
+        return "\n\n".join(threads) or "It has died, or does not answer."
 
     def close(self) -> None:
         for connection in self.connections.values():
