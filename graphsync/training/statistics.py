@@ -34,7 +34,7 @@ class MovingStatistics(runs.Observer):
         self._steps = runs.Cache(self._look_at)
 
     def prepare(self, sess: BaseSession, ops: Sequence[Operation]) -> None:
-        if any(op.type.startswith("Assign") for op in ops):
+        if any(op.type.startswith("Assign") or ancestry.calls_functions(op.type) for op in ops):
             saved = self.state.graph.get_collection(tf.GraphKeys.GLOBAL_VARIABLES)
             own = [v for v in filter(compat.is_variable, saved) if not variables.is_on_ps(v)]
             for variable, sources in statistics.find(ops, own).items():

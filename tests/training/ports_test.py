@@ -80,7 +80,12 @@ class StatisticsTest(support.TestCase):
         multiprocess(2, ps)(StatisticsTest.layers)(self)
 
     def layers(self):
-        for is_resource, is_fused, is_fed in itertools.product((False, True), repeat=3):
+        self.addCleanup(tf.disable_control_flow_v2)
+        for is_v2, is_resource, is_fused, is_fed in itertools.product((False, True), repeat=4):
+            if is_v2 and not (is_resource and is_fed):
+                continue  # A v2 cond takes no ref variable, and a constant flag makes no cond.
+            if is_v2:
+                tf.enable_control_flow_v2()
             with tf.Graph().as_default(), tf.device(gs.replica_device_setter()):
                 tf.get_variable_scope().set_use_resource(is_resource)
                 rows = np.random.RandomState(0).normal(size=(8, 2, 2, 3)).astype(np.float32)
@@ -96,6 +101,18 @@ class StatisticsTest(support.TestCase):
                     mean, variance = sess.run(tf.global_variables()[2:])
                 self.assertClose(mean, rows.mean((0, 1, 2)) / 2)
                 self.assertSameEverywhere(variance)
+
+    @multiprocess()
+    def test_a_layer_after_a_collective_has_statistics_of_its_own_rows(self):
+        rows = models.batch(0)[0]
+        mean, variance = (tf.Variable(tf.zeros([5]), trainable=False) for _ in range(2))
+        x = tf.constant(support.mine(rows)) + gs.allreduce(tf.zeros([5]))
+        y, moves = by_hand(x, mean, variance)
+        train = gs.DistributedOptimizer(SGD(0.1)).minimize(tf.reduce_mean(y * tf.Variable(1.0)))
+        with gs.Session() as sess:
+            gs.initialize(sess)
+            sess.run([train, moves])
+            self.assertClose(sess.run(mean), rows.mean(0) / 2)
 
     @parameterized.parameters(1, 2)
     @multiprocess(2, 1)
