@@ -10,7 +10,7 @@ from typing import Any, Iterator, NoReturn, Sequence, TextIO
 import numpy as np
 
 from graphsync.analysis import ancestry
-from graphsync.auto import large_variables, loading, room
+from graphsync.auto import large_variables, room
 from graphsync.auto.chief import Call, Chief
 from graphsync.auto.flags import Question
 from graphsync.auto.prediction import Prediction, Predictor
@@ -20,6 +20,7 @@ from graphsync.check import files
 from graphsync.cluster import memory
 from graphsync.compat import Tensor, tf
 from graphsync.ops import variables
+from graphsync.ops.lowering import extension
 from graphsync.partition.inference.assumptions import Inputs
 from graphsync.partition.memory import footprint
 from graphsync.partition.step import roles
@@ -134,7 +135,7 @@ def _run_without(
     fetches = [t.name for t in fetch_set.fetches if t.op not in left_out and t.name not in given]
     found = dict(given)
     if fetches or targets:
-        run = loading.make_callable(state.sess, given, fetches, [op.name for op in targets])
+        run = extension.make_callable(state.sess, given, fetches, [op.name for op in targets])
         found.update(zip(fetches, run(*given.values())))
     return [found[t.name] if t.name in found else _zeros_like(t) for t in fetch_set.fetches]
 

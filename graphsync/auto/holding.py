@@ -87,15 +87,12 @@ class Holding:
         Returns whether there was any variable left.
         """
         store = self._state.current_replicas().store
-        whole = self._seen.difference(
-            map(
-                self._state.sess.graph.get_operation_by_name,
-                [*store.lasting, *store.must_stay_whole],
-            )
-        )
-        if self._workers > 1 and whole:
-            self._split(sorted(whole, key=lambda op: op.name))
-        return self._workers > 1 and bool(whole)
+        settled = {*store.lasting, *store.must_stay_whole}
+        whole = [op for op in self._seen if op.name not in settled]
+        if self._workers == 1 or not whole:
+            return False
+        self._split(sorted(whole, key=lambda op: op.name))
+        return True
 
     def make_whole(self, name: str, reason: str, line: str) -> None:
         """Makes a variable whole, with all of its shape, as its slots are among those."""

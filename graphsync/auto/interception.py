@@ -7,7 +7,7 @@ import os
 from typing import Any, Callable
 
 from graphsync import compat
-from graphsync.auto import additions, loading, settings
+from graphsync.auto import additions, settings
 from graphsync.auto.chief import Chief
 from graphsync.auto.kept import as_array
 from graphsync.auto.sessions import SessionState
@@ -16,6 +16,7 @@ from graphsync.auto.workers import GroupWorkers
 from graphsync.check import patches
 from graphsync.cluster import gpus
 from graphsync.compat import BaseSession, tf
+from graphsync.ops.lowering import extension
 from graphsync.transport import cuda
 
 _STATE = "_graphsync_auto"
@@ -135,6 +136,6 @@ def _older_fetch_set(
 def _run_additions(sess: BaseSession, fetches: Any, given: dict[str, Any]) -> list[Any]:
     names = [tensor.name for tensor in fetches if tensor.name not in given]
     if names:
-        run = loading.make_callable(sess, given, names)
+        run = extension.make_callable(sess, given, names)
         given.update(zip(names, compat.with_errors_of(sess, run, *map(as_array, given.values()))))
     return [given[tensor.name] for tensor in fetches]

@@ -23,6 +23,7 @@ class Turn(NamedTuple):
     is_first: bool = True  # Of its pass.
     is_last: bool = True
     begins_step: bool = True
+    is_tight: bool = False  # Whether it fits only if malloc leaves no gaps.
 
 
 class Kept:
@@ -45,7 +46,7 @@ class Kept:
                 fed = nodes.add("Placeholder", [], "", dtype=tf.string)
                 deletion = nodes.add("DeleteSessionTensor", [fed], "/device:CPU:0")
                 compat.extend_session(self._sess, nodes.graph_def)
-                self._delete = extension.callable_of(self._sess, [fed], targets=[deletion])
+                self._delete = extension.make_callable(self._sess, [fed], targets=[deletion])
             self._delete(as_array(handle))
 
     def feeds(self, crossing: Crossing, turn: Turn) -> list[np.ndarray]:

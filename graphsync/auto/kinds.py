@@ -8,11 +8,12 @@ from typing import Any, Mapping, Sequence
 import numpy as np
 
 from graphsync import compat
-from graphsync.auto import loading, streams
+from graphsync.auto import streams
 from graphsync.auto.kept import as_array
 from graphsync.auto.records import Record, Refusal
 from graphsync.auto.replicas import Replicas
 from graphsync.compat import BaseSession, Operation, tf
+from graphsync.ops.lowering import extension
 from graphsync.partition import plan as planning
 from graphsync.partition.inference.assumptions import PRODUCTS, History, Inputs
 from graphsync.partition.lowering import whole
@@ -105,7 +106,7 @@ class StepKind:
     def _call(self, feeds: Inputs, fetches: Sequence[str], targets: Sequence[str]) -> list[Any]:
         key = tuple(feeds), tuple(fetches), tuple(targets)
         if key not in self._callables:
-            self._callables[key] = loading.make_callable(self.sess, *key)
+            self._callables[key] = extension.make_callable(self.sess, *key)
         return compat.with_errors_of(self.sess, self._callables[key], *feeds.values())
 
     def take_input(self, step: Step, feeds: Inputs) -> dict[str, np.ndarray]:

@@ -34,22 +34,27 @@ def _tables(graph: Graph) -> list[Operation]:
     return among(set(sources))
 
 
-def bytes_with_gradients(
-    held: Sequence[Operation], graph: Graph, split: Collection[Operation], workers: int
-) -> float:
-    """What each worker has of them in a training step. A table's gradient has only some rows."""
+def _with_dense_gradients(graph: Graph) -> set[Operation]:
+    """The trained variables, but for the tables, whose gradients have only some rows."""
     trained = {variable.op for variable in graph.get_collection(tf.GraphKeys.TRAINABLE_VARIABLES)}
-    trained.difference_update(_tables(graph))
+    return trained.difference(_tables(graph))
+
+
+def _bytes_in_a_step(
+    held: Sequence[Operation], dense: set[Operation], split: Collection[Operation], workers: int
+) -> float:
+    """What each worker has of these variables, and of the gradients of the `dense` ones."""
     total = 0.0
     for op in held:
         nbytes = variables.bytes_held_by(op) / (workers if op in split else 1)
-        total += 2 * nbytes if op in trained else nbytes
+        total += 2 * nbytes if op in dense else nbytes
     return total
 
 
 def room_for(held: Sequence[Operation], graph: Graph, workers: int) -> float:
     """What each worker needs, if all of them are split."""
-    return bytes_with_gradients(held, graph, set(held), workers) / _SHARE_OF_THE_ROOM
+    dense = _with_dense_gradients(graph)
+    return _bytes_in_a_step(held, dense, set(held), workers) / _SHARE_OF_THE_ROOM
 
 
 def to_split(
@@ -61,8 +66,9 @@ def to_split(
         by_shape[variables.static_shape(op)].append(op)
     groups = sorted(by_shape.values(), key=lambda ops: -variables.bytes_held_by(ops[0]))
     chosen: set[Operation] = set()
+    dense = _with_dense_gradients(graph)
     while groups and workers > 1:
-        if bytes_with_gradients(held, graph, chosen, workers) <= _SHARE_OF_THE_ROOM * room:
+        if _bytes_in_a_step(held, dense, chosen, workers) <= _SHARE_OF_THE_ROOM * room:
             break
         if not (chosen or is_on_card):  # A step with shares is always cut, which takes room too.
             room -= BYTES_TO_CUT_AN_OP * graph.version

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from typing import Any, Iterable, NamedTuple, Sequence
 
 import numpy as np
@@ -18,7 +19,7 @@ from graphsync.ops.lowering.extension import Extension
 from graphsync.ops.lowering.graph_state import state_of
 from graphsync.ops.reducescatter import Reducescatter
 from graphsync.partition.lowering.lowered import Signature
-from graphsync.partition.lowering.writer import STEP_ID, Collective, node_of
+from graphsync.partition.lowering.writer import STEP_ID, Collective
 from graphsync.runtime.group import Group
 
 _KIND = "split_step"
@@ -37,12 +38,14 @@ class Runner:
 
     def __init__(self, sess: BaseSession, signature: Signature, kept: Kept) -> None:
         self._crossing, self._kept = signature.crossing, kept
-        self._call = make_callable(sess, signature.feeds, signature.fetches, signature.targets)
+        self._call = extension.make_callable(
+            sess, signature.feeds, signature.fetches, signature.targets
+        )
 
     def run(self, values: Sequence[np.ndarray], turn: Turn) -> list[Any]:
         if self._crossing is None:
             return self._call(*values)
-        with memory.without_gaps():
+        with memory.without_gaps() if turn.is_tight else contextlib.nullcontext():
             fetched = self._call(*values, *self._kept.feeds(self._crossing, turn))
         self._kept.store(self._crossing, turn, fetched)
         return fetched[len(self._crossing.keeps) :]
@@ -113,21 +116,6 @@ def add_node(
         node.attr[key].CopyFrom(compat.attr_value(value))
 
 
-def make_callable(
-    sess: BaseSession,
-    feeds: Iterable[str] = (),
-    fetches: Iterable[str] = (),
-    targets: Iterable[str] = (),
-    pool: int = 0,
-    shows_graphs: bool = False,
-) -> Any:
-    feeds, fetches = ([n if ":" in n else f"{n}:0" for n in names] for names in (feeds, fetches))
-    if not fetches and not targets:  # TensorFlow refuses to run nothing.
-        return lambda *values: []
-    options = tf.RunOptions(inter_op_thread_pool=pool, output_partition_graphs=shows_graphs)
-    return compat.callable_of(sess, feeds, fetches, list(map(node_of, targets)), options)
-
-
 class Variables:
     """Reads and assigns a Session's variables by name, with nodes that its Graph never sees."""
 
@@ -154,7 +142,8 @@ class Variables:
     def devices(self, names: Sequence[str]) -> dict[str, str]:
         """Where TensorFlow has placed them, as "/device:GPU:0". None of them is read."""
         metadata = tf.RunMetadata()
-        make_callable(self._sess, targets=names, shows_graphs=True)(run_metadata=metadata)
+        options = tf.RunOptions(output_partition_graphs=True)
+        extension.make_callable(self._sess, targets=names, options=options)(run_metadata=metadata)
         specs = {
             node.name: tf.DeviceSpec.from_string(node.device)
             for graph in metadata.partition_graphs
@@ -180,10 +169,8 @@ class Variables:
         values: Sequence[Any] = (),
     ) -> list[Any]:
         key = feeds, fetches, targets
-        if not any(key):
-            return []
         if key not in self._callables:
-            self._callables[key] = make_callable(self._sess, *key)
+            self._callables[key] = extension.make_callable(self._sess, *key)
         return self._callables[key](*values)
 
 

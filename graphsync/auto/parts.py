@@ -7,6 +7,7 @@ the run can be made again: in more parts if memory runs out, or in another numbe
 from __future__ import annotations
 
 import itertools
+import math
 from typing import Any, Callable, Mapping, Sequence
 
 import numpy as np
@@ -43,7 +44,7 @@ class PartsRun:
         fitter: Fitter,
         record: Record,
         inputs: Inputs,
-        read_memory: Callable[[], Reading],
+        read_memory: Callable[..., Reading],
     ) -> None:
         self.choice: Choice | None = None
         self.always_compares = False
@@ -51,6 +52,7 @@ class PartsRun:
         self._state, self._fetch_set, self._fitter, self._record = state, fetch_set, fitter, record
         self._inputs, self._read_memory = inputs, read_memory
         self._replicas, self._journal = state.current_replicas(), state.callbacks.journal
+        self._is_tight = True
         self._starts: dict[str, Start] = {}
         self._before: dict[str, np.ndarray] = {}  # The variables that are written early.
 
@@ -73,15 +75,29 @@ class PartsRun:
 
     def _choose(self) -> Choice:
         """Planning and loading take memory too, so the choice stands only once they are over."""
+        choice = self._loaded_choice(self._read_memory(trims=False))
+        if choice is not None and not self._is_tight:
+            return choice
         reserved = self._fitter.bytes_to_prepare(self._inputs)
         while True:
             reading = self._read_memory()
-            choice = self._fitter.known_choice(self._inputs, reading)
-            if choice is not None and self._replicas.has(choice.cut.lowered[0]):
+            choice = self._loaded_choice(reading)
+            if choice is not None:
                 self.resident_bytes = self.resident_bytes or memory.resident_bytes()
                 return choice
-            self._load(choice or self._fitter.new_choice(self._inputs, reading, reserved))
+            known = self._fitter.known_choice(self._inputs, reading)
+            self._load(known or self._fitter.new_choice(self._inputs, reading, reserved))
             reserved *= 2
+
+    def _loaded_choice(self, reading: Reading) -> Choice | None:
+        """The best of the known ways to fit, if the workers have it. It also sets `_is_tight`."""
+        choice = self._fitter.known_choice(self._inputs, reading)
+        if choice is None or not self._replicas.has(choice.cut.lowered[0]):
+            return None
+        usage = choice.fit.usage
+        self._is_tight = reading.is_tight_for(usage.device) or 2 * usage.host > reading.host_room
+        self._is_tight |= self._fitter.most_bytes < math.inf  # The estimate has been too low.
+        return choice
 
     def _load(self, choice: Choice) -> None:
         self._state.prepare_draws(choice.fit.graph.plan.program.step)
@@ -142,7 +158,8 @@ class PartsRun:
                 parts.reverse()
             for part, (place, (_, lowered)) in itertools.product(parts, members):
                 is_first = part == parts[0]
-                turn = Turn(part, is_first, part == parts[-1], is_first and place == 0)
+                begins_step = is_first and place == 0
+                turn = Turn(part, is_first, part == parts[-1], begins_step, self._is_tight)
                 self._journal.rewind()
                 results = self._replicas.run(lowered, self._feeds(choice, lowered, part), turn)
         return results

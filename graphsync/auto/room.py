@@ -13,12 +13,12 @@ from graphsync.partition.memory import footprint
 from graphsync.partition.memory.footprint import Device
 from graphsync.partition.memory.segments import Room
 
-_CARD_RESERVE = (
-    512 << 20
-)  # For CUDA's context, and for the libraries that bypass TensorFlow's pool.
+# For CUDA's context, and for the libraries that bypass TensorFlow's pool.
+_CARD_RESERVE = 512 << 20
 _HOST_RESERVE = 24 << 20  # For the stacks and buffers of threads, and the code of kernels.
 # A step needs this much more than its tensors, as an allocator cannot use every gap between them.
 _MALLOC_OVERHEAD, _POOL_OVERHEAD, _CARD_OVERHEAD = 1.08, 1.35, 1.1
+_WITH_GAPS = 2.5  # How many times its tensors a step may take of glibc's heaps.
 
 
 class Reading(NamedTuple):
@@ -35,6 +35,10 @@ class Reading(NamedTuple):
         if self.device is footprint.GPU:
             return Room((self.limit - self.used) / self.overhead, self.host_room - reserved)
         return Room((self.limit - self.used - reserved) / self.overhead)
+
+    def is_tight_for(self, nbytes: float, reserved: float = 0) -> bool:
+        """Whether a step whose tensors take so much fits only if malloc leaves no gaps."""
+        return self.device is footprint.CPU and _WITH_GAPS * nbytes > self.room(reserved).device
 
     def limit_for(self, nbytes: float, reserved: float = 0) -> float:
         """The limit under which a step would have so much room."""

@@ -115,5 +115,5 @@ class _Group:
 
     def _callable(self, key: str, feeds: Sequence[str], **wanted: Sequence[str]) -> Any:
         if key not in self._callables:
-            self._callables[key] = extension.callable_of(self._sess, feeds, **wanted)
+            self._callables[key] = extension.make_callable(self._sess, feeds, **wanted)
         return self._callables[key]

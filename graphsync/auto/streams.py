@@ -18,6 +18,7 @@ import numpy as np
 from graphsync import compat
 from graphsync.auto import loading, philox
 from graphsync.compat import BaseSession, Operation, tf
+from graphsync.ops.lowering import extension
 from graphsync.partition import sizes
 from graphsync.partition.layouts import Position
 from graphsync.partition.lowering.lowered import Stream
@@ -162,7 +163,7 @@ class Streams:
 
     def _has_node(self, name: str) -> bool:
         try:
-            loading.make_callable(self._sess, [f"{name}:0"], [f"{name}:0"])
+            extension.make_callable(self._sess, [f"{name}:0"], [f"{name}:0"])
         except tf.errors.InvalidArgumentError as error:
             return "both fed and fetched" in error.message
         except tf.errors.NotFoundError:
@@ -181,7 +182,8 @@ class Streams:
 
         @functools.lru_cache(maxsize=None)
         def prepared() -> Any:
-            return loading.make_callable(self._sess, fed, fetches, pool=self._pool)
+            options = tf.RunOptions(inter_op_thread_pool=self._pool)
+            return extension.make_callable(self._sess, fed, fetches, options=options)
 
         def draw(*given: Any) -> Any:
             return prepared()(*(np.asarray(given[feeds.index(each)]) for each in distinct), *zeros)
@@ -275,7 +277,7 @@ class Streams:
                 self._drawn_whole.add(op.name)
                 missed = self._initialized.pop(op.name, 0)
                 if missed:
-                    draw = loading.make_callable(self._sess, [op.inputs[0].name], [op.name])
+                    draw = extension.make_callable(self._sess, [op.inputs[0].name], [op.name])
                     for first in range(0, missed, _MOST_AT_ONCE):
                         shape = [min(_MOST_AT_ONCE, missed - first)] + [1] * (
                             op.outputs[0].shape.ndims - 1

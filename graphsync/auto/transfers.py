@@ -14,13 +14,14 @@ import numpy as np
 
 from graphsync import compat
 from graphsync.analysis import ancestry
-from graphsync.auto import checkpoints, large_variables, loading, row_values, store
+from graphsync.auto import checkpoints, large_variables, row_values, store
 from graphsync.auto.checkpoints import Entry
 from graphsync.auto.kept import as_array
 from graphsync.auto.row_values import NotByRows, Rows, Sources
 from graphsync.auto.sessions import FetchSet, SessionState, valued_among
 from graphsync.compat import Operation, Tensor, tf
 from graphsync.ops import variables
+from graphsync.ops.lowering import extension
 from graphsync.ops.lowering.extension import Extension
 from graphsync.partition.inference.assumptions import Inputs
 from graphsync.partition.step import roles
@@ -172,7 +173,7 @@ class Transfer:
             if copied:
                 compat.extend_session(self._state.sess, nodes.graph_def)
             targets = [renamed(op.name) for op in self._fetch_set.targets]
-            self._fetch_set.transfers[key] = loading.make_callable(
+            self._fetch_set.transfers[key] = extension.make_callable(
                 self._state.sess, given, map(renamed, fetches), targets
             )
         return compat.with_errors_of(
@@ -269,7 +270,7 @@ class Transfer:
         own = tuple(tensor.name for tensor in tensors if not self._split_variable_in(tensor))
         key = own, tuple(self._feeds)
         if own and key not in self._fetch_set.transfers:
-            self._fetch_set.transfers[key] = loading.make_callable(
+            self._fetch_set.transfers[key] = extension.make_callable(
                 self._state.sess, self._feeds, own
             )
         found = {}

@@ -29,7 +29,6 @@ from graphsync.partition.step.step import Step
 _FIRST_RUNS = 3  # Batches that have had one length so often are taken to keep it.
 _FAR = 64  # No later batch is expected to need so many times what an earlier one did.
 _NEAR_ON_A_CARD = 8  # A step that needs this fraction of a card may yet fail on it.
-_WITH_GAPS = 2.5  # How many times its tensors a step may take of glibc's heaps.
 BYTES_TO_PREPARE_AN_OP = 6 << 10  # What TensorFlow needs for its kernels and its executor.
 _MUCH_BYTES = 64 << 20
 _SURELY_TOO_MUCH = 1.5
@@ -132,7 +131,7 @@ class Watch:
         if needed > room:
             return Verdict.TOO_LARGE
         self._is_near |= _FAR * needed > room
-        self.is_tight |= reading.device is footprint.CPU and _WITH_GAPS * needed > room
+        self.is_tight |= reading.is_tight_for(needed, reserved)
         self._spare_bytes = min(self._spare_bytes, room - needed)
         self.fitter.note_fitting(inputs, reading.device)
         is_risky = reading.device is footprint.GPU and _NEAR_ON_A_CARD * needed > room

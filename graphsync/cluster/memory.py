@@ -72,9 +72,8 @@ def _own_cgroups() -> Iterator[Path]:
 
 def free_in_cgroup(folder: Path) -> float:
     for limit, usage, cache in _FILES:
-        with contextlib.suppress(
-            OSError, ValueError
-        ):  # It has another version, or the limit "max".
+        # The group may have another version, or the limit "max".
+        with contextlib.suppress(OSError, ValueError):
             free = int((folder / limit).read_text()) - int((folder / usage).read_text())
             counts = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
             return free + int(counts.get(cache, 0))

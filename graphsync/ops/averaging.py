@@ -46,8 +46,8 @@ class Average:
             writes.append(nodes.assign(variable, nodes.reshape(mean, dtype, shape, device)))
 
         compat.extend_session(sess, nodes.graph_def)
-        self._read = extension.callable_of(sess, fetches=[joined])
-        self._write = extension.callable_of(sess, [fed], targets=writes) if writes else None
+        self._read = extension.make_callable(sess, fetches=[joined])
+        self._write = extension.make_callable(sess, [fed], targets=writes) if writes else None
 
     def run(self) -> None:
         (own,) = self._read()

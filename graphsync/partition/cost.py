@@ -127,7 +127,9 @@ def of_program(program: Program) -> Cost:
             own = facts.nodes[node]
             key = id(own), id(candidate)
             if key not in counted:
-                counted[key] = *_operations(node, own), candidate.is_split
+                count, is_product = _operations(node, own)
+                is_split = candidate.is_split or (is_product and candidate.has_share)
+                counted[key] = count, is_product, is_split
             count, is_product, is_split = counted[key]
             work[is_product, is_split] += count * _TURNS ** len(node.scope.frames)
             if node.role is Role.DRAW and not is_split and roles.is_seeded(node):

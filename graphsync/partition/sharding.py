@@ -1,12 +1,13 @@
 """Rewrites an assignment for variables of which each worker holds only a share.
 
 An optimizer treats each element by itself, so its ops run on the shares. Any other op gets the
-variable gathered, except a lookup in a table, which fetches just its rows.
+variable gathered, with two exceptions. A lookup in a table fetches just its rows. And a product
+with few rows uses the weight where it lies, as its activations are less to move.
 """
 
 from __future__ import annotations
 
-from typing import Mapping, NamedTuple, Sequence
+from typing import Any, Mapping, NamedTuple, Sequence
 
 from graphsync.analysis import ancestry, op_types
 from graphsync.compat import tf
@@ -85,6 +86,13 @@ def sparse_places(node: Node) -> tuple[int, int] | None:
     return names.index("indices"), names.index(values[0])
 
 
+def summed_axes(product: Node) -> tuple[int, int]:
+    """The axis that a MatMul sums over, in each of its operands."""
+    first = 0 if product.attr("transpose_a") else 1
+    second = 1 if product.attr("transpose_b") else 0
+    return first, second
+
+
 def spread(step: Step, facts: Facts, given: Assignment, shares: Mapping[str, Share]) -> Assignment:
     """`shares` has the layout of each variable that is split, by its name."""
     if not any(variable.name in shares for variable in step.variables):
@@ -104,6 +112,7 @@ class _Spreader:
         self._step, self._facts, self._shares = step, facts, shares
         self._asked: dict[Node, Sequence[Layout]] = {}  # By the ops that lead only to an update.
         self._wanted: dict[Node, Share] = {}  # The layout of those ops' results.
+        self._used_in_place: dict[Any, Share] = {}  # The layouts of such weights, by their shape.
 
     def _share_behind(self, tensor: Out) -> Share | None:
         """If it is a reference to a variable that is split, or a handle of one."""
@@ -132,6 +141,8 @@ class _Spreader:
                 is_whole = self.chosen[node].outputs[0] is REPLICATED
                 inputs = None if wanted is None else self._elementwise_inputs(node, wanted)
                 if wanted is not None and wanted.by_rows and self._sums_rows(node):
+                    self._wanted[node] = wanted
+                elif wanted is not None and is_whole and self._is_product(node):
                     self._wanted[node] = wanted
                 elif wanted is not None and inputs is not None and is_whole:
                     self._wanted[node], self._asked[node] = wanted, inputs
@@ -236,6 +247,8 @@ class _Spreader:
             return None
         if node in self._wanted and self._sums_rows(node):
             return Candidate([REPLICATED] * len(node.inputs), [self._wanted[node]])
+        if self._is_product(node):
+            return self._product_candidate(node, present)
         shares = [each for each in present if isinstance(each, Share)]
         if node.type in READ_THE_SHAPE or node.type in ASK_IF_INITIALIZED:
             kept: list[Layout] = [
@@ -265,6 +278,36 @@ class _Spreader:
         return Candidate(
             inputs, [layout, layout if node.type == "Switch" else REPLICATED][: len(node.dtypes)]
         )
+
+    def _is_product(self, node: Node) -> bool:
+        """Whether it is a MatMul whose operands are proven to match, which shares would hide."""
+        if node.type != "MatMul" or not node.dtypes[0].is_floating:
+            return False
+        first, second = (fact.dims or () for fact in self._facts.nodes[node].inputs)
+        axes = summed_axes(node)
+        return len(first) == len(second) == 2 and first[axes[0]] == second[axes[1]]
+
+    def _product_candidate(self, node: Node, present: Sequence[Layout | None]) -> Candidate | None:
+        """A weight, or its gradient, stays in shares if the other two matrices are less to move."""
+        own = self._facts.nodes[node]
+        shapes = [fact.dims or () for fact in [*own.inputs, *own.outputs]]
+        elements = [sizes.estimate(sizes.product(shape)) for shape in shapes]
+
+        def outweighs_the_others(place: int) -> bool:
+            return elements[place] > 2 * (sum(elements) - elements[place])  # As in an all-reduce.
+
+        for place, layout in enumerate(present):
+            if isinstance(layout, Share) and outweighs_the_others(place):
+                self._used_in_place[layout.shape] = layout
+                inputs: list[Layout] = [REPLICATED, REPLICATED]
+                inputs[place] = layout
+                return Candidate(inputs, [REPLICATED])
+        gradient = self._wanted.get(node)
+        if gradient is None and outweighs_the_others(2):
+            gradient = self._used_in_place.get(shapes[2])
+        if gradient is None or gradient.shape != shapes[2]:
+            return None
+        return Candidate([REPLICATED, REPLICATED], [gradient])
 
     def _looks_up_rows(self, node: Node) -> bool:
         if node.type not in LOOKUPS or node.attr("batch_dims", 0):

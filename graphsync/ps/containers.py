@@ -101,7 +101,7 @@ def free(job: Job, sess: BaseSession, unused_by_all: Sequence[Key]) -> None:
     if ends:
         with tf.Session(sess.sess_str, tf.Graph(), compat.config_of(sess)) as scratch:
             compat.extend_session(scratch, nodes.graph_def)
-            extension.callable_of(scratch, targets=ends)()
+            extension.make_callable(scratch, targets=ends)()
 
 
 def _is_on_ps(node: tf.NodeDef) -> bool:

@@ -132,9 +132,11 @@ class Copies:
         prints.append(self._fingerprints([copies[op] for op in checked]))
         loads = {op: self._nodes.assign(copies[op], self._nodes.read(op.node_def)) for op in copies}
         compat.extend_session(sess, self._nodes.graph_def)
-        self._check = extension.callable_of(sess, fetches=prints)
-        self._load_all = extension.callable_of(sess, targets=list(loads.values()))
-        self._load_small = extension.callable_of(sess, targets=[loads[op] for op in small or loads])
+        self._check = extension.make_callable(sess, fetches=prints)
+        self._load_all = extension.make_callable(sess, targets=list(loads.values()))
+        self._load_small = extension.make_callable(
+            sess, targets=[loads[op] for op in small or loads]
+        )
 
     def _copy_variable(self, op: Operation, container: str) -> tf.NodeDef:
         """By its shared name, every kind of step finds the same memory."""

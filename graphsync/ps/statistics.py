@@ -54,8 +54,8 @@ class OwnStatistics:
         loads = [nodes.assign(copy, nodes.read(variable)) for copy, variable in zip(own, on_ps)]
         stores = [nodes.assign(variable, nodes.read(copy)) for copy, variable in zip(own, on_ps)]
         compat.extend_session(sess, nodes.graph_def)
-        self._load = extension.callable_of(sess, targets=loads)
-        self._store = extension.callable_of(sess, targets=stores)
+        self._load = extension.make_callable(sess, targets=loads)
+        self._store = extension.make_callable(sess, targets=stores)
         self._average = Average(sess, collective, own, on_ps if collective.group.is_chief else ())
 
     def before_pass(self) -> None:

@@ -14,6 +14,7 @@ from training.sharding_test import OPTIMIZERS
 from graphsync import testing
 from graphsync.auto import bundles, checkpoints, store, transfers
 from graphsync.partition.layouts import Share
+from graphsync.partition.lowering.products import Products
 from graphsync.partition.lowering.shares import Shares
 from partition import cutting, splitting
 
@@ -21,6 +22,10 @@ from partition import cutting, splitting
 def weights(name, *shape, **options):
     initializer = tf.truncated_normal_initializer(stddev=0.3, seed=sum(name.encode()))
     return tf.get_variable(name, shape, initializer=initializer, **options)
+
+
+def watching(cls, method):
+    return mock.patch.object(cls, method, autospec=True, side_effect=getattr(cls, method))
 
 
 def looked_up(ids):
@@ -99,9 +104,7 @@ class TrainingTest(Case):
         self.train(tied, OPTIMIZERS[name](), is_resource, clips=True)
 
     def test_a_table_is_never_gathered_and_low_ids_are_spread(self):
-        with mock.patch.object(
-            Shares, "gather", autospec=True, side_effect=Shares.gather
-        ) as gather:
+        with watching(Shares, "gather") as gather:
             self.train(looked_up, tf.train.AdamOptimizer(0.1), clips=True)
         self.assertEqual({call[0][2] for call in gather.call_args_list}, {Share((4, 5))})
         owners = [Share((23, 4), True).run_of(0, 3, rank, 3)[0] for rank in range(3)]
@@ -130,9 +133,62 @@ class TrainingTest(Case):
         self.assertEqual((set(held.lasting), held.must_stay_whole), ({"other"}, {"kernel"}))
 
 
+class InPlaceTest(Case):
+    """Products with few rows, which move activations and leave the weight where it lies."""
+
+    def gathered_in_training(self, product, shape, rows, size, is_table=False, seed=1):
+        """The layouts of what was gathered or scattered whole."""
+        x, kernel = tf.placeholder(tf.float32, [None, 5]), weights("kernel", *shape)
+        hidden = tf.tanh(x @ weights("small", 5, 31))
+        loss = tf.reduce_mean(tf.sin(product(hidden, kernel)))
+        if is_table:
+            loss += tf.reduce_sum(tf.gather(kernel, [0, 3, 3]))
+        held = tf.trainable_variables()
+        gradients = tf.gradients(loss, held)
+        with tf.control_dependencies([loss, *(getattr(g, "values", g) for g in gradients)]):
+            gradients, _ = tf.clip_by_global_norm(gradients, 0.05)
+            train = tf.train.MomentumOptimizer(0.5, 0.9).apply_gradients(zip(gradients, held))
+        numbers = np.random.RandomState(0)
+        batches = [{x: numbers.normal(size=[count, 5])} for count in (rows, rows + 1)]
+        options = {"cuts": cutting.at_random(seed, False), "holding": cutting.SplittingAll}
+        with watching(Shares, "gather") as gather, watching(Shares, "scatter") as scatter:
+            splitting.compare([loss], batches, size, [train], **options)
+        return {call[0][2].shape for call in gather.call_args_list + scatter.call_args_list}
+
+    @parameterized.parameters(
+        (lambda h, w: tf.matmul(h, w), (31, 43), False),
+        (lambda h, w: tf.matmul(h, w, transpose_b=True), (43, 31), False),
+        (lambda h, w: tf.matmul(h, w, transpose_b=True), (43, 31), True),
+        (lambda h, w: tf.matmul(w, h, transpose_b=True), (43, 31), False),
+        (lambda h, w: tf.matmul(w, tf.transpose(h), transpose_a=True), (31, 43), True),
+    )
+    def test_the_weight_is_used_where_it_lies(self, product, shape, is_table):
+        for size, rows, is_resource in [(3, 4, False), (2, 1, True)]:
+            with tf.Graph().as_default():
+                tf.get_variable_scope().set_use_resource(is_resource)
+                with watching(Products, "_as_matrix") as used:
+                    moved = self.gathered_in_training(product, shape, rows, size, is_table, size)
+                self.assertIn(Share(shape, is_table), [call[0][2] for call in used.call_args_list])
+                if not is_table:  # The sum of its two gradients is whole.
+                    self.assertNotIn(shape, moved)
+
+    def test_with_many_rows_it_is_gathered(self):
+        self.assertIn((31, 43), self.gathered_in_training(tf.matmul, (31, 43), 40, 2))
+
+    def test_operands_that_do_not_match_raise(self):
+        x, job = tf.placeholder(tf.float32, [None, None]), self.job(2)
+        loss = tf.nn.l2_loss(x @ weights("kernel", 31, 43))
+        job.run_alone([], None, splitting.initializers())
+        job.run([loss], {x: np.ones([2, 31])})
+        with self.assertRaises(tf.errors.InvalidArgumentError):
+            job.run([loss], {x: np.ones([2, 32])})
+
+
 def random_update(choices):
     """A loss and a train op, in which any of the ops may meet a share."""
     ids, shape = tf.placeholder(tf.int32, [None]), (choices.randint(2, 9), choices.randint(1, 4))
+    if choices.random() < 0.3:  # Products then use it where it lies.
+        shape = shape[0] + 30, shape[1] + 30
     tf.get_variable_scope().set_use_resource(choices.random() < 0.5)
     held = [weights(name, *shape) for name in "abc"]
     reads = [

@@ -22,6 +22,7 @@ from graphsync.auto.sessions import SessionState
 from graphsync.auto.shares import OwnShares
 from graphsync.auto.watching import Verdict
 from graphsync.auto.workers import Workers
+from graphsync.ops.lowering import extension
 from graphsync.partition import plan as planning
 from graphsync.partition.inference import assumptions
 from graphsync.partition.lowering.lowered import graph_def_of, shared_nodes, shared_proto
@@ -89,7 +90,10 @@ class InOneSession(Workers):
                 ]
                 for field in ("feeds", "fetches", "targets")
             ]
-            self._callables[lowered.prefix] = signatures, loading.make_callable(self._sess, *names)
+            self._callables[lowered.prefix] = (
+                signatures,
+                extension.make_callable(self._sess, *names),
+            )
         self.loaded += plans
 
     def _add_collectives(self, lowered, graph_def):

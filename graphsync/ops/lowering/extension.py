@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import uuid
-from typing import Any, Callable, Sequence
+from typing import Any, Callable, Iterable, Sequence
 
 import numpy as np
 
@@ -81,12 +81,16 @@ def shape_of(variable: tf.NodeDef) -> tf.TensorShape:
     return tf.TensorShape(variable.attr["shape"].shape)
 
 
-def callable_of(
+def make_callable(
     sess: BaseSession,
-    feeds: Sequence[str] = (),
-    fetches: Sequence[str] = (),
-    targets: Sequence[str] = (),
-) -> Callable[..., Any]:
-    """A callable that feeds and fetches the first outputs of these nodes."""
-    fed, fetched = ([f"{name}:0" for name in names] for names in (feeds, fetches))
-    return compat.callable_of(sess, fed, fetched, targets, tf.RunOptions())
+    feeds: Iterable[str] = (),
+    fetches: Iterable[str] = (),
+    targets: Iterable[str] = (),
+    options: tf.RunOptions | None = None,
+) -> Callable[..., list[Any]]:
+    """A callable for nodes or tensors, by name. A node stands for its first output."""
+    fed, fetched = ([n if ":" in n else f"{n}:0" for n in names] for names in (feeds, fetches))
+    nodes = [name.partition(":")[0] for name in targets]
+    if not fetched and not nodes:  # TensorFlow refuses to run nothing.
+        return lambda *values: []
+    return compat.callable_of(sess, fed, fetched, nodes, options or tf.RunOptions())

@@ -25,6 +25,7 @@ from graphsync.partition.lowering.lowered import (
 )
 from graphsync.partition.lowering.numbers import Numbers
 from graphsync.partition.lowering.operations import Operations
+from graphsync.partition.lowering.products import Products
 from graphsync.partition.lowering.relayouts import Relayouts
 from graphsync.partition.lowering.shares import Shares
 from graphsync.partition.lowering.waiting import Waiting
@@ -75,6 +76,7 @@ class Lowering:
         self._schedule, self._writer, self._mode, self._trusted = schedule, writer, mode, trusted
         self._numbers = Numbers(writer)
         self._shares = Shares(writer, self._numbers)
+        self._products = Products(writer, self._numbers)
         self._relayouts = Relayouts(writer, self._numbers, self._shares, is_first)
         self._operations = Operations(writer, self._numbers)
         self._calls = Calls(writer, mode)
@@ -172,7 +174,9 @@ class Lowering:
             if predicate not in self._predicates or node.type == "LoopCond":
                 self._predicates[predicate] = self._tensors.get((predicate, REPLICATED), inputs[-1])
             inputs[-1] = self._watch(node, inputs[-1])
-        if candidate.has_share:
+        if candidate.has_share and node.type == "MatMul":
+            self._products.build(node, own, candidate, name, inputs, after)
+        elif candidate.has_share:
             self._shares.build(node, own, candidate, name, inputs, after)
         elif node.role is Role.PLAIN or node.role is Role.CONTAINER:
             self._operations.build(node, own, candidate, name, inputs, after)

@@ -150,6 +150,9 @@ class Amounts:
                 used = *candidate.inputs, *candidate.outputs
                 secs = secs.plus(turns * self._secs_of(node), *used).plus(turns * _SECS_PER_OP)
                 scratch = scratch.plus(self._scratch_of(node, task.is_loop), *used)
+                if node.type == "MatMul" and candidate.has_share:  # It may copy any operand.
+                    for given, layout in zip(node.inputs, candidate.inputs):
+                        scratch = scratch.plus(self.bytes_of(given), layout)
                 if node.role is Role.DRAW and candidate.outputs[0] is layouts.ON_CHIEF:
                     self.drawn_bytes += turns * sum(map(self.bytes_of, node.outputs))
             elif isinstance(work, Contribute):
@@ -240,17 +243,23 @@ class Footprint:
         total = 0.0
         for work in task.work:
             if isinstance(work, Compute):
-                if work.node.type in sharding.LOOKUPS and work.candidate.has_share:
-                    rows = _Amount().plus(
-                        self.amounts.bytes_of(Out(work.node)), *work.candidate.outputs
-                    )
-                    total += self._for_one_part(rows)
+                total += self._moved_inside(work) if work.candidate.has_share else 0
             elif isinstance(work, Feed):
                 fed = _Amount().plus(self.amounts.bytes_of(work.tensor), work.layout)
                 total += 0 if work.layout is layouts.ON_CHIEF else self._for_one_part(fed)
             elif isinstance(work, (Relayout, Contribute, Combine)):
                 total += self._moved_by(work)
         return total * (self.workers - 1) / self.workers
+
+    def _moved_inside(self, work: Compute) -> float:
+        """The bytes of the collectives that an op on a share has of its own."""
+        node, candidate = work
+        if node.type in sharding.LOOKUPS:
+            rows = _Amount().plus(self.amounts.bytes_of(Out(node)), *candidate.outputs)
+            return self._for_one_part(rows)
+        if node.type == "MatMul" and candidate.outputs[0] is layouts.REPLICATED:
+            return 2 * self.amounts.bytes_of(Out(node))
+        return 0
 
     def _moved_by(self, work: Relayout | Contribute | Combine) -> float:
         tensor, source, target = work if isinstance(work, Relayout) else work.relayout
