@@ -22,12 +22,12 @@ import workloads
 
 
 def perceptron(rows: int) -> tuple[tf.Operation, Any]:
-    """With Adam, its variables, slots and gradients take 1,536 MB."""
-    x = hidden = tf.placeholder(tf.float32, [None, 1024])
-    for layer in range(96):
-        hidden += tf.tanh(hidden @ tf.get_variable(f"w{layer}", [1024, 1024])) / 8
+    """With Adam, its variables, slots and gradients take 3,072 MB."""
+    x = hidden = tf.placeholder(tf.float32, [None, 2048])
+    for layer in range(48):
+        hidden += tf.tanh(hidden @ tf.get_variable(f"w{layer}", [2048, 2048])) / 8
     train_op = tf.train.AdamOptimizer().minimize(tf.reduce_mean(tf.square(hidden)))
-    return train_op, {x: np.ones([rows, 1024], np.float32)}
+    return train_op, {x: np.ones([rows, 2048], np.float32)}
 
 
 def transformer(rows: int) -> tuple[tf.Operation, Any]:
@@ -111,12 +111,12 @@ def within(workers: int, name: str, size: int, megabytes: float) -> list[str]:
 
 
 def memory(args: Any) -> None:
-    whole, rows = 1536, []
+    whole, rows = 3072, []
     for workers in args.workers:
         share = 1 / workers + args.margin
         found = launch(within(workers, "perceptron", 16, share * whole), "perceptron", 16, 2, True)
         rows.append([workers, 1 / workers + 0.1, (found["peak"] - found["base"]) / whole])
-    common.print_table(["Workers", "Target", "Peak, as a share of one process's 1,536 MB"], rows)
+    common.print_table(["Workers", "Target", "Peak, as a share of one process's 3,072 MB"], rows)
 
 
 def weights(args: Any) -> None:
@@ -158,7 +158,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
     parser.add_argument("--workers", nargs="+", type=int, default=[2, 4, 8])
-    parser.add_argument("--margin", type=float, default=0.2, help="the limit, less 1/N")
+    parser.add_argument("--margin", type=float, default=0.1, help="the limit, less 1/N")
     parser.add_argument("--train", nargs=3, help=argparse.SUPPRESS)
     parser.add_argument("--saves", action="store_true", help=argparse.SUPPRESS)
     args = parser.parse_args()
