@@ -51,6 +51,20 @@ def predictions(workers: int, *words: str) -> list[dict[str, Any]]:
     return json.loads(subprocess.run(command, capture_output=True, check=True).stdout)["plans"]
 
 
+def loopback_bytes() -> int:
+    return int(Path("/sys/class/net/lo/statistics/tx_bytes").read_text())
+
+
+def over_tcp() -> dict[str, str]:
+    """The variables with which the workers of --auto talk through loopback, as hosts would."""
+    folders = [str(Path(__file__).parent / "over_mpi"), os.environ.get("PYTHONPATH")]
+    return {
+        "OMPI_MCA_btl": "tcp,self",
+        "OMPI_MCA_btl_tcp_if_include": "lo",
+        "PYTHONPATH": os.pathsep.join(filter(None, folders)),
+    }
+
+
 def median_ms(step: Callable[[], Any], seconds: float, world: Any) -> float:
     """The mean over the ranks of each one's median. All take as many steps."""
     for _ in range(3):

@@ -20,6 +20,7 @@ import tensorflow.compat.v1 as tf
 
 AUTO = [sys.executable, "-m", "graphsync", "run", "-n", "1", "--auto"]
 PLAIN, BY_HAND, RECOMPUTED = "plain", "accumulated by hand", "tf.recompute_grad"
+_CHANGE = "change.npy"
 _PIECES = 12  # For the accumulation.
 
 
@@ -42,7 +43,7 @@ def _accumulating(loss: tf.Tensor, feeds: Any, optimizer: Any) -> Callable[[Any]
     return step
 
 
-def train(name: str, way: str, steps: int, saved: str) -> None:
+def train(name: str, way: str, steps: int, folder: str) -> None:
     """The script. Its first step is not timed."""
     model, rows, _ = large_steps.MODELS[name]
     if way == RECOMPUTED:
@@ -64,7 +65,9 @@ def train(name: str, way: str, steps: int, saved: str) -> None:
             step(sess)
             times.append(time.perf_counter() - began)
             if number == 0:
-                np.save(saved, np.concatenate(sess.run(weights), axis=None) - before)
+                np.save(
+                    Path(folder, _CHANGE), np.concatenate(sess.run(weights), axis=None) - before
+                )
     secs = statistics.median(times[1:] or [0])
     common.report(base=base, peak=common.resident_mb("VmHWM"), secs=secs, first=sum(times[:1]))
 
@@ -86,10 +89,9 @@ class Result(NamedTuple):
 
 def launch(command: list[str], name: str, way: str, steps: int) -> Result:
     with tempfile.TemporaryDirectory() as folder:
-        saved = Path(folder, "change.npy")
-        words = [__file__, f"--steps={steps}", "--train", name, way, str(saved)]
+        words = [__file__, f"--steps={steps}", "--train", name, way, folder]
         (found,) = common.collect(command + words)
-        return Result(**found, change=np.load(saved) if steps else None)
+        return Result(**found, change=np.load(Path(folder, _CHANGE)) if steps else None)
 
 
 @functools.lru_cache(maxsize=None)
@@ -104,11 +106,6 @@ def limit_for(name: str, megabytes: float) -> str:
 
 def within(name: str, megabytes: float, steps: int) -> Result:
     return launch([*AUTO, limit_for(name, megabytes)], name, PLAIN, steps)
-
-
-def predicted_peak(name: str, *flags: str) -> float:
-    words = [__file__, "--steps=1", "--train", name, PLAIN, "unused"]
-    return common.predictions(1, *flags, *words)[0]["peak_bytes"] / 2**20
 
 
 def targets(args: Any) -> None:
@@ -138,18 +135,6 @@ def fits(args: Any) -> None:
     common.print_table(["A step that fits", "Time, against the plain run"], rows)
 
 
-def predictions(args: Any) -> None:
-    rows = []
-    for name in args.models:
-        whole = launch(AUTO, name, PLAIN, 2)
-        limit = limit_for(name, large_steps.MODELS[name][2] * whole.megabytes)
-        cut = launch([*AUTO, limit], name, PLAIN, 1)
-        rows.append(
-            [name, predicted_peak(name) / whole.peak, predicted_peak(name, limit) / cut.peak]
-        )
-    common.print_table(["Predicted peak / measured", "With no limit", "With its limit"], rows)
-
-
 def curves(args: Any) -> None:
     """Writes the points for `plot.py memory`."""
     points = {}
@@ -165,7 +150,7 @@ def curves(args: Any) -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (targets, fits, predictions, curves)}
+    parts = {part.__name__: part for part in (targets, fits, curves)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=parts, default=["targets", "fits"])
     parser.add_argument("--models", nargs="+", default=list(large_steps.MODELS))
@@ -178,8 +163,8 @@ def main() -> None:
     tf.disable_v2_behavior()
     tf.logging.set_verbosity(tf.logging.ERROR)
     if args.train:
-        name, way, saved = args.train
-        return train(name, way, args.steps, saved)
+        name, way, folder = args.train
+        return train(name, way, args.steps, folder)
     common.print_machine()
     for name in args.parts:
         parts[name](args)

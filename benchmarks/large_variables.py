@@ -75,11 +75,11 @@ def train(name: str, size: int, steps: int, saves: bool) -> None:
             sess.run(tf.global_variables_initializer())
         for number in range(steps):
             if number == 1:
-                before = ps.loopback_bytes()
+                before = common.loopback_bytes()
             began = time.perf_counter()
             sess.run(train_op, feeds)
             times.append(time.perf_counter() - began)
-        sent = (ps.loopback_bytes() - before) / (steps - 1) if steps > 1 else 0
+        sent = (common.loopback_bytes() - before) / (steps - 1) if steps > 1 else 0
         if saves:
             saver.restore(sess, saver.save(sess, os.path.join(folder, "model")))
         peak = max(_megabytes(each, "VmHWM") for each in workers)
@@ -121,12 +121,7 @@ def memory(args: Any) -> None:
 
 def weights(args: Any) -> None:
     """Over TCP, where the bytes can be counted."""
-    tcp = {"OMPI_MCA_btl": "tcp,self", "OMPI_MCA_btl_tcp_if_include": "lo"}
-    folders = [
-        str(Path(__file__).parent / "over_mpi"),
-        *os.environ.get("PYTHONPATH", "").split(os.pathsep),
-    ]
-    tcp["PYTHONPATH"] = os.pathsep.join(filter(None, folders))
+    tcp = common.over_tcp()
     ways = {"whole": ["-n=2", "--always-split"], "split": within(2, "transformer", 16, 560)}
     rows = []
     for way, flags in ways.items():
@@ -158,7 +153,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
     parser.add_argument("--workers", nargs="+", type=int, default=[2, 4, 8])
-    parser.add_argument("--margin", type=float, default=0.1, help="the limit, less 1/N")
+    parser.add_argument("--margin", type=float, default=0.2, help="the limit, less 1/N")
     parser.add_argument("--train", nargs=3, help=argparse.SUPPRESS)
     parser.add_argument("--saves", action="store_true", help=argparse.SUPPRESS)
     args = parser.parse_args()

@@ -73,10 +73,14 @@ def train(cluster: Any, job: str, index: int, setup: Setup) -> Any:
         return first, 0.0, 0.0
     if not setup.is_ours:  # Its chief may take steps alone until the other has come.
         MEET.wait(60)
-    began, before = time.perf_counter(), loopback_bytes()
+    began, before = time.perf_counter(), common.loopback_bytes()
     for _ in range(STEPS):
         sess.run(step)
-    return first, (time.perf_counter() - began) / STEPS * 1000, (loopback_bytes() - before) / STEPS
+    return (
+        first,
+        (time.perf_counter() - began) / STEPS * 1000,
+        (common.loopback_bytes() - before) / STEPS,
+    )
 
 
 def recommender_under_horovod() -> None:
@@ -112,15 +116,10 @@ def publish(cluster: Any, job: str, index: int, count: int) -> Any:
                     version = channel.pull(sess)
             marks.append(common.resident_mb())
         MEET_ALL.wait(60)
-        before = loopback_bytes()
+        before = common.loopback_bytes()
         for _ in range(100 * (index == 1)):
             channel.pull(sess)
-        return marks[1] - marks[0], (loopback_bytes() - before) / 100
-
-
-def loopback_bytes() -> int:
-    with open("/sys/class/net/lo/statistics/tx_bytes") as counter:
-        return int(counter.read())
+        return marks[1] - marks[0], (common.loopback_bytes() - before) / 100
 
 
 FORK = multiprocessing.get_context("fork")

@@ -41,7 +41,7 @@ class Answerer(Chief):
 
     def _run(self, call: Call, has_options: bool) -> Any:
         state = call.state
-        if _trains(call.fetch_set):
+        if trains(call.fetch_set):
             self._answer(call)
         absent = _absent_variables(state)
         if absent.isdisjoint(call.fetch_set.reach.used):
@@ -86,7 +86,8 @@ class Answerer(Chief):
         return reading._replace(limit=limit or reading.limit, used=used)
 
 
-def _trains(fetch_set: FetchSet) -> bool:
+def trains(fetch_set: FetchSet) -> bool:
+    """Whether the run changes a trained variable, other than by setting it."""
     if not (fetch_set.reach.computes and fetch_set.reach.written):
         return False
     ops = ancestry.ancestors([*fetch_set.fetches, *fetch_set.targets])

@@ -9,11 +9,12 @@ some op shows it when it is given exactly the inputs that it had in the trial.
 
 from __future__ import annotations
 
-from typing import Any, Callable, Iterator, Mapping, NamedTuple, Sequence
+from typing import Any, Callable, Mapping, NamedTuple, Sequence
 
 from graphsync.auto import differences
 from graphsync.auto.trial import Outcome, Trial
 from graphsync.compat import Operation
+from graphsync.ops import variables
 from graphsync.partition import cost
 from graphsync.partition.definitions import is_number, is_ref
 from graphsync.partition.layouts import PRIVATE, Partial, Split
@@ -24,6 +25,7 @@ from graphsync.partition.step import nodes, scopes
 from graphsync.partition.step.nodes import TOP_LEVEL, Node, Out
 from graphsync.partition.step.step import Step
 
+_BATCHES = 16  # The results of all ops together are about four times the peak of a step.
 _LEAST_BYTES_AT_ONCE = 256 << 20
 
 
@@ -132,20 +134,16 @@ class Comparison:
             tensor = tensor.node.inputs[0]
         return is_ref(tensor.dtype)
 
-    def _batches(self) -> Iterator[list[Out]]:
+    def _batches(self) -> list[list[Out]]:
         """The results of split ops, in order, and only so many at once as memory allows."""
-        facts, nbytes = self._plan.program.facts, 0
-        batch: list[Out] = []
-        most = max(_LEAST_BYTES_AT_ONCE, cost.peak_bytes(self._plan.program, 1) // 4)
+        facts, sizes = self._plan.program.facts, {}
         for node, candidate in self._plan.assignment.items():
             is_partial = any(isinstance(each, Partial) for each in candidate.outputs)
             if candidate.is_split or is_partial or node.type in (*nodes.EXITS, *nodes.MERGES):
-                batch += filter(self._can_be_fetched, node.outputs)
-                nbytes += sum(cost.bytes_of(facts.of(each), each.dtype) for each in node.outputs)
-            if nbytes > most:
-                yield batch
-                batch, nbytes = [], 0
-        yield batch
+                for output in filter(self._can_be_fetched, node.outputs):
+                    sizes[output] = cost.bytes_of(facts.of(output), output.dtype)
+        most = max(_LEAST_BYTES_AT_ONCE, sum(sizes.values()) // _BATCHES)
+        return variables.batches(list(sizes), sizes.__getitem__, most)
 
     def _after_split_work(self) -> set[Node]:
         """The nodes whose results may be rounded differently when the step is split."""

@@ -1,17 +1,16 @@
-"""What a program costs: operations, bytes on the wire, and memory. All of it is an estimate."""
+"""Estimates the operations of a program, and what its changes of layout cost."""
 
 from __future__ import annotations
 
 import collections
 import enum
-import itertools
 from typing import TYPE_CHECKING, NamedTuple, Sequence
 
 from graphsync.compat import tf
 from graphsync.partition import layouts, rules, sizes
 from graphsync.partition.inference import containers
-from graphsync.partition.layouts import ON_CHIEF, REPLICATED, Layout, Partial, Share, Split
-from graphsync.partition.program import Compute, Feed, Program, Relayout
+from graphsync.partition.layouts import REPLICATED, Layout, Partial, Split
+from graphsync.partition.program import Compute, Program, Relayout
 from graphsync.partition.rules.composites import SUM_TO_SHAPE
 from graphsync.partition.rules.op import Fact
 from graphsync.partition.step import nodes, roles
@@ -46,8 +45,6 @@ class Cost(NamedTuple):
     split_operations: int  # Those of which each worker does only its share.
     products: int  # Likewise for matrix products and convolutions alone.
     split_products: int
-    gathered_bytes: int  # Of the tensors that are gathered, scattered or broadcast.
-    reduced_bytes: int
     obstacles: Sequence[tuple[Cause, Node]]  # What needs whole tensors, the largest first.
 
     @property
@@ -57,10 +54,6 @@ class Cost(NamedTuple):
     @property
     def product_share(self) -> float:
         return self.split_products / self.products if self.products else self.share
-
-    def wire_bytes(self, size: int) -> int:
-        """What each of so many workers receives in a step."""
-        return (self.gathered_bytes + 2 * self.reduced_bytes) * (size - 1) // size
 
 
 def _elements(fact: Fact) -> int:
@@ -117,7 +110,6 @@ def of_candidate(
 def of_program(program: Program) -> Cost:
     facts = program.facts
     work: dict[tuple[bool, bool], int] = collections.Counter()  # By: is a product, is split.
-    moved = {"gathered": 0, "reduced": 0}
     gathered: dict[Out, tuple[Layout, int]] = {}
     obstacles: dict[tuple[Cause, Node], int] = collections.Counter()
     counted: dict[tuple[int, int], tuple[int, bool, bool]] = {}
@@ -138,26 +130,16 @@ def of_program(program: Program) -> Cost:
                 for given, layout in zip(node.inputs, candidate.inputs):
                     if given in gathered and gathered[given][0] != layout:
                         obstacles[_cause(node, own), node] += gathered[given][1]
-            continue
-        tensor = instruction.tensor
-        nbytes = bytes_of(facts.of(tensor), tensor.dtype) * _TURNS ** len(tensor.node.scope.frames)
-        if isinstance(instruction, Feed):
-            moved["gathered"] += 0 if instruction.layout is ON_CHIEF else nbytes
-        elif instruction.is_collective:
-            is_reduced = (
-                isinstance(instruction.source, Partial) and instruction.source != layouts.JOIN
-            )
-            is_reduced &= not isinstance(instruction.target, Share)
-            moved["reduced" if is_reduced else "gathered"] += nbytes
-            if isinstance(instruction.source, Split) and tensor.dtype.is_floating:
+        elif isinstance(instruction, Relayout) and isinstance(instruction.source, Split):
+            tensor, turns = instruction.tensor, _TURNS ** len(instruction.tensor.node.scope.frames)
+            if tensor.dtype.is_floating:
+                nbytes = turns * bytes_of(facts.of(tensor), tensor.dtype)
                 gathered[tensor] = instruction.source, nbytes
     return Cost(
         sum(work.values()),
         work[True, True] + work[False, True],
         work[True, True] + work[True, False],
         work[True, True],
-        moved["gathered"],
-        moved["reduced"],
         sorted(obstacles, key=lambda each: -obstacles[each]),
     )
 
@@ -173,57 +155,3 @@ def _cause(node: Node, own: NodeFacts) -> Cause:
         return Cause.NO_RULE
     is_unknown = own.factors is None or node.type in (SUM_TO_SHAPE, "Reshape")
     return Cause.UNKNOWN_SIZES if is_unknown else Cause.MIXES_ROWS
-
-
-def peak_bytes(program: Program, size: int) -> int:
-    """The most that the busiest of so many workers holds at once, besides the variables.
-
-    It takes one instruction at a time. TensorFlow overlaps them, and kernels need scratch space.
-    """
-    facts = program.facts
-    owners: dict[tuple[Out, Layout], tuple[Out, Layout]] = {}  # Of the memory that an alias uses.
-    # For each piece of memory: its first and last instruction, and its bytes.
-    spans: dict[tuple[Out, Layout], list[int]] = {}
-
-    def make(tensor: Out, layout: Layout, place: int, count: int = 1) -> None:
-        nbytes = count * bytes_of(facts.of(tensor), tensor.dtype)
-        if isinstance(layout, Split):
-            rows = sizes.estimate(layout.factor)
-            nbytes = nbytes * -(-rows // size) // rows
-        spans[tensor, layout] = [place, place, nbytes]
-
-    def use(tensor: Out, layout: Layout, place: int) -> tuple[Out, Layout]:
-        owner = owners.get((tensor, layout), (tensor, layout))
-        if owner in spans:
-            spans[owner][1] = max(place, spans[owner][1])
-        return owner
-
-    end = len(program.instructions)
-    for place, instruction in enumerate(program.instructions):
-        if isinstance(instruction, Feed):
-            make(*instruction, place)
-        elif isinstance(instruction, Relayout):
-            owner = use(instruction.tensor, instruction.source, place)
-            if instruction.target is ON_CHIEF:
-                owners[instruction.tensor, ON_CHIEF] = owner
-            else:
-                make(instruction.tensor, instruction.target, place)
-        else:
-            node, candidate = instruction
-            used = [use(*pair, place) for pair in zip(node.inputs, candidate.inputs)]
-            ports = containers.ports_of(node) if node.role is Role.CONTAINER else None
-            if ports is not None and ports.written is not None and used[ports.written] in spans:
-                kept = spans[used[ports.written]]
-                kept[1:] = end, kept[2] * _TURNS ** len(node.scope.frames)
-            for output, layout in zip(node.outputs, candidate.outputs):
-                if node.type in _ALIASES or node.role is Role.WRITE:
-                    owners[output, layout] = used[0]
-                elif node.role is not Role.VARIABLE and node.type != nodes.INPUT:
-                    make(output, layout, place)
-    for fetch in program.fetches:
-        use(fetch, ON_CHIEF, end)
-    changes = [0] * (end + 2)
-    for first, last, nbytes in spans.values():
-        changes[first] += nbytes
-        changes[last + 1] -= nbytes
-    return max(itertools.accumulate(changes))

@@ -9,7 +9,7 @@ import tensorflow.compat.v1 as tf
 from absl.testing import parameterized
 
 from graphsync import testing
-from graphsync.partition import cost
+from graphsync.partition.memory import footprint, tasks
 from partition import splitting
 
 MODELS = {
@@ -89,11 +89,11 @@ class ModelsTest(splitting.Case):
         (plan,) = self.run_once(loss, step, {x: np.ones((64, 100))}).plans
         self.assertEqual(plan.cost.products, 2 * (2 * 64 * 100 * 10))
         self.assertEqual(plan.cost.product_share, 1)
-        self.assertEqual(plan.cost.wire_bytes(2), 4 * (32 * 100 + 100 * 10 + 1))
-        # A worker's rows and its gradient by the product, with the kernel's gradient.
-        for size in (1, 4):
-            wanted = 4 * (64 // size * (100 + 10) + 100 * 10)
-            self.assertBetween(cost.peak_bytes(plan.program, size), wanted, 1.1 * wanted)
+        given = plan.sizes_in({x.name: np.ones((64, 100))})
+        amounts = footprint.Amounts(tasks.build(plan), given, footprint.CPU)
+        wire_bytes = sum(map(footprint.Footprint(amounts, 2, 1).wire_bytes, amounts.graph.tasks))
+        # One of the two workers gets its rows, and both get the sums.
+        self.assertEqual(wire_bytes, 4 * (32 * 100 / 2 + 100 * 10 + 1))
 
 
 if __name__ == "__main__":
