@@ -20,6 +20,8 @@ import psutil
 import tensorflow.compat.v1 as tf
 import workloads
 
+_SPLITS_ALL = "BENCHMARK_SPLITS_ALL"  # Every variable is then in shares, whether it must be or not.
+
 
 def perceptron(rows: int) -> tuple[tf.Operation, Any]:
     """With Adam, its variables, slots and gradients take 3,072 MB."""
@@ -31,8 +33,8 @@ def perceptron(rows: int) -> tuple[tf.Operation, Any]:
 
 
 def transformer(rows: int) -> tuple[tf.Operation, Any]:
-    """26 M weights, with Adam."""
-    loss, feeds = large_steps.transformer(rows, lambda block: block, length=64, layers=8, width=512)
+    """44 M weights, with Adam."""
+    loss, feeds = large_steps.transformer(rows, lambda block: block, length=64, layers=6, width=768)
     return tf.train.AdamOptimizer().minimize(loss), feeds
 
 
@@ -65,25 +67,26 @@ def _megabytes(process: psutil.Process, field: str) -> float:
 
 def train(name: str, size: int, steps: int, saves: bool) -> None:
     """The script."""
+    if os.environ.get(_SPLITS_ALL):
+        sys.modules["graphsync.auto.large_variables"].to_split = lambda held, *_: held
     train_op, feeds = MODELS[name](size)
-    saver, times = tf.train.Saver(), []
+    saver, times, sent = tf.train.Saver(), [], []
     with tf.Session() as sess, tempfile.TemporaryDirectory() as folder:
         sess.run(tf.no_op())
         workers = _workers()
         base = _megabytes(psutil.Process(), "VmRSS")
         if steps:
             sess.run(tf.global_variables_initializer())
-        for number in range(steps):
-            if number == 1:
-                before = common.loopback_bytes()
-            began = time.perf_counter()
+        for _ in range(steps):
+            before, began = common.loopback_bytes(), time.perf_counter()
             sess.run(train_op, feeds)
             times.append(time.perf_counter() - began)
-        sent = (common.loopback_bytes() - before) / (steps - 1) if steps > 1 else 0
+            sent.append(common.loopback_bytes() - before)
         if saves:
             saver.restore(sess, saver.save(sess, os.path.join(folder, "model")))
         peak = max(_megabytes(each, "VmHWM") for each in workers)
-    common.report(base=base, peak=peak, secs=statistics.median(times[1:] or [0]), sent=sent)
+    secs, nbytes = (statistics.median(each[1:] or [0]) for each in (times, sent))
+    common.report(base=base, peak=peak, secs=secs, sent=nbytes)
 
 
 def launch(
@@ -120,19 +123,18 @@ def memory(args: Any) -> None:
 
 
 def weights(args: Any) -> None:
-    """Over TCP, where the bytes can be counted."""
-    tcp = common.over_tcp()
-    ways = {"whole": ["-n=2", "--always-split"], "split": within(2, "transformer", 16, 560)}
+    """The bytes are counted in a launch of their own, over TCP."""
+    ways = {
+        "whole": (["-n=2", "--always-split"], {}),
+        "split": (within(2, "transformer", 16, 1200), {_SPLITS_ALL: "1"}),
+    }
     rows = []
-    for way, flags in ways.items():
-        secs = launch(flags, "transformer", 16, 8)["secs"]
-        rows.append([way, secs, launch(flags, "transformer", 16, 3, **tcp)["sent"] / 2e6])
-        words = [__file__, "--train", "transformer", "16", "1"]
-        limit = [flag for flag in flags if flag.startswith("--memory")]
-        rows[-1].append(common.predictions(2, *limit, *words)[-1]["wire_bytes"] / 1e6)
-    rows.append(["split / whole", rows[1][1] / rows[0][1], rows[1][2] / rows[0][2], ""])
-    headings = ["A transformer's weights", "s a step", "MB to a worker", "predicted MB"]
-    common.print_table(headings, rows)
+    for way, (flags, env) in ways.items():
+        timed = launch(flags, "transformer", 16, 8, **env)
+        counted = launch(flags, "transformer", 16, 4, **env, **common.over_tcp())
+        rows.append([way, timed["secs"], counted["sent"] / 2e6])
+    rows.append(["split / whole", rows[1][1] / rows[0][1], rows[1][2] / rows[0][2]])
+    common.print_table(["A transformer's weights", "s a step", "MB to a worker"], rows)
 
 
 def tables(args: Any) -> None:

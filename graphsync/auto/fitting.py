@@ -149,33 +149,33 @@ class Found(NamedTuple):
 def _fastest(candidates: Iterator[_Candidate], room: Room, tried: list[_Candidate]) -> Found | None:
     """Searching takes time too, so the quick searches come first. `tried` gains the candidates."""
     best: Found | None = None
-    slow = []
-
-    def consider(candidate: _Candidate, fit: Fit | None) -> float:
-        """Returns how many times the candidate's ideal time the best so far takes."""
-        nonlocal best
-        if fit is not None:
-            if best is None or fit.usage.secs < _WORTH_ANOTHER_FORM * best.fit.usage.secs:
-                best = Found(candidate.graphs, candidate.sized, fit)
-        return (
-            math.inf
-            if best is None
-            else best.fit.usage.secs / max(1e-9, candidate.search.ideal_secs)
-        )
-
+    with_parts, ideal_secs = [], math.inf
     for candidate in candidates:
         tried.append(candidate)
+        # Among several workers, a form that is not split has a much longer ideal time.
+        ideal_secs = min(ideal_secs, candidate.search.ideal_secs)
         has_parts = candidate.sized.amounts.graph.has_parts
         if has_parts:
-            slow.append(candidate)
+            with_parts.append(candidate)
         if candidate.search.passes <= _FEW_PASSES:
             fit = candidate.search.fastest(room, cuts_passes=not has_parts)
-            if consider(candidate, fit) < search.CLOSE_TO_IDEAL:
+            best = _better(best, candidate, fit)
+            if best is not None and best.fit.usage.secs < search.CLOSE_TO_IDEAL * ideal_secs:
                 return best
-    for candidate in slow:
-        if consider(candidate, None) > _ONE_MORE_FORWARD_PASS:
-            consider(candidate, candidate.search.fastest(room))
+    for candidate in with_parts:
+        worth_a_search = _ONE_MORE_FORWARD_PASS * candidate.search.ideal_secs
+        if best is None or best.fit.usage.secs > worth_a_search:
+            best = _better(best, candidate, candidate.search.fastest(room))
     return best
+
+
+def _better(best: Found | None, candidate: _Candidate, fit: Fit | None) -> Found | None:
+    """The `best` so far, unless the candidate's fit is clearly faster."""
+    if fit is None:
+        return best
+    if best is not None and fit.usage.secs >= _WORTH_ANOTHER_FORM * best.fit.usage.secs:
+        return best
+    return Found(candidate.graphs, candidate.sized, fit)
 
 
 class Fitter:

@@ -50,7 +50,7 @@ class Holding:
         reading = self.read_memory(unset=nbytes)
         room = reading.limit - reading.used
         chosen = self.to_split(new, room)
-        held = nbytes - sum(map(variables.bytes_held_by, chosen)) * (1 - 1 / self._workers)
+        held = nbytes - self._on_other_workers(chosen)
         if held > room and self._is_sure(reading, held):
             self._version = -1
             text = shortage.of_variables(new, graph, reading, self._workers)
@@ -80,6 +80,13 @@ class Holding:
         layouts = {name: store.layout_of(name) or layouts[name] for name in names}
         initialized = {n for n, is_set in zip(names, store.whole.are_initialized(names)) if is_set}
         store.split(layouts, initialized)
+        self._limit.note_freed(
+            self._on_other_workers([op for op in chosen if op.name in initialized])
+        )
+
+    def _on_other_workers(self, split: Sequence[Operation]) -> float:
+        """The bytes of these variables that the chief does not hold once they are in shares."""
+        return sum(map(variables.bytes_held_by, split)) * (1 - 1 / self._workers)
 
     def split_more(self) -> bool:
         """Splits the remaining variables, for a step that does not fit otherwise.
@@ -103,6 +110,7 @@ class Holding:
         if 2 * sum(map(variables.bytes_held_by, held)) > reading.limit - reading.used:
             raise self._refusal(held, reason, line)
         store.make_whole(names)
+        self._limit.note_freed(-self._on_other_workers(held))
 
     def _refusal(self, held: Sequence[Operation], reason: str, line: str) -> tf.errors.OpError:
         text = shortage.of_whole_variables(line, reason, held, self.read_memory())

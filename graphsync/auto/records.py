@@ -50,6 +50,7 @@ class Record:
         self.fitted: dict[Fitted, int] = collections.Counter()  # With the number of such runs.
         self.split_variables = 0  # Those of its own that do not fit on each worker.
         self.allocation_failures = 0
+        self.was_refused = False  # A run has not been made, as it could not fit.
         self.unestimated = ""  # Why its memory is not known.
         self.peak_bytes = 0  # Of the process, if a run has taken it past the limit.
 
@@ -64,7 +65,9 @@ class Record:
     @property
     def is_notable(self) -> bool:
         """Whether the report has something to say of it, even if it has run only once."""
-        return bool(self.split_runs or self.fitted or self.peak_bytes or self.has_fault)
+        return bool(
+            self.split_runs or self.fitted or self.peak_bytes or self.was_refused or self.has_fault
+        )
 
     @property
     def has_fault(self) -> bool:

@@ -15,8 +15,8 @@ _NOTABLE_SHARE, _MOST_KINDS = 0.1, 5
 def lines(records: Sequence[Record], size: int, between_secs: float) -> Iterator[str]:
     """The report's lines on what was split."""
     total = sum(record.secs for record in records)
-    has_fitted = any(record.fitted for record in records)
-    records = [r for r in records if r.split_runs or r.has_fault or not r.fitted]
+    too_large = [record for record in records if record.fitted or record.was_refused]
+    records = [r for r in records if r.split_runs or r.has_fault or r not in too_large]
     notable = [r for r in records if r.split_runs or r.secs > _NOTABLE_SHARE * total]
     notable = [r for r in notable if r.refusal is not Refusal.NO_MODEL and not r.has_fault]
     notable = sorted(notable, key=lambda record: -record.secs)[:_MOST_KINDS]
@@ -32,7 +32,7 @@ def lines(records: Sequence[Record], size: int, between_secs: float) -> Iterator
     if between_secs > _NOTABLE_SHARE * (total + between_secs):
         share = between_secs / (total + between_secs)
         yield f"  held back: Python between the steps takes {share:.0%} of the time"
-    if not notable and not has_fitted:
+    if not (notable or too_large):
         yield "the script has repeated no Session.run on a batch, so the chief has run it alone"
 
 

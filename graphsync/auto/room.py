@@ -70,6 +70,11 @@ class Limit:
             memory.give_back_freed()
             self._pooled += max(0, memory.resident_bytes() - resident_before)
 
+    def note_freed(self, nbytes: float) -> None:
+        """Variables have given so many bytes back to that allocator, or if negative, taken them."""
+        if compat.has_cpu_pool():
+            self._pooled = max(0, self._pooled + int(nbytes))
+
     def configure(self, config: tf.ConfigProto, card_bytes: int) -> None:
         """Keeps TensorFlow's pool on a card of that size within the limit."""
         if self.given is not None:

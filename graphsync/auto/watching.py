@@ -267,6 +267,7 @@ class Watch:
 
     def _refusal(self, found: DoesNotFit, inputs: Inputs) -> tf.errors.OpError:
         assert self.step is not None
+        self._kind.record.was_refused = True
         reading, line = self._read_memory(), self._kind.record.line
         whole_bytes = self.fitter.whole_bytes(inputs, reading.device)
         reserved = self.fitter.bytes_to_prepare(inputs)
