@@ -37,8 +37,9 @@ def init(rank: int, size: int, *, group: str = "default", **init_options: Any) -
     global _joined_with
     check_whole("size", size, 1)
     check_whole("rank", rank, 0, size - 1)
-    for name in {"comm", "cluster", "job_name", "task_index", "block_ps"} & set(init_options):
-        raise TypeError(f"graphsync.ray.init sets {name} itself")
+    for name in ("comm", "cluster", "job_name", "task_index", "block_ps"):
+        if name in init_options:
+            raise TypeError(f"graphsync.ray.init sets {name} itself")
     options = Options(**init_options)
     num_ps = check_whole("num_ps", options.num_ps or 0, 0, size - 1)
     if api.is_initialized():
@@ -93,7 +94,7 @@ def _meet(rank: int, size: int, group: str, port: int, timeout_secs: float | Non
         absent = answer
         deadline.check(
             f'{reports.name_workers(absent)} of Ray group "{group}" to call graphsync.ray.init '
-            "(are all the calls started, and has the cluster room for all actors?)".__str__
+            "(are all the calls started, and has the cluster room for all actors?)"
         )
         time.sleep(0.05)
 
@@ -102,7 +103,10 @@ _rendezvous_actors: list[Any] = []
 
 
 def _rendezvous_class() -> type:
-    """Defined in here so that Ray sends its code, and its process need not import TensorFlow."""
+    """The class of the actor at which the others meet.
+
+    It is defined in here so that Ray sends its code, and its process need not import TensorFlow.
+    """
 
     class Rendezvous:
         def __init__(self) -> None:

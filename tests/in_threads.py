@@ -24,7 +24,7 @@ def run(size, work, timeout_secs=30, deadlock_secs=10):
         group = Group(range(size), layout, TaskServer(layout, Options(), []), None)
         transport = shm.ShmTransport(memory, rank, size, True)
         members = Members(range(size), ["here"] * size)
-        group.engine = Engine(transport, members, timeout_secs, deadlock_secs)
+        group.connection.engine = Engine(transport, members, timeout_secs, deadlock_secs)
         groups.append(group)
 
     def worker(group):
@@ -35,7 +35,7 @@ def run(size, work, timeout_secs=30, deadlock_secs=10):
         except (errors.Error, ValueError) as error:
             return error
         finally:
-            group.leave(None)
+            group.engine.leave()
 
     with ThreadPoolExecutor(size) as pool:
         return list(pool.map(worker, groups, timeout=2 * timeout_secs))

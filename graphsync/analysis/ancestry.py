@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import re
-from typing import Any, Iterable, Sequence
+from typing import Iterable, Sequence, cast
 
 from graphsync import compat
 from graphsync.compat import Graph, Operation, Tensor, tf
@@ -32,28 +32,34 @@ def is_link(dtype: tf.DType) -> bool:
 
 
 def calls_functions(op_type: str) -> bool:
-    """Whether it is a v2 cond, a v2 loop or a call."""
+    """Whether ops of this type are v2 conds, v2 loops or calls."""
     return op_type.endswith(_FUNCTIONAL)
 
 
 def batches_taken(ops: Iterable[Operation]) -> list[Tensor]:
-    """What these take from iterators and queues, as far as it can be fetched."""
+    """What these ops take from iterators and queues, as far as it can be fetched."""
     takes = [op for op in ops if op.type.startswith(_TAKES) and not compat.is_in_control_flow(op)]
     tensors = [tensor for op in sorted(takes, key=compat.serial_number) for tensor in op.outputs]
     return [tensor for tensor in tensors if tensor.dtype not in (tf.variant, tf.resource)]
+
+
+def op_of(end: Operation | Tensor) -> Operation:
+    return cast(Operation, getattr(end, "op", end))
 
 
 def sources_of(op: Operation) -> list[Operation]:
     return [*(tensor.op for tensor in op.inputs), *op.control_inputs]
 
 
-def ancestors(ends: Iterable[Any], seen: set[Operation] | None = None) -> set[Operation]:
+def ancestors(
+    ends: Iterable[Operation | Tensor], seen: set[Operation] | None = None
+) -> set[Operation]:
     """The ops of `ends`, which may be tensors too, and all the ops that they need.
 
     It skips `seen`, and extends it.
     """
     seen = set() if seen is None else seen
-    found, stack = set(), [getattr(end, "op", end) for end in ends]
+    found, stack = set(), list(map(op_of, ends))
     while stack:
         op = stack.pop()
         if op not in seen:
@@ -85,7 +91,7 @@ def cut_by(fed: Iterable[Tensor]) -> set[Operation]:
 
 
 def origin(tensor: Tensor) -> Operation:
-    """The op whose value it merely passes on, such as a variable."""
+    """The op whose value the tensor merely passes on, such as a variable."""
     op = tensor.op
     while op.type in _ALIASES:
         op = op.inputs[0].op
@@ -93,12 +99,13 @@ def origin(tensor: Tensor) -> Operation:
 
 
 def written_by(write: Operation) -> Operation:
+    """The variable that a write changes."""
     op = origin(write.inputs[0])
     return written_by(op) if is_write(op) else op
 
 
 def values_written(write: Operation) -> list[Tensor]:
-    """An optimizer's op takes its slots too, which are left out."""
+    """The floats that a write takes, apart from its variable and an optimizer's slots."""
     given = list(write.inputs)[1:]
     is_slot = [t.op.type in VARIABLES or t.op.type.startswith("Ref") for t in given]
     return [t for t, slot in zip(given, is_slot) if t.dtype.is_floating and not slot]
@@ -110,6 +117,7 @@ def is_relative(write: Operation) -> bool:
 
 
 def reads_itself(write: Operation) -> bool:
+    """Whether the value that is written is computed from the variable that it is written to."""
     variable, seen, stack = written_by(write), set(), [t.op for t in list(write.inputs)[1:]]
     while stack and variable not in seen:
         op = stack.pop()

@@ -8,7 +8,7 @@ So may a constant that the forward pass uses too: it can be the worker's own dat
 from __future__ import annotations
 
 import ctypes
-from typing import Any, Iterable, NamedTuple, Sequence
+from typing import Any, Iterable, NamedTuple, Sequence, Tuple
 
 from graphsync import compat
 from graphsync.analysis import ancestry
@@ -18,8 +18,11 @@ LOCAL, REDUCED, MIXED = "local", "reduced", "mixed"
 
 _NO_STATE = {"CheckNumerics", "CheckNumericsV2", "Print", "ReadVariableOp", "ResourceGather"}
 _SHAPE_ONLY = {"Shape", "Size", "Rank", "ZerosLike", "OnesLike"}
-# What a tensor's sources are, as bits. Each reduction has a higher one.
+# The bits that say what a tensor is computed from. Each reduction has a higher one.
 _OPAQUE, _WEIGHT, _FORWARD, _SYNC, _FIRST_REDUCTION = (1 << n for n in range(5))
+
+
+_Key = Tuple[Operation, int]  # A tensor's op and port. Tensors themselves cannot always be hashed.
 
 
 class Reduction:
@@ -30,18 +33,20 @@ class Reduction:
     ) -> None:
         self.group, self.given = group, given
         self.by_hand = by_hand  # The collective's operation.
-        self.ops: list[Any] = []  # Its collectives, in a graph.
+        self.ops: list[Any] = []  # Its collectives in a graph, each an `identity.Op`.
         self.variables: list[Variable] = []  # Those whose gradients it reduces, if it is told.
         self.updates = ctypes.c_int64()  # How often it has been applied. The native path reads it.
         self.awaits_sync = False  # Several replicas have it, and a plain optimizer would sum them.
         # For sharding: by the op of each dense result, what it is reduced from; and how.
         self.sources: dict[Operation, Tensor] = {}
-        self.options: Any = None
-        self.update: Sequence[Any] = ()  # For the barrier after an update on a ps: that update.
+        self.options: Any = None  # The `Options` of the sync.
+        self.update: Sequence[
+            Operation | Tensor
+        ] = ()  # For the barrier after an update on a ps: that update.
         self.is_due: Tensor | None = None  # If it reduces on some passes only: whether on this.
 
     def covers(self, group: Any) -> bool:
-        """What a smaller group has reduced is, to a larger one, still each worker's own."""
+        """Whether it spans that group. To a larger one, its results are still each worker's own."""
         return group is None or set(group.ranks) <= set(self.group.ranks)
 
 
@@ -60,7 +65,7 @@ class Marks:
     """The marks that the reductions of one graph have left on their results."""
 
     def __init__(self) -> None:
-        self.reductions: dict[tuple[Operation, int], Reduction] = {}
+        self.reductions: dict[_Key, Reduction] = {}
         self.same: set[Operation] = set()  # Untrained variables that never differ between workers.
         self.in_branches: list[tuple[int, Reduction]] = []  # With the version at which they came.
 
@@ -83,7 +88,7 @@ def mark(tensors: Iterable[Tensor], reduction: Reduction) -> None:
 
 
 def reductions_by_op(graph: Graph) -> dict[Operation, Reduction]:
-    """The op of a v2 cond or loop stands for those inside it."""
+    """The reduction behind each marked op. A v2 cond or loop stands for the ops inside it."""
     marks = marks_of(graph)
     holders = ancestry.holders(graph, [version for version, _ in marks.in_branches])
     found = {op: pair[1] for op, pair in zip(holders, marks.in_branches) if op is not None}
@@ -114,7 +119,10 @@ def may_drift(variable: Variable) -> bool:
 def of(
     tensors: Sequence[Tensor], group: Any = None, weights: Iterable[Variable] = ()
 ) -> list[Provenance]:
-    """`weights` are trained variables, besides those in the graph's collection."""
+    """Each tensor's provenance, as the `group` sees it.
+
+    `weights` are trained variables, besides those in the graph's collection.
+    """
     if tensors and not compat.is_graph_value(tensors[0]):
         return [_of_eager(tensor, group) for tensor in tensors]
     if not tensors:
@@ -127,7 +135,7 @@ def of(
 
 
 def _of_eager(tensor: Tensor, group: Any) -> Provenance:
-    """An eager tensor does not know its sources."""
+    """An eager tensor does not know its sources, so only a mark on itself counts."""
     reduction = getattr(tensor, "_graphsync_reduction", None)
     if reduction is not None and reduction.covers(group):
         return Provenance(REDUCED, [reduction], False, False)
@@ -135,15 +143,17 @@ def _of_eager(tensor: Tensor, group: Any) -> Provenance:
 
 
 def _depends_on_forward(bits: int) -> bool:
-    """Whether its provenance does. That of most gradients is plain without the search."""
+    """Whether a tensor with these bits needs `find_forward`. Most gradients do not."""
     return not bits & _WEIGHT or (bits >= _FIRST_REDUCTION and not bits & _OPAQUE)
 
 
-def _key(tensor: Tensor) -> tuple[Operation, int]:
+def _key(tensor: Tensor) -> _Key:
     return tensor.op, tensor.value_index
 
 
 class _Flow:
+    """Spreads the bits from the sources of some tensors to the tensors themselves."""
+
     def __init__(self, group: Any, weights: Sequence[Variable]) -> None:
         self._group = group
         self._weights = {
@@ -154,13 +164,15 @@ class _Flow:
             for copy in compat.components(weight)
         }
         self._reductions: dict[Reduction, int] = {}
-        self._inputs: dict[Any, list[Any]] = {}
-        self.bits: dict[Any, int] = {}
+        self._inputs: dict[_Key, list[_Key]] = {}
+        self.bits: dict[_Key, int] = {}
 
     def provenance(self, tensor: Tensor) -> Provenance:
         bits = self.bits[_key(tensor)]
         found = [reduction for reduction, bit in self._reductions.items() if bits & bit]
-        kind = LOCAL if not found else MIXED if bits & (_OPAQUE | _FORWARD) else REDUCED
+        kind = LOCAL
+        if found:
+            kind = MIXED if bits & (_OPAQUE | _FORWARD) else REDUCED
         return Provenance(kind, found, bool(bits & _OPAQUE), bool(bits & (_WEIGHT | _FORWARD)))
 
     def trace(self, tensors: Iterable[Tensor]) -> None:
@@ -176,7 +188,7 @@ class _Flow:
         self._spread(fresh)
 
     def _look_at(self, tensor: Tensor) -> tuple[int, list[Tensor]]:
-        """Its own bits, and the tensors from which it takes more."""
+        """The tensor's own bits, and the tensors from which it takes more."""
         op, marks = tensor.op, marks_of(tensor.graph)
         reduction = marks.reductions.get(_key(tensor))
         if reduction is not None and reduction.covers(self._group):
@@ -197,8 +209,11 @@ class _Flow:
         is_opaque = op.type.startswith(("Placeholder", "PyFunc")) or op.op_def.is_stateful
         return (_OPAQUE if is_opaque and op.type not in _NO_STATE else 0), list(op.inputs)
 
-    def _spread(self, keys: list[Any]) -> None:
-        """In the order of building, one pass does it; but for loops and nested graphs."""
+    def _spread(self, keys: list[_Key]) -> None:
+        """Gives each tensor the bits of its inputs.
+
+        Only loops and nested graphs need a second pass.
+        """
         keys.sort(key=lambda key: compat.serial_number(key[0]))
         has_changed = True
         while has_changed:
@@ -210,7 +225,7 @@ class _Flow:
                 self.bits[key], has_changed = bits, has_changed or bits != before
 
     def find_forward(self, tensors: Sequence[Tensor]) -> None:
-        """Flags their sources that something else, too, combines with the weights."""
+        """Flags those of their sources that the forward pass also combines with the weights."""
         region, stack = set(), list(map(_key, tensors))
         while stack:
             key = stack.pop()
@@ -223,12 +238,9 @@ class _Flow:
             is_variable = ancestry.origin(tensor).type in ancestry.VARIABLES
             is_weight = is_variable or tensor.op.type == "ReadVariableOp"
             if tensor.dtype.is_floating and not is_weight and not self.bits[key] & _SYNC:
-                others = [
-                    u for u in tensor.consumers() if u not in ops and not ancestry.is_write(u)
-                ]
-                uses += [
-                    (key, t) for user in others for t in user.outputs[:1] if t.dtype.is_floating
-                ]
+                for user in tensor.consumers():
+                    if user not in ops and not ancestry.is_write(user):
+                        uses += [(key, t) for t in user.outputs[:1] if t.dtype.is_floating]
         self.trace(result for _, result in uses)
         for key, result in uses:
             if self.bits[_key(result)] & (_WEIGHT | _SYNC) == _WEIGHT:
@@ -236,6 +248,6 @@ class _Flow:
         self._spread(list(region))
 
 
-def _identity(handle: Any, variable: Variable) -> Any:
-    """What `_look_at` finds of it: its op, or the eager handle that a function has captured."""
+def _identity(handle: Tensor | None, variable: Variable) -> Operation | int:
+    """What `_look_at` finds of a variable: its op, or the id of its eager handle."""
     return id(handle) if isinstance(handle, compat.EagerTensor) else variable.op

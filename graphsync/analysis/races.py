@@ -24,7 +24,10 @@ class Counters:
         self._readers: dict[Operation, list[Operation]] = {}
 
     def note_updates(self, updates: Iterable[Operation], reductions: Iterable[Operation]) -> None:
-        """What is read before a reduction may differ, as the reduction evens it out."""
+        """Finds the ops behind the updates that read a counter.
+
+        It stops at the reductions: what is read before one may differ, as that evens it out.
+        """
         self._seen.update(reductions)
         stack = list(updates)
         self._seen.difference_update(stack)
@@ -40,7 +43,10 @@ class Counters:
                             self._readers.setdefault(variable, []).append(op)
 
     def order(self, writes: Iterable[Operation]) -> None:
-        """The readers go first. They need no feed, so an increment can still be run by itself."""
+        """Makes each write to a counter wait for that counter's readers.
+
+        Those need no feed, so an increment can still be run by itself.
+        """
         for write in writes:
             readers = self._readers.get(ancestry.written_by(write))
             if readers and not compat.is_in_control_flow(write) and ancestry.is_relative(write):

@@ -29,6 +29,8 @@ def _take_standard_output(flags: Flags) -> TextIO:
 
 
 class _Joiner:
+    """Joins the job as late as it can: when the script imports TensorFlow or graphsync."""
+
     def __init__(self, flags: Flags) -> None:
         self._flags, self._launchers = flags, environment.hide_launcher()
         self._import, self._has_begun = builtins.__import__, False
@@ -37,7 +39,7 @@ class _Joiner:
         self._output = _take_standard_output(flags)
         self.chief: Any = None
 
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> None:
+    def find_spec(self, name: str, path: object = None, target: object = None) -> None:
         """Python asks this before each import. All workers import TensorFlow at one time."""
         if name == "tensorflow":
             self._send_variables()
@@ -59,7 +61,7 @@ class _Joiner:
         wrapt.register_post_import_hook(lambda _: self.join(), "tensorflow")
 
     def join(self) -> None:
-        """An executor ends in here."""
+        """Joins the job, once. On an executor it never returns."""
         if self._has_begun or os.getpid() != self._process:
             return
         self._has_begun = True

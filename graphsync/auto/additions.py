@@ -5,7 +5,7 @@ Each such run would otherwise be a new kind of step, to be timed and planned afr
 
 from __future__ import annotations
 
-from typing import Any, Container, NamedTuple, Sequence
+from typing import Container, NamedTuple, Sequence
 
 from graphsync import compat
 from graphsync.compat import Operation, Tensor
@@ -25,11 +25,11 @@ class Older(NamedTuple):
 def older_ends(
     fetches: Sequence[Tensor], targets: Sequence[Operation], fed: Container[str], version: int
 ) -> Older | None:
-    """New ops are those built after that `version`. None unless they are few and have no state."""
+    """What to run in place of the ops after that `version`, if they are few and have no state."""
     tensors: dict[str, Tensor] = {}
     ops: dict[Operation, None] = {}
     new: set[Operation] = set()
-    stack: list[Any] = [*fetches]
+    stack = list(fetches)
     waiting = list(targets)
     while waiting:
         op = waiting.pop()
@@ -46,11 +46,8 @@ def older_ends(
         if tensor.name in fed or op in new:
             continue
         if compat.serial_number(op) <= version:
-            if (
-                is_ref(tensor.dtype)
-                or not is_fetchable(tensor.dtype)
-                or not op.graph.is_fetchable(op)
-            ):
+            has_value = is_fetchable(tensor.dtype) and not is_ref(tensor.dtype)
+            if not (has_value and op.graph.is_fetchable(op)):
                 return None
             tensors[tensor.name] = tensor
         elif op.op_def.is_stateful or op.control_inputs or op.type in FLOW or len(new) >= _MOST_OPS:

@@ -33,13 +33,15 @@ _SHARE_TO_ALLOCATE = 0.25  # Of the free memory. A restore needs a second copy.
 
 
 class Answerer(Chief):
+    """A chief that runs the script up to its first training step, and then answers."""
+
     protects_files = True
 
     def __init__(self, job: Job, question: Question, output: TextIO) -> None:
         super().__init__(job, False, None, Limit(None, 1))
         self._question, self._output = question, output
 
-    def _run(self, call: Call, has_options: bool) -> Any:
+    def _run(self, call: Call, has_options: bool) -> list[Any]:
         state = call.state
         if trains(call.fetch_set):
             self._answer(call)
@@ -97,7 +99,7 @@ def trains(fetch_set: FetchSet) -> bool:
 
 
 def _absent_variables(state: SessionState) -> set[str]:
-    """The large ones are never initialized, if this machine would be short of memory for them."""
+    """The large variables, if this machine lacks the memory for them. They are not initialized."""
     graph = state.sess.graph
     known = vars(state).setdefault("absent_variables", {})
     if graph.version not in known:
@@ -141,7 +143,7 @@ def _run_without(
     return [found[t.name] if t.name in found else _zeros_like(t) for t in fetch_set.fetches]
 
 
-def _zeros_like(tensor: Tensor) -> Any:
+def _zeros_like(tensor: Tensor) -> bytes | np.ndarray:
     if tensor.dtype == tf.string:
         return b""
     shape = [length or 1 for length in tensor.shape.as_list()] if tensor.shape.ndims else []

@@ -20,7 +20,7 @@ class Place(NamedTuple):
 
 
 def place_of(prefix: str, key: bytes) -> Place | None:
-    """None if the tensor was saved in slices."""
+    """Where the tensor with that key begins, or None if it was saved in slices."""
     with tf.io.gfile.GFile(prefix + ".index", "rb") as file:
         table = file.read()
     (_, _, *index), _ = _varints(table, len(table) - _FOOTER_BYTES, 4)

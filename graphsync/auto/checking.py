@@ -23,7 +23,7 @@ class Check:
         return self._steps >= STEPS or self._runs >= 100 * STEPS or self._has_finding
 
     def note(self, record: Record, was_compared: bool, is_training: bool) -> None:
-        """A script may evaluate for long before it trains, or never train at all."""
+        """Counts a run. A script may evaluate for long before it trains, or never train at all."""
         self._has_finding |= record.has_fault
         if was_compared:
             self._runs += 1

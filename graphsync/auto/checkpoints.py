@@ -21,10 +21,10 @@ class Entry(NamedTuple):
 
     def rows(self, shape: Sequence[int], first: int, end: int) -> Entry:
         """The entry for some rows of this entry's tensor, which has that shape."""
-        *whole, extents = self.spec.decode().split() or [
-            *map(str, shape),
-            ":".join("-" * len(shape)),
-        ]
+        if self.spec:
+            *whole, extents = self.spec.decode().split()
+        else:
+            whole, extents = list(map(str, shape)), ":".join(["-"] * len(shape))
         own, *others = extents.split(":")
         offset = 0 if own == "-" else int(own.partition(",")[0])
         spec = " ".join([*whole, ":".join([f"{offset + first},{end - first}", *others])])
@@ -74,7 +74,7 @@ def check(
 
 
 class RowReader:
-    """For one tensor, whose runs of rows are asked for in order."""
+    """Reads one tensor of a checkpoint, whose runs of rows are asked for in order."""
 
     def __init__(
         self, prefix: bytes, entry: Entry, shape: Sequence[int], dtype: tf.DType, most_bytes: float
@@ -112,13 +112,14 @@ class RowReader:
 
 
 class Writer:
-    """Each `add` writes a bundle of its own into a new folder, and `finish` merges them.
+    """Writes a checkpoint: each `add` writes a bundle into a new folder, and `finish` merges them.
 
     So nothing under the prefix changes before all the values are on the disk.
     """
 
     def __init__(self, prefix: bytes) -> None:
-        self._prefix, self._parts = prefix, []  # type: bytes, list[bytes]
+        self._prefix = prefix
+        self._parts: list[bytes] = []
         self._folder = b"%s_temp_%s" % (prefix, uuid.uuid4().hex.encode())
 
     def add(self, entries: Sequence[Entry], values: Sequence[np.ndarray]) -> None:

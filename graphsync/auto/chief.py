@@ -10,7 +10,7 @@ import queue
 import threading
 import time
 from concurrent.futures import Future, wait
-from typing import Any, Callable, NoReturn
+from typing import Any, Callable, NoReturn, TypeVar
 
 import numpy as np
 
@@ -39,6 +39,9 @@ _CLOSING_SECS = 30
 _COPIES_TO_COMPARE = 6  # Of a step's variables, counting their gradients.
 
 
+Result = TypeVar("Result")
+
+
 class Call:
     """One `Session.run` of the script's."""
 
@@ -48,7 +51,7 @@ class Call:
         fetch_set: FetchSet,
         kind: StepKind,
         feeds: Inputs,
-        whole: Callable[[], Any],
+        whole: Callable[[], list[Any]],
         began: float,
     ) -> None:
         self.state, self.fetch_set, self.kind, self.began = state, fetch_set, kind, began
@@ -59,6 +62,8 @@ class Call:
 
 
 class Chief:
+    """Decides how each run of the script's is made. There is one in the script's process."""
+
     protects_files = False  # Whether the script is kept from changing the user's.
 
     def __init__(self, job: Job, always_splits: bool, check: Check | None, limit: Limit) -> None:
@@ -68,7 +73,8 @@ class Chief:
         self._budget = Budget()
         self.size, self._pid = job.group.size(), os.getpid()
         self._records: dict[Record, None] = {}
-        self._between_secs, self._last_end = 0.0, None  # type: float, float | None
+        self._between_secs = 0.0  # What the script has spent between two timed runs.
+        self._last_end: float | None = None
         self._busy = threading.Lock()
         self._calls: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]]] = queue.SimpleQueue()
         self._server = threading.Thread(target=self._serve, name="graphsync-split", daemon=True)
@@ -76,7 +82,7 @@ class Chief:
         atexit.register(self._finish)
 
     def _serve(self) -> None:
-        """Signal handlers raise in the main thread, and must not cut the workers' talk short."""
+        """Makes the calls that talk to the executors, out of reach of signal handlers."""
         while True:
             call, future = self._calls.get()
             try:
@@ -85,7 +91,7 @@ class Chief:
                 future.set_exception(error)
             del call, future
 
-    def _with_executors(self, call: Callable[[], Any]) -> Any:
+    def _with_executors(self, call: Callable[[], Result]) -> Result:
         future: Future[Any] = Future()
         self._calls.put((call, future))
         try:
@@ -95,8 +101,8 @@ class Chief:
         finally:
             wait([future])  # As in TensorFlow, Ctrl-C takes effect when the step has ended.
 
-    def _exclusively(self, call: Callable[[], Any]) -> Any:
-        """Two runs that each take all the memory cannot be made at once, so a second one waits."""
+    def _exclusively(self, call: Callable[[], Result]) -> Result:
+        """Makes the call once no other is under way, as each may take all the memory."""
         with self._busy:
             return self._with_executors(call)
 
@@ -151,10 +157,13 @@ class Chief:
         state: SessionState,
         fetch_set: FetchSet,
         feeds: Inputs,
-        whole: Callable[[], Any],
+        whole: Callable[[], list[Any]],
         has_options: bool,
-    ) -> Any:
-        """A run that `has_options`, such as a trace, is left to the script's graph if it fits."""
+    ) -> list[Any]:
+        """Makes one of the script's runs, of which `whole` would be its own way.
+
+        One that `has_options`, such as a trace, is left to the script's graph if it fits.
+        """
         kind, began = self._kind(state, fetch_set, feeds), time.perf_counter()
         record, is_main = kind.record, threading.current_thread() is threading.main_thread()
         if is_main and self._last_end is not None:
@@ -174,7 +183,7 @@ class Chief:
             if self.check is not None and self.check.has_seen_enough:
                 self._end_check()
 
-    def _run(self, call: Call, has_options: bool) -> Any:
+    def _run(self, call: Call, has_options: bool) -> list[Any]:
         state, kind, watch = call.state, call.kind, call.kind.watch
         if os.getpid() != self._pid:
             return self._whole(call)
@@ -214,7 +223,7 @@ class Chief:
         call.whole = functools.partial(call.kind.run_whole, step, call.inputs)
         call.input_secs = time.perf_counter() - began
 
-    def _whole(self, call: Call) -> Any:
+    def _whole(self, call: Call) -> list[Any]:
         fetch_set, record = call.fetch_set, call.kind.record
         self.catch_up(call.state, fetch_set)
         try:
@@ -233,7 +242,7 @@ class Chief:
             record.secs += _UNWATCHED * (usual or 0)
         return results
 
-    def _fit(self, call: Call, verdict: Verdict, journal: Journal | None = None) -> Any:
+    def _fit(self, call: Call, verdict: Verdict, journal: Journal | None = None) -> list[Any]:
         record, checks = call.kind.record, self.check is not None
         if checks:
             files.protect()
@@ -246,7 +255,7 @@ class Chief:
             )
         return results
 
-    def _split(self, call: Call, step: Step) -> Any:
+    def _split(self, call: Call, step: Step) -> list[Any]:
         state, fetch_set, kind, began = call.state, call.fetch_set, call.kind, call.began
         record, policy = kind.record, kind.record.policy
         # Another thread's step may be waiting for something that this one does.

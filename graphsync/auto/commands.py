@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import pickle
-from typing import Any, NamedTuple, Sequence
+from typing import NamedTuple, Sequence, Union
 
 import numpy as np
 
 from graphsync.auto.kept import Turn
+from graphsync.auto.loading import Portable
+from graphsync.auto.settings import Settings
+from graphsync.auto.shares import Order, Spec
 from graphsync.engine.request import END_OF_TRAINING
 from graphsync.ops.allgather import gather_objects
 from graphsync.ops.alltoall import Alltoall
@@ -22,7 +25,7 @@ _NAME = "--auto"
 
 class Open(NamedTuple):
     session: int
-    settings: Any  # The `Settings` of the script's process.
+    settings: Settings  # Of the script's process.
 
 
 class Close(NamedTuple):
@@ -31,27 +34,27 @@ class Close(NamedTuple):
 
 class Load(NamedTuple):
     session: int
-    plans: Any  # A `Portable`.
+    plans: Portable
 
 
 class Assign(NamedTuple):
-    """Their values follow, in a broadcast."""
+    """Sets variables, whose values follow in a broadcast."""
 
     session: int
     variables: Sequence[str]
-    layout: Sequence[tuple[Any, tuple[int, ...]]]
+    layout: Sequence[tuple[np.dtype, tuple[int, ...]]]
 
 
 class AddShares(NamedTuple):
     session: int
-    specs: Sequence[Any]  # Each is a `Spec`.
+    specs: Sequence[Spec]
 
 
 class UseShare(NamedTuple):
-    """All workers then give what they have read, if anything, to a gather."""
+    """Reads or writes a share. All workers then give what they have read to a gather."""
 
     session: int
-    order: Any  # An `Order`.
+    order: Order
 
 
 class Run(NamedTuple):
@@ -61,12 +64,15 @@ class Run(NamedTuple):
     turn: Turn
 
 
+Command = Union[Open, Close, Load, Assign, AddShares, UseShare, Run]
+
+
 class _Scatter(Alltoall):
     may_wait_for_ever = True
 
 
 class _Failure(Barrier):
-    """It fails whatever the other workers are waiting in. Its payload keeps them from warning."""
+    """A barrier that fails whatever the others wait in. Its payload keeps them from warning."""
 
     may_wait_for_ever = True
 
@@ -74,7 +80,7 @@ class _Failure(Barrier):
         return np.ones(1, np.uint8)
 
 
-def send(group: Group, commands: Sequence[Any]) -> None:
+def send(group: Group, commands: Sequence[Command]) -> None:
     """Sends each executor its command."""
     parts = [b"", *(pickle.dumps(command, 4) for command in commands)]
     data = np.frombuffer(b"".join(parts), np.uint8)
@@ -83,16 +89,18 @@ def send(group: Group, commands: Sequence[Any]) -> None:
     lower.now(scatter, [data, np.array(list(map(len, parts)), np.int64)])
 
 
-def send_to_all(group: Group, command: Any) -> None:
+def send_to_all(group: Group, command: Command) -> None:
     send(group, [command] * (group.size() - 1))
 
 
-def receive(group: Group) -> Any:
+def receive(group: Group) -> Command:
     data, _ = lower.now(_Scatter(group, _NAME), [NOTHING, np.zeros(group.size(), np.int64)])
     return pickle.loads(data.data)
 
 
-def send_values(group: Group, session: int, names: Sequence[str], values: Sequence[Any]) -> None:
+def send_values(
+    group: Group, session: int, names: Sequence[str], values: Sequence[np.ndarray]
+) -> None:
     arrays = list(map(np.asarray, values))
     send_to_all(group, Assign(session, names, [(array.dtype, array.shape) for array in arrays]))
     lower.now(Broadcast(group, 0, _NAME), arrays)
@@ -103,7 +111,7 @@ def receive_values(group: Group, command: Assign) -> list[np.ndarray]:
 
 
 def gather_rows(group: Group, rows: np.ndarray | None) -> list[np.ndarray]:
-    """Each worker's, on the chief. With no `rows` it only tells the chief that all are done."""
+    """Gives the chief each worker's rows. With none, it only tells the chief that all are done."""
     own = np.empty(0, np.uint8) if rows is None else rows
     counts = np.zeros(group.size(), np.int64)
     counts[0] = len(own)
@@ -111,7 +119,7 @@ def gather_rows(group: Group, rows: np.ndarray | None) -> list[np.ndarray]:
     return np.split(joined, np.cumsum(received)[:-1])
 
 
-def recover(group: Group, failure: tuple[int, str] | None) -> list[Any]:
-    """Every worker calls it when it has failed, or been failed. Returns each one's own failure."""
+def recover(group: Group, failure: tuple[int, str] | None) -> list[tuple[int, str] | None]:
+    """Gets all workers in step after a failure. Returns each one's own code and message, if any."""
     lower.now(_Failure(group, None, "a step that has failed"), key=END_OF_TRAINING)
     return gather_objects(group, failure, "a step that has failed")

@@ -9,7 +9,9 @@ some op shows it when it is given exactly the inputs that it had in the trial.
 
 from __future__ import annotations
 
-from typing import Any, Callable, Mapping, NamedTuple, Sequence
+from typing import Callable, Mapping, NamedTuple, Sequence
+
+import numpy as np
 
 from graphsync.auto import differences
 from graphsync.auto.trial import Outcome, Trial
@@ -54,10 +56,8 @@ class Comparison:
     def _can_be_fetched(self, tensor: Out) -> bool:
         if tensor.name not in self._twins or tensor.node.type == nodes.INPUT:
             return False
-        if (
-            not self._plan.program.facts.is_taken(tensor)
-            or scopes.scope_of(tensor) is not TOP_LEVEL
-        ):
+        is_taken = self._plan.program.facts.is_taken(tensor)
+        if not is_taken or scopes.scope_of(tensor) is not TOP_LEVEL:
             return False
         is_private = self._plan.assignment[tensor.node].outputs[tensor.port] == PRIVATE
         return is_number(tensor.dtype) and not is_ref(tensor.dtype) and not is_private
@@ -85,10 +85,13 @@ class Comparison:
         self,
         trial: Trial,
         whole: Outcome,
-        before: Mapping[str, Any],
+        before: Mapping[str, np.ndarray],
         may_search: Callable[[], bool],
     ) -> Finding | None:
-        """`whole` has the step's fetches, and then the `boundary`."""
+        """The first op that differs when it is split, if any does.
+
+        `whole` has the values of the step's fetches, and then those of the `boundary`.
+        """
         count = len(self._step.fetches)
         split = trial.split(self._plan, self._given, [*self._step.fetches, *self.boundary])
         noise = differences.noise_among(whole.fetched[count:])
@@ -112,7 +115,7 @@ class Comparison:
         return finding
 
     def _difference_in_results(
-        self, split: Outcome, whole: Outcome, before: Mapping[str, Any]
+        self, split: Outcome, whole: Outcome, before: Mapping[str, np.ndarray]
     ) -> Finding | None:
         for tensor, ours, theirs in zip(self._step.fetches, split.fetched, whole.fetched):
             how = differences.difference(ours, theirs, self._precision)
@@ -129,7 +132,7 @@ class Comparison:
         return None
 
     def _is_a_variable(self, tensor: Out) -> bool:
-        """A ref variable's memory is fetched whenever TensorFlow gets round to it."""
+        """Whether it is a ref variable's memory, which TensorFlow may fetch at any moment."""
         while tensor.node.type in nodes.IDENTITIES:
             tensor = tensor.node.inputs[0]
         return is_ref(tensor.dtype)
@@ -162,7 +165,7 @@ class Comparison:
             split = dict(zip(tensors, trial.split(self._plan, self._given, tensors).fetched))
             # Any other may be a view of a ref variable, which is fetched after its update.
             passed = [t for t in tensors if t.node in affected and not self._is_a_variable(t)]
-            given = dict(zip(self.twins(passed), map(split.get, passed)))
+            given = dict(zip(self.twins(passed), [split[tensor] for tensor in passed]))
             whole = trial.whole(self._literal, self.twins(batch), given)
             usual_noise = differences.noise_among(list(split.values()))
             for tensor, theirs in zip(batch, whole.fetched):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Sequence
+from typing import Sequence
 
 import numpy as np
 
@@ -11,20 +11,20 @@ EXACT, COARSE = 1e-3, 3e-2
 _NOISE = 1e-4
 
 
-def _wide(value: Any) -> np.ndarray:
+def _wide(value: np.ndarray | float) -> np.ndarray:
     array = np.asarray(value)
     return array if array.dtype.kind in "fc" and array.itemsize >= 4 else array.astype(np.float64)
 
 
-def _is_text(value: Any) -> bool:
+def _is_text(value: np.ndarray) -> bool:
     return isinstance(value, bytes) or np.asarray(value).dtype.kind in "OS"
 
 
-def _is_float(value: Any) -> bool:
+def _is_float(value: np.ndarray) -> bool:
     return np.asarray(value).dtype.kind in "fcV"
 
 
-def magnitude(value: Any) -> float:
+def magnitude(value: np.ndarray) -> float:
     """The root of the mean square of its finite elements."""
     array = _wide(value).ravel()
     array = array[np.isfinite(array)]
@@ -32,13 +32,13 @@ def magnitude(value: Any) -> float:
         return float(np.linalg.norm(array)) / max(1, array.size) ** 0.5
 
 
-def noise_among(values: Sequence[Any]) -> float:
-    """A gradient that should be zero is nothing but rounding, and small beside the others."""
+def noise_among(values: Sequence[np.ndarray]) -> float:
+    """The size below which one of these gradients may be nothing but the rounding of a zero."""
     found = [magnitude(each) for each in values if _is_float(each)]
     return _NOISE * float(np.median(found)) if found else 0.0
 
 
-def noise_from(terms: Sequence[Any]) -> float:
+def noise_from(terms: Sequence[np.ndarray]) -> float:
     """The rounding in a sum of products of these, in which the terms may cancel."""
     floats = [each for each in terms if _is_float(each)]
     count = max((np.size(each) for each in floats), default=0)
@@ -47,7 +47,11 @@ def noise_from(terms: Sequence[Any]) -> float:
 
 
 def difference(
-    split: Any, whole: Any, precision: float, noise: float = 0.0, base: Any = 0
+    split: np.ndarray,
+    whole: np.ndarray,
+    precision: float,
+    noise: float = 0.0,
+    base: np.ndarray | float = 0,
 ) -> str | None:
     """How they differ, or None if it is rounding. A variable's change from `base` is judged."""
     if _is_text(whole):

@@ -77,9 +77,9 @@ def receive_changes() -> None:
 
 
 class WithoutHorovod:
-    """It would join MPI's ranks behind mpi4py's back, and wait for the executors for ever."""
+    """Refuses to import Horovod, which would join MPI's ranks and wait for the executors."""
 
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> None:
+    def find_spec(self, name: str, path: object = None, target: object = None) -> None:
         if name == "horovod":
             raise ModuleNotFoundError(
                 "--auto cannot run a script for Horovod: use --as-horovod in its place", name=name
@@ -87,7 +87,7 @@ class WithoutHorovod:
 
 
 def hide_launcher() -> dict[str, str]:
-    """Returns the variables that it has taken away."""
+    """Makes the process look as if no launcher had started it. Returns the variables removed."""
     if _worlds:
         mpi: Any = sys.modules["mpi4py.MPI"]
         mpi.COMM_WORLD = mpi.COMM_SELF

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import signal
 import sys
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from graphsync import compat
 from graphsync.analysis.ancestry import VARIABLES
@@ -69,7 +69,7 @@ def serve(job: Job) -> NoReturn:
     sys.exit(0)
 
 
-def _obey(job: Job, replicas: dict[int, _Replica], command: Any) -> None:
+def _obey(job: Job, replicas: dict[int, _Replica], command: commands.Command) -> None:
     if isinstance(command, commands.Open):
         replicas[command.session] = _Replica(job, command.settings)
     elif isinstance(command, commands.Close):

@@ -59,7 +59,9 @@ class Graphs:
     def step(self) -> Step:
         if self._step is None:
             with planning.without_garbage_collection():
-                self._step = steps.read(self._request, *self._variant[:2])
+                self._step = steps.read(
+                    self._request, self._variant.form, self._variant.recomputes_in_loops
+                )
         return self._step
 
     def find(self, inputs: Inputs) -> tuple[TaskGraph, Mapping[Symbol, int]]:
@@ -99,7 +101,7 @@ class Graphs:
 
 
 def _refuse_early_writes(plan: Plan, options: Options) -> None:
-    """To undo one, the chief would have to keep the whole variable."""
+    """Refuses an early write to a split variable: to undo it, the chief would need all of it."""
     for node in plan.schedule.early:
         for variable in plan.program.step.written_by(node):
             if variable.name in options.shares:
@@ -147,7 +149,10 @@ class Found(NamedTuple):
 
 
 def _fastest(candidates: Iterator[_Candidate], room: Room, tried: list[_Candidate]) -> Found | None:
-    """Searching takes time too, so the quick searches come first. `tried` gains the candidates."""
+    """The fastest fit among the candidates, which it adds to `tried`.
+
+    Searching takes time too, so the quick searches come first.
+    """
     best: Found | None = None
     with_parts, ideal_secs = [], math.inf
     for candidate in candidates:
@@ -179,6 +184,8 @@ def _better(best: Found | None, candidate: _Candidate, fit: Fit | None) -> Found
 
 
 class Fitter:
+    """Estimates the memory of one kind of step, and keeps the cuts that were made for it."""
+
     def __init__(self, request: Request, options: Options, workers: int) -> None:
         self._request, self._workers, self._has_shares = request, workers, bool(options.shares)
         self.whole = Graphs(
@@ -194,7 +201,7 @@ class Fitter:
         self.may_use_rules = True
 
     def with_options(self, options: Options, workers: int) -> Fitter:
-        """It keeps what has been learnt of the memory, and none of the cuts."""
+        """A fitter for other options, with what this has learnt of the memory and with no cuts."""
         result = Fitter(self._request, options, workers)
         result.whole, result.most_bytes = self.whole, self.most_bytes
         result.may_use_rules = self.may_use_rules
@@ -203,7 +210,7 @@ class Fitter:
     # Whole.
 
     def is_known_to_fit(self, inputs: Inputs) -> bool:
-        """Whether inputs that were nowhere smaller have."""
+        """Whether the step has fitted whole with inputs that were nowhere smaller than these."""
         graph, given = self.whole.find(inputs)
         return any(
             other is graph and all(given[symbol] <= size for symbol, size in sizes.items())
@@ -285,7 +292,10 @@ class Fitter:
         reasons: list[str] = []
         tried: list[_Candidate] = []
         has_loops = any(node.scope.frames for node in self.whole.step.order)
-        for forms in [self._usual, self._with_loops] if has_loops else [self._usual]:
+        families = [self._usual]
+        if has_loops:
+            families.append(self._with_loops)
+        for forms in families:
             best = _fastest(self._searches(forms, inputs, device, reasons), room, tried)
             if best is not None:
                 return best
@@ -298,7 +308,7 @@ class Fitter:
                 smallest = Found(graphs, sized, fit)
                 enough = enough._replace(device=_WORTH_ANOTHER_FORM * fit.usage.device)
         if smallest is None:
-            raise DoesNotFit(None, [*reasons, "its loops keep too much state"][0])
+            raise DoesNotFit(None, reasons[0] if reasons else "its loops keep too much state")
         if not smallest.fit.usage.is_within(room):
             raise DoesNotFit((smallest.fit, smallest.sized.amounts), "")
         return smallest

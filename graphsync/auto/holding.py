@@ -16,6 +16,8 @@ from graphsync.partition.memory import footprint
 
 
 class Holding:
+    """Chooses which variables of one Session are split, and makes the runs that move them."""
+
     def __init__(self, state: SessionState, limit: Limit, workers: int) -> None:
         self._state, self._limit, self._workers = state, limit, workers
         self._seen: set[Operation] = set()  # The large variables whose layout has been chosen.
@@ -23,7 +25,7 @@ class Holding:
         self.is_crowded = False  # Whether a second copy of the variables would not fit.
 
     def read_memory(self, trims: bool = True, unset: float = 0) -> Reading:
-        """`unset` are the bytes of variables that have yet to be initialized."""
+        """The state of the memory. `unset` are the bytes of variables that have no value yet."""
         replicas = self._state.replicas
         absent = unset + (0 if replicas is None else replicas.store.absent_bytes())
         return self._limit.read(self._state.sess, trims, absent)
@@ -65,7 +67,10 @@ class Holding:
         return large_variables.to_split(new, graph, self._workers, room, is_on_card)
 
     def _is_sure(self, reading: Reading, held: float) -> bool:
-        """With no --memory, a graph may have variables that are never used, or lie elsewhere."""
+        """Whether to refuse.
+
+        With no --memory, the variables may never be used, or lie elsewhere.
+        """
         if self._limit.given is not None:
             return True
         return reading.device is footprint.CPU and held > 2 * memory.free_bytes()

@@ -4,19 +4,19 @@ from __future__ import annotations
 
 import functools
 import os
-from typing import Any, Callable
+from typing import Any, Sequence
 
 from graphsync import compat
 from graphsync.auto import additions, settings
 from graphsync.auto.chief import Chief
-from graphsync.auto.kept import as_array
 from graphsync.auto.sessions import SessionState
 from graphsync.auto.settings import Settings
 from graphsync.auto.workers import GroupWorkers
 from graphsync.check import patches
 from graphsync.cluster import gpus
-from graphsync.compat import BaseSession, tf
+from graphsync.compat import BaseSession, Graph, Method, RunCall, Tensor, tf
 from graphsync.ops.lowering import extension
+from graphsync.ops.lowering.operands import as_array
 from graphsync.transport import cuda
 
 _STATE = "_graphsync_auto"
@@ -36,16 +36,15 @@ def install(chief: Chief) -> None:
 
 def _open(
     chief: Chief,
-    original: Callable[..., Any],
+    original: Method,
     sess: BaseSession,
-    target: Any = "",
-    graph: Any = None,
+    target: str | bytes = "",
+    graph: Graph | None = None,
     config: tf.ConfigProto | None = None,
 ) -> None:
-    is_valid = isinstance(config, (tf.ConfigProto, type(None))) and isinstance(
-        graph, (tf.Graph, type(None))
-    )
-    if target or not is_valid or chief.is_serving:
+    has_valid_config = config is None or isinstance(config, tf.ConfigProto)
+    has_valid_graph = graph is None or isinstance(graph, tf.Graph)
+    if target or not (has_valid_config and has_valid_graph) or chief.is_serving:
         return original(sess, target, graph, config)
     server, spare_pool = chief.job.task_server, -1  # That is the thread which calls.
     cards: list[int] = []
@@ -63,7 +62,7 @@ def _open(
             chief.limit.configure(config, cuda.largest_card_bytes())
     original(sess, target, graph, config)
 
-    def new_workers(own: Any, wanted: tf.ConfigProto) -> GroupWorkers:
+    def new_workers(own: BaseSession, wanted: tf.ConfigProto) -> GroupWorkers:
         return GroupWorkers(chief.job.group, own, Settings.of(wanted, cards))
 
     used = tf.ConfigProto()
@@ -74,58 +73,51 @@ def _open(
     setattr(sess, _STATE, state)
 
 
-def _close(chief: Chief, original: Callable[..., Any], sess: BaseSession) -> None:
+def _close(chief: Chief, original: Method, sess: BaseSession) -> None:
     if hasattr(sess, _STATE):
         chief.close(getattr(sess, _STATE))
     original(sess)
 
 
-def _run(chief: Chief, original: Callable[..., Any]) -> Callable[..., Any]:
-    def run(
-        sess: BaseSession, handle: Any, targets: Any, fetches: Any, feeds: Any, *rest: Any
-    ) -> Any:
-        """A small step notices each microsecond that is spent here."""
-        state = getattr(sess, _STATE, None)
+def _run(chief: Chief, original: compat.Run) -> compat.Run:
+    def run(call: RunCall) -> list[Any]:
+        # A small step notices each microsecond that is spent here.
+        state = getattr(call.sess, _STATE, None)
         if state is None:
-            return original(sess, handle, targets, fetches, feeds, *rest)
-        fetch_set = state.by_ids.get((*map(id, fetches), *map(id, targets)))
+            return original(call)
+        fetch_set = state.by_ids.get((*map(id, call.fetches), *map(id, call.targets)))
         if fetch_set is None:
-            is_plain = handle is None and rest[0] is None
-            older = _older_fetch_set(state, fetches, targets, feeds) if is_plain else None
+            older = _older_ends(state, call)
             if older is not None:
-                values = run(sess, None, older.targets, older.fetches, feeds, *rest)
-                given = dict(zip([tensor.name for tensor in older.fetches], values))
-                return _run_additions(sess, fetches, {**compat.feeds_by_name(feeds), **given})
-            fetch_set = state.fetch_set(fetches, targets)
-        if (
-            fetch_set.unwatched > 0
-            and sum([fed.nbytes for fed in feeds.values()]) > fetch_set.fed_bytes
-        ):
-            fetch_set.unwatched = 0
-        is_special = handle is not None or rest[0] is True or state.is_finding_kernels
+                values = run(call._replace(targets=older.targets, fetches=older.fetches))
+                found = dict(zip([tensor.name for tensor in older.fetches], values))
+                return _run_additions(call.sess, call.fetches, {**call.feeds_by_name(), **found})
+            fetch_set = state.fetch_set(call.fetches, call.targets)
+        if fetch_set.unwatched > 0:
+            if sum([fed.nbytes for fed in call.feeds.values()]) > fetch_set.fed_bytes:
+                fetch_set.unwatched = 0
+        is_special = call.handle is not None or call.is_special_callable or state.is_finding_kernels
         if fetch_set.unwatched > 0 or is_special:
             fetch_set.unwatched = max(0, fetch_set.unwatched - 1)
             fetch_set.has_run_whole = True
             if state.replicas is not None:
                 chief.catch_up(state, fetch_set)
             try:
-                return original(sess, handle, targets, fetches, feeds, *rest)
+                return original(call)
             finally:
-                state.alone.add(fetch_set if handle is None else None)
-        whole = functools.partial(original, sess, handle, targets, fetches, feeds, *rest)
-        return chief.run(
-            state, fetch_set, compat.feeds_by_name(feeds), whole, compat.asks_for_more(rest[0])
-        )
+                state.alone.add(fetch_set if call.handle is None else None)
+        whole = functools.partial(original, call)
+        return chief.run(state, fetch_set, call.feeds_by_name(), whole, call.asks_for_more())
 
     return run
 
 
-def _older_fetch_set(
-    state: SessionState, fetches: Any, targets: Any, feeds: Any
-) -> additions.Older | None:
-    """The older ops to run in place of these, if the script has added to them more than once."""
+def _older_ends(state: SessionState, call: RunCall) -> additions.Older | None:
+    """The older ops to run in place of the call's, if the script has added to them before too."""
+    if call.handle is not None or call.options is not None or call.is_special_callable:
+        return None
     version, state.version = state.version, state.sess.graph.version
-    older = additions.older_ends(fetches, targets, compat.feeds_by_name(feeds), version)
+    older = additions.older_ends(call.fetches, call.targets, call.feeds_by_name(), version)
     if older is None:
         return None
     fetch_set = state.fetch_set(older.fetches, older.targets)
@@ -133,7 +125,9 @@ def _older_fetch_set(
     return older if fetch_set.additions > 1 else None
 
 
-def _run_additions(sess: BaseSession, fetches: Any, given: dict[str, Any]) -> list[Any]:
+def _run_additions(
+    sess: BaseSession, fetches: Sequence[Tensor], given: dict[str, Any]
+) -> list[Any]:
     names = [tensor.name for tensor in fetches if tensor.name not in given]
     if names:
         run = extension.make_callable(sess, given, names)

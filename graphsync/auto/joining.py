@@ -23,8 +23,8 @@ def join(launchers: dict[str, str], flags: Flags, output: TextIO) -> Chief:
     if job.layout.ps or job.layout.rank is None:
         stop_job("--auto cannot run in a job with a ps or an evaluator: start only workers", 2)
     job.group.engine.on_stop = lambda reason: None
-    if job.group.gpu_router is not None:
-        job.group.gpu_router.expects_gpus = False
+    if job.group.connection.gpu_router is not None:
+        job.group.connection.gpu_router.expects_gpus = False
     if job.layout.rank:
         executor.serve(job)
     job.ends_with_its_chief = True

@@ -8,9 +8,9 @@ import functools
 from typing import Any, Callable, Sequence
 
 from graphsync import compat
-from graphsync.auto.kept import as_array
 from graphsync.auto.streams import Streams
 from graphsync.compat import tf
+from graphsync.ops.lowering.operands import as_array
 from graphsync.partition.lowering.lowered import Branch, Call, Lowered, Purpose
 from graphsync.partition.step.nodes import Node
 
@@ -43,7 +43,7 @@ class Callbacks:
         self.journal = Journal()
         self._streams = streams
 
-    def bind(self, plans: Sequence[Lowered], graph_def: tf.GraphDef, owner: Any) -> None:
+    def bind(self, plans: Sequence[Lowered], graph_def: tf.GraphDef, owner: object) -> None:
         """Gives those PyFuncs their tokens, which work for as long as the `owner` lives."""
         calls = {name: call for plan in plans for name, call in plan.calls.items()}
         for node in graph_def.node:

@@ -8,9 +8,10 @@ from typing import Any, Iterable, NamedTuple, Sequence
 import numpy as np
 
 from graphsync import compat
-from graphsync.compat import BaseSession, tf
+from graphsync.compat import BaseSession, SessionCallable, tf
 from graphsync.ops.lowering import extension
 from graphsync.ops.lowering.extension import Extension
+from graphsync.ops.lowering.operands import as_array
 from graphsync.partition.lowering.crossing import SAMPLED_ELEMENTS, Crossing, Read, Slot
 
 _REDUCTIONS = {"sum": np.add, "product": np.multiply, "max": np.maximum, "min": np.minimum}
@@ -27,11 +28,13 @@ class Turn(NamedTuple):
 
 
 class Kept:
+    """The values that one worker holds between the segments of a step."""
+
     def __init__(self, sess: BaseSession) -> None:
         self._sess = sess
         self._arrays: dict[Slot, dict[int, np.ndarray]] = {}  # By part.
         self._shared: dict[Slot, np.ndarray] = {}  # Those that serve all parts.
-        self._delete: Any = None
+        self._delete: SessionCallable | None = None
         # If it is not None, it gets some elements of all that the parts have contributed.
         self.samples: dict[Slot, np.ndarray] | None = None
 
@@ -84,14 +87,8 @@ class Kept:
                 self._arrays.setdefault(keep.slot, {})[turn.part] = array
             if self.samples is not None and keep.compared_as and turn.is_last:
                 whole = _combined(self._arrays[keep.slot], keep.compared_as).ravel()
-                self.samples[keep.slot] = whole[
-                    :: whole.size // (2 * SAMPLED_ELEMENTS) * 2 + 1
-                ].copy()
-
-
-def as_array(value: Any) -> np.ndarray:
-    """What a Session has fetched, as it can be fed. NumPy would cut a string's final zeros."""
-    return np.array(value, object) if isinstance(value, bytes) else np.asarray(value)
+                odd_stride = whole.size // (2 * SAMPLED_ELEMENTS) * 2 + 1
+                self.samples[keep.slot] = whole[::odd_stride].copy()
 
 
 def _combined(by_part: dict[int, np.ndarray], reduction: str) -> np.ndarray:

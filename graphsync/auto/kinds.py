@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import traceback
-from typing import Any, Mapping, Sequence
+from typing import Any, Hashable, Mapping, Sequence
 
 import numpy as np
 
 from graphsync import compat
 from graphsync.auto import streams
-from graphsync.auto.kept import as_array
 from graphsync.auto.records import Record, Refusal
 from graphsync.auto.replicas import Replicas
-from graphsync.compat import BaseSession, Operation, tf
+from graphsync.compat import BaseSession, Operation, SessionCallable, tf
 from graphsync.ops.lowering import extension
+from graphsync.ops.lowering.operands import as_array
 from graphsync.partition import plan as planning
 from graphsync.partition.inference.assumptions import PRODUCTS, History, Inputs
 from graphsync.partition.lowering import whole
@@ -56,13 +56,13 @@ class StepKind:
     ) -> None:
         self.sess, self.request, self.record, self.options = sess, request, record, options
         self.step: Step | None = None
-        self.copies: dict[Any, Lowered] = {}  # See `copy_of_whole`.
+        self.copies: dict[Hashable, Lowered] = {}  # See `copy_of_whole`.
         self.watch: Any = None  # The `Watch` over its memory.
         self._literal: Step | None = None
         self._history = History()
         self._plans: list[Planned] = []
-        self._rowless: set[Any] = set()  # The inputs' shapes for which no plan was found.
-        self._callables: dict[Any, Any] = {}
+        self._rowless: set[Hashable] = set()  # The inputs' shapes for which no plan was found.
+        self._callables: dict[Hashable, SessionCallable] = {}
 
     def refuse(self, refusal: Refusal, reason: str, op: Node | Operation | None = None) -> None:
         """Has the chief run this kind of step alone from now on."""
@@ -71,7 +71,7 @@ class StepKind:
         self.step, self._literal, self._plans = None, None, []
 
     def give_up(self, error: Exception) -> None:
-        """The script's own graph gives the right result, whatever has stopped the planner."""
+        """Leaves the step to the script's own graph, whatever error has stopped the planner."""
         if isinstance(error, Unsplittable):
             refusal = Refusal.NO_MODEL if isinstance(error, NoModel) else Refusal.UNSPLITTABLE
             return self.refuse(refusal, str(error), error.op)
@@ -118,7 +118,7 @@ class StepKind:
         return inputs
 
     def run_whole(self, step: Step, inputs: Inputs, more: Sequence[str] = ()) -> list[Any]:
-        """In the script's own graph, once its input has been taken. It fetches `more` as well."""
+        """Runs the script's own graph, once its input has been taken. It fetches `more` as well."""
         targets = [op.name for op in self.request.targets if op.name not in step.input_targets]
         wanted = [*(tensor.name for tensor in self.request.fetches), *more]
         fetches = [name for name in dict.fromkeys(wanted) if name not in inputs]

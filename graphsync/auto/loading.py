@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-from typing import Any, Iterable, NamedTuple, Sequence
+from typing import Any, Hashable, Iterable, NamedTuple, Sequence
 
 import numpy as np
 
 from graphsync import compat
 from graphsync.auto.kept import Kept, Turn
 from graphsync.cluster import memory
-from graphsync.compat import BaseSession, Graph, tf
+from graphsync.compat import BaseSession, Graph, SessionCallable, Tensor, tf
 from graphsync.ops.allgather import Allgather
 from graphsync.ops.allreduce import Allreduce
 from graphsync.ops.alltoall import alltoall
@@ -54,7 +54,10 @@ class Runner:
 def add_collectives(
     graph_def: tf.GraphDef, group: Group, signatures: Sequence[Signature]
 ) -> list[Graph]:
-    """They are built in graphs of their own, which have to live as long as the nodes are run."""
+    """Adds the plans' collectives to the GraphDef.
+
+    Returns the graphs in which they were built, which have to live as long as the nodes are run.
+    """
     wanted = [each for each in signatures if each.collectives]
     return [_add_collectives(graph_def, group, each.prefix, each.collectives) for each in wanted]
 
@@ -64,7 +67,7 @@ def _add_collectives(
 ) -> Graph:
     names: dict[str, str] = {}
 
-    def stand_in(tensor: str, dtype: Any, device: str = "") -> Any:
+    def stand_in(tensor: str, dtype: tf.DType, device: str = "") -> Tensor:
         with tf.device(device):
             placeholder = tf.placeholder(dtype)
         names[placeholder.op.name] = tensor
@@ -92,7 +95,7 @@ def _add_collectives(
             results.update(zip(wanted.outputs, outputs))
 
     def renamed(tensor: str) -> str:
-        mark = "^" * tensor.startswith("^")
+        mark = "^" if tensor.startswith("^") else ""
         return names.get(tensor) or f"{mark}{prefix}collectives/{tensor[len(mark) :]}"
 
     built = compat.graph_def_as_built(graph)
@@ -122,7 +125,7 @@ class Variables:
     def __init__(self, sess: BaseSession) -> None:
         self._sess = sess
         self._nodes: dict[str, _Access] = {}
-        self._callables: dict[Any, Any] = {}
+        self._callables: dict[Hashable, SessionCallable] = {}
 
     def add(self, graph_def: tf.GraphDef, variables: Iterable[tf.NodeDef]) -> None:
         """Puts the nodes for these into a GraphDef that is about to be added to the Session."""
@@ -151,13 +154,13 @@ class Variables:
         }
         return {name: f"/device:{specs[name].device_type}:0" for name in names if name in specs}
 
-    def read(self, names: Sequence[str]) -> list[Any]:
+    def read(self, names: Sequence[str]) -> list[np.ndarray]:
         return self._run(fetches=tuple(self._nodes[name].read for name in names))
 
     def are_initialized(self, names: Sequence[str]) -> list[bool]:
         return self._run(fetches=tuple(self._nodes[name].is_initialized for name in names))
 
-    def assign(self, names: Sequence[str], values: Sequence[Any]) -> None:
+    def assign(self, names: Sequence[str], values: Sequence[np.ndarray]) -> None:
         nodes = [self._nodes[name] for name in names]
         self._run(tuple(n.value for n in nodes), (), tuple(n.assign for n in nodes), values)
 
@@ -166,7 +169,7 @@ class Variables:
         feeds: tuple[str, ...] = (),
         fetches: tuple[str, ...] = (),
         targets: tuple[str, ...] = (),
-        values: Sequence[Any] = (),
+        values: Sequence[np.ndarray] = (),
     ) -> list[Any]:
         key = feeds, fetches, targets
         if key not in self._callables:

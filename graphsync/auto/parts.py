@@ -27,6 +27,7 @@ from graphsync.partition.inference.assumptions import Inputs
 from graphsync.partition.layouts import Position
 from graphsync.partition.lowering.crossing import Slot
 from graphsync.partition.lowering.lowered import Lowered
+from graphsync.partition.memory.stages import is_pass
 from graphsync.partition.memory.tasks import Value
 from graphsync.util import frames
 
@@ -37,6 +38,8 @@ _TIMES_THE_ROUNDING = 8
 
 
 class PartsRun:
+    """One run of a step that has to be cut, with all the attempts that it takes."""
+
     def __init__(
         self,
         state: SessionState,
@@ -74,7 +77,10 @@ class PartsRun:
                 self._state.alone.add(self._fetch_set)
 
     def _choose(self) -> Choice:
-        """Planning and loading take memory too, so the choice stands only once they are over."""
+        """Chooses a cut and loads it.
+
+        That takes memory too, so it then checks that it still fits.
+        """
         choice = self._loaded_choice(self._read_memory(trims=False))
         if choice is not None and not self._is_tight:
             return choice
@@ -116,7 +122,7 @@ class PartsRun:
         self._fitter.note_too_much(AFTER_A_FAILURE * choice.fit.usage.device)
 
     def _attempt(self, choice: Choice) -> list[Any] | None:
-        """None if its plan has turned out to be wrong."""
+        """The step's results, or None if the comparison has found the plan to be wrong."""
         cut, fit, _ = choice
         self._begin(choice)
         passes = [each.stage for each in fit.segments if each.is_per_part]
@@ -136,7 +142,10 @@ class PartsRun:
         return results
 
     def _begin(self, choice: Choice) -> None:
-        """Each random stream moves on once, however often the step is attempted."""
+        """Prepares an attempt.
+
+        Each random stream moves on once, however many attempts there are.
+        """
         cut = choice.cut
         found = {s.node.name: s for lowered in cut.lowered for s in lowered.streams}
         new = [stream for name, stream in found.items() if name not in self._starts]
@@ -153,7 +162,7 @@ class PartsRun:
         results: list[Any] = []
         numbered = list(enumerate(zip(choice.fit.segments, choice.cut.lowered)))[first:end]
         for stage, members in itertools.groupby(numbered, key=lambda each: each[1][0].stage):
-            parts = list(range(choice.fit.parts if stage % 2 else 1))
+            parts = list(range(choice.fit.parts if is_pass(stage) else 1))
             if is_reversed:
                 parts.reverse()
             for part, (place, (_, lowered)) in itertools.product(parts, members):
@@ -226,7 +235,10 @@ class PartsRun:
 def _first_difference(
     ours: Samples, theirs: Samples, precision: float, again: Samples | None = None
 ) -> tuple[Slot, str] | None:
-    """`again` has the same parts in another order, which shows how far rounding is magnified."""
+    """The first slot whose samples differ by more than rounding, and how.
+
+    `again` has the same parts in another order, which shows how far rounding is magnified.
+    """
     noise = differences.noise_among(list(theirs.values()))
     for slot, sample in ours.items():
         rounding = 0.0

@@ -19,7 +19,7 @@ _MOST_AT_ONCE = 1 << 18
 
 
 def state(seed: int, seed2: int, place: int, skipped: int) -> np.ndarray:
-    """The generator's, for the draw at that place, once it has made so many of its numbers."""
+    """The generator's state in the draw at that place, once that has made `skipped` numbers."""
     counter = place * _COUNTERS_PER_NUMBER + skipped // NUMBERS_PER_COUNTER
     return np.array([counter, seed2, seed], np.int64)
 

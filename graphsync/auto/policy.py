@@ -41,6 +41,8 @@ class Budget:
 
 
 class Policy:
+    """Times one kind of step, whole and split, and says which way its next run is to go."""
+
     def __init__(self, budget: Budget, workers: int) -> None:
         self.is_splitting = self.is_sharding = False
         self._budget, self._workers, self._extent = budget, workers, Extent(0, 0)
@@ -84,7 +86,7 @@ class Policy:
         return False
 
     def _is_worth_a_plan(self) -> bool:
-        """A step is expected to run for as long again as it has."""
+        """Whether a plan would pay, if the step goes on for as long again as it has run."""
         return self._spent * (1 - 1 / self._workers) >= self.setup_secs
 
     def is_worth_forcing(self, extent: Extent, is_training: bool) -> bool:
@@ -98,7 +100,10 @@ class Policy:
         return self._is_worth_a_plan()
 
     def note_whole(self, secs: float, extent: Callable[[], Extent]) -> None:
-        """`extent` takes a walk through the graph, so it is called only for a step that matters."""
+        """Notes a whole run.
+
+        `extent` walks the graph, so it is called only for a step that matters.
+        """
         if self._first is None:
             self._first = secs
             return

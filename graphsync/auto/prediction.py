@@ -48,7 +48,7 @@ class Predictor:
         self._rows = Graphs(request, Variant(Form.SPLIT, is_pruned=False), Options())
 
     def predict(self, workers: int) -> Prediction:
-        """It makes the choices that a job does, in the same order."""
+        """The prediction for so many workers. It makes the choices of a job, in the same order."""
         graph, room = self._request.graph, self._empty.limit - self._empty.used
         is_on_card = self._empty.device is footprint.GPU
         split = set(large_variables.to_split(self._large, graph, workers, room, is_on_card))
@@ -79,7 +79,7 @@ class Predictor:
         return int(reading.used + step_bytes + (0 if reading.device is footprint.GPU else reserved))
 
     def _unlimited(self, workers: int, reading: Reading) -> Prediction:
-        """The chief runs the step whole at first, and that is the job's peak."""
+        """For a step that fits. The chief runs it whole at first, and that is the job's peak."""
         graphs, held_back = self._fitter.whole, []
         sized = graphs.sized(*graphs.find(self._inputs), reading.device)
         try:
@@ -118,10 +118,8 @@ class Predictor:
         return _of_fit(workers, fit, sized.amounts, split, peak)
 
     def _failing(self, workers: int, split: Collection[Operation], error: DoesNotFit) -> Prediction:
-        reading, reserved = (
-            self._reading(split, workers),
-            self._fitter.bytes_to_prepare(self._inputs),
-        )
+        reading = self._reading(split, workers)
+        reserved = self._fitter.bytes_to_prepare(self._inputs)
         if error.smallest is None:
             enough = reading.limit_for(self._whole_bytes, reserved)
             found, reason = self._unlimited(1, reading), f"it cannot be cut, as {error}"

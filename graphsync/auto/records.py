@@ -29,7 +29,7 @@ class Fitted(NamedTuple):
 
 
 def describe_obstacles(cost: Cost) -> list[str]:
-    """The two that cost the most, each with the script's line."""
+    """The two obstacles that cost the most, each with the script's line."""
     found = [
         f"{cause.value.format(node.op.type)} ({frames.line_of(node.op)})"
         for cause, node in cost.obstacles[:20]

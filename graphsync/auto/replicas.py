@@ -92,7 +92,10 @@ class Replicas:
         return graph_def
 
     def load(self, plans: Sequence[Lowered], is_alone: bool) -> None:
-        """Into the chief's Session, and unless it runs them alone, into the executors' too."""
+        """Adds plans to the chief's Session.
+
+        Unless it runs them alone, the executors get them too.
+        """
         shares = {node: layout for plan in plans for node, layout in plan.shares.items()}
         if shares:
             self.prepare(list(shares))
@@ -113,7 +116,7 @@ class Replicas:
         self._loaded.update((plan.prefix, needs) for plan in plans)
 
     def run_alone(self, lowered: Lowered, inputs: Mapping[str, np.ndarray]) -> list[Any]:
-        """A copy of the whole step. It raises the op's own error."""
+        """Runs a copy of the whole step on the chief. It raises the op's own error."""
         try:
             values = lowered.values_for(inputs, {}, Position())
             return self._alone[lowered.prefix].run(values, _ONLY_TURN)

@@ -65,7 +65,7 @@ class Limit:
         self._pooled = 0  # What TensorFlow has kept of earlier steps, and will use again.
 
     def note_step(self, resident_before: int) -> None:
-        """TensorFlow's allocator for oneDNN keeps what a step has freed."""
+        """Notes what TensorFlow's allocator for oneDNN has kept of a step, which it will reuse."""
         if compat.has_cpu_pool():
             memory.give_back_freed()
             self._pooled += max(0, memory.resident_bytes() - resident_before)
@@ -86,8 +86,9 @@ class Limit:
         return math.inf if self.given is None else pool_within(self.given)
 
     def read(self, sess: BaseSession, trims: bool = False, absent: float = 0) -> Reading:
-        """If it `trims`, what malloc has kept of earlier steps goes back to the system first.
+        """The state of the memory that limits this Session.
 
+        If it `trims`, what malloc has kept of earlier steps goes back to the system first.
         `absent` are the bytes of the graph's variables that this worker does not hold.
         """
         if trims:

@@ -43,7 +43,7 @@ class Sources(NamedTuple):
 
 
 def sources_of(value: Tensor, shape: Sequence[int], feeds: Inputs) -> Sources:
-    """It raises NotByRows."""
+    """What a value of that shape is computed from. It raises NotByRows if it needs to be whole."""
     found = Sources(set(), set(), set())
     stack, seen = [value], set()
     while stack:
@@ -80,7 +80,7 @@ def _elementwise_inputs(op: Operation) -> list[Tensor]:
 
 
 def _is_broadcast(tensor: Tensor, shape: Sequence[int], feeds: Inputs) -> bool:
-    """Whether it is the same for all rows. If not, it has to have the variable's shape."""
+    """Whether the tensor is the same for all rows. If not, it has to have the variable's shape."""
     own = tf.TensorShape(feeds[tensor.name].shape) if tensor.name in feeds else tensor.shape
     if own.is_compatible_with(shape):
         return False
@@ -196,7 +196,10 @@ def evaluating(
     starts: Mapping[str, Start],
     leaves: Mapping[str, Rows],
 ) -> Iterator[Rows]:
-    """`starts` has its draws by name, and `leaves` its variables and its restored tensors."""
+    """Gives a function that computes rows of the value.
+
+    `starts` has its draws by name, and `leaves` its variables and its restored tensors.
+    """
     with checkpoints.scratch_session() as sess:
         evaluator = _Evaluator(shape, feeds, starts, leaves)
         result = evaluator.copy(value)

@@ -5,6 +5,8 @@ from __future__ import annotations
 import enum
 from typing import Any, Callable, Mapping, NamedTuple, Sequence
 
+import numpy as np
+
 from graphsync import compat
 from graphsync.auto import differences, trial
 from graphsync.auto.comparison import Comparison, Postponed
@@ -41,6 +43,8 @@ class OutOfMemory(Exception):
 
 
 class Wishes(NamedTuple):
+    """What the policy, or the command line, allows and wants of one run."""
+
     may_set_up: Callable[[], bool]  # Whether there is time for a new plan or a comparison.
     may_search: Callable[[], bool] = lambda: True  # And then, for the op behind a difference.
     is_sharded: bool = False
@@ -48,6 +52,8 @@ class Wishes(NamedTuple):
 
 
 class Run:
+    """One run of a step that fits, and that the chief would like to split."""
+
     def __init__(
         self,
         state: SessionState,
@@ -141,7 +147,7 @@ class Run:
         return results
 
     def _after(self, failure: Failure, planned: Planned) -> list[Any]:
-        """The run has been given up, and nothing has changed."""
+        """Makes the run in another way, after a failure that has changed nothing."""
         if failure.is_new_branch:
             return self._compared(planned)
         results = self._whole()  # If the script is at fault, this raises TensorFlow's own error.
@@ -208,7 +214,7 @@ class Run:
         is_coarse = self._state.has_gpus or rewrites.auto_mixed_precision == rewrites.ON
         return differences.COARSE if is_coarse else differences.EXACT
 
-    def _copy_variables(self, literal: Step) -> dict[str, Any]:
+    def _copy_variables(self, literal: Step) -> dict[str, np.ndarray]:
         replicas, names = self._replicas, [variable.name for variable in literal.variables]
         replicas.prepare(literal.variables)
         if self._state.has_gpus:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from typing import Any, Callable, Collection, Iterable, Mapping, Sequence
+from typing import Any, Callable, Collection, Hashable, Iterable, Mapping, Sequence
 
 import numpy as np
 
@@ -16,7 +16,7 @@ from graphsync.auto.policy import Extent
 from graphsync.auto.replicas import Replicas
 from graphsync.auto.streams import Streams
 from graphsync.auto.workers import Workers
-from graphsync.compat import BaseSession, Operation, Tensor, tf
+from graphsync.compat import BaseSession, Operation, SessionCallable, Tensor, tf
 from graphsync.ops import variables
 from graphsync.partition.inference.assumptions import PRODUCTS, Inputs
 from graphsync.partition.layouts import Position
@@ -76,13 +76,13 @@ class FetchSet:
 
     def __init__(self, fetches: Sequence[Tensor], targets: Sequence[Operation]) -> None:
         self.fetches, self.targets = list(fetches), list(targets)
-        self.kinds: dict[Any, StepKind] = {}
-        self.unwatched = 0  # So many more of them are neither timed nor split,
-        self.fed_bytes = 0  # unless their feeds are larger than this.
+        self.kinds: dict[Hashable, StepKind] = {}
+        self.unwatched = 0  # So many more of the runs are neither timed nor split.
+        self.fed_bytes = 0  # A run whose feeds are larger than this is watched again.
         self.has_run_whole = False
         self.additions = 0  # How often the script has run them through ops that it has just built.
-        self.transfers: dict[Any, Any] = {}  # The callables that transfers.py has made for them.
-        self._inputs: dict[Any, FetchSet] = {}
+        self.transfers: dict[Hashable, SessionCallable] = {}  # Made by transfers.py.
+        self._inputs: dict[Hashable, FetchSet] = {}
         self._reach: Reach | None = None
 
     @property
@@ -111,7 +111,7 @@ class SessionState:
         sess: BaseSession,
         config: tf.ConfigProto,
         spare_pool: int,
-        new_workers: Callable[[Any, tf.ConfigProto], Workers],
+        new_workers: Callable[[BaseSession, tf.ConfigProto], Workers],
         has_gpus: bool = False,
     ) -> None:
         """`new_workers` gives a Session of the chief's its partners, which have that config."""
@@ -136,13 +136,12 @@ class SessionState:
                     for old, fetch_set in list(self.by_ids.items())
                     if any(kind.record.runs > 1 for kind in list(fetch_set.kinds.values()))
                 }
-                self.alone.add(None)
-                self.alone.intersection_update([None])
+                self.alone = {None}
             self.by_ids[key] = FetchSet(fetches, targets)
         return self.by_ids[key]
 
     def current_replicas(self) -> Replicas:
-        """They then know which variables the chief has changed alone."""
+        """The Session's replicas, once they know which variables the chief has changed alone."""
         if self.replicas is None:
             self.replicas = Replicas(
                 self.sess, self.new_workers(self.sess, self.config), self.callbacks

@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import os
-from typing import Any, Callable, Mapping, NamedTuple, Sequence
+from typing import Mapping, NamedTuple, Sequence
 
 from graphsync import compat
 from graphsync.auto import environment
-from graphsync.compat import Graph, tf
+from graphsync.compat import Graph, Method, tf
 
 
 class Settings(NamedTuple):
     """What an executor needs, to compute as the chief does."""
 
     config: bytes
-    variables: Mapping[str, Any]  # Of the environment. None is one that has been removed.
+    variables: Mapping[str, str | None]  # Of the environment. None is one that has been removed.
     switches: Mapping[str, bool]
     cards: Sequence[int]  # Those that the script has named. A single one is the chief's.
 
@@ -38,7 +38,7 @@ class Settings(NamedTuple):
         return config
 
 
-def physical_gpus() -> list[Any]:
+def physical_gpus() -> list[tf.config.PhysicalDevice]:
     return tf.config.experimental.list_physical_devices("GPU")
 
 
@@ -77,9 +77,7 @@ def is_one_card(listing: str | None) -> bool:
     return listing is not None and listing.strip() not in ("", "-1") and "," not in listing
 
 
-def ignore_choice_of_one_card(
-    original: Callable[..., Any], self: Any, key: Any, value: Any
-) -> None:
+def ignore_choice_of_one_card(original: Method, self: object, key: str, value: str) -> None:
     """Replaces `os.environ.__setitem__`, so that the script cannot choose a single card.
 
     The card that a script names may be an executor's.

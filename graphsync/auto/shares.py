@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import itertools
-from typing import Any, Callable, NamedTuple, Sequence
+from typing import NamedTuple, Sequence
 
 import numpy as np
 
 from graphsync import compat
-from graphsync.compat import BaseSession, tf
+from graphsync.compat import BaseSession, SessionCallable, tf
 from graphsync.ops.lowering import extension
 from graphsync.ops.lowering.extension import Extension
 from graphsync.partition.layouts import Share
@@ -71,10 +71,13 @@ class _Group:
         self._writes: list[str] = []
         reads = [self._add(number, spec, prefix) for number, spec in enumerate(specs)]
         self._read = nodes.add("Merge", reads, "", T=self._dtype, N=len(reads))
-        self._callables: dict[str, Callable[..., Any]] = {}
+        self._callables: dict[str, SessionCallable] = {}
 
     def _add(self, number: int, spec: Spec, prefix: str) -> str:
-        """Returns the node that reads. All its nodes are dead unless `_which` is that number."""
+        """Adds one share's nodes, which are dead unless `_which` is its number.
+
+        Returns its read.
+        """
         nodes, dtype, device = self._nodes, self._dtype, spec.device
         name = prefix + SHARE + spec.name
         attrs = {"dtype": dtype, "shape": tf.TensorShape(None), "shared_name": name}
@@ -113,7 +116,7 @@ class _Group:
             self._callable("write", [*feeds, self._rows], targets=self._writes)(*values, order.rows)
         return None
 
-    def _callable(self, key: str, feeds: Sequence[str], **wanted: Sequence[str]) -> Any:
+    def _callable(self, key: str, feeds: Sequence[str], **wanted: Sequence[str]) -> SessionCallable:
         if key not in self._callables:
             self._callables[key] = extension.make_callable(self._sess, feeds, **wanted)
         return self._callables[key]

@@ -30,8 +30,9 @@ def message(
     reserved: float,
     absent: float,
 ) -> str:
-    """`held` are the step's variables, of which other workers have the `absent` bytes.
+    """The message for a step that does not fit.
 
+    `held` are the step's variables, of which other workers have the `absent` bytes.
     Preparing the step would take `reserved` bytes of the host.
     """
     head = f"graphsync --auto: the step at {line} does not fit in {describe(reading.limit)}"
@@ -94,7 +95,7 @@ def _table(rows: Sequence[tuple[str, float, str]]) -> list[str]:
 
 
 def _largest(sizes: dict[str, int]) -> str:
-    """A slot has the name of its variable in front."""
+    """Names the largest variable with its slots, which have the variable's name in front."""
     totals: dict[str, int] = collections.Counter()
     for name, nbytes in sizes.items():
         owner = name.rpartition("/")[0]

@@ -27,13 +27,13 @@ _MOST_BATCHES = 16  # Each needs a callable, which takes as long to make as a st
 
 
 def batches(held: Sequence[Operation]) -> list[list[Operation]]:
-    """Few enough to be quick, and small beside the whole."""
+    """The variables in batches that are few enough to be quick, and small beside the whole."""
     most = max(CHUNK_BYTES, sum(map(variables.bytes_held_by, held)) // _MOST_BATCHES)
     return variables.batches(list(held), variables.bytes_held_by, most)
 
 
 def chunks(variable: Operation) -> Iterator[tuple[int, int]]:
-    """Runs of its rows. Each begins at a multiple of four, as a run of random numbers must."""
+    """Runs of a variable's rows. Each begins at a multiple of four, as random numbers must."""
     rows = variables.static_shape(variable)[0]
     count = max(1, CHUNK_BYTES * rows // variables.bytes_held_by(variable) // 4) * 4
     return ((first, min(rows, first + count)) for first in range(0, rows, count))
@@ -42,9 +42,7 @@ def chunks(variable: Operation) -> Iterator[tuple[int, int]]:
 class Store:
     def __init__(self, sess: BaseSession, workers: Workers) -> None:
         self.whole = loading.Variables(sess)  # The chief's.
-        self.fresh: set[str] = (
-            set()
-        )  # The whole variables that the executors have as the chief has.
+        self.fresh: set[str] = set()  # The whole variables of which executors have current copies.
         self.devices: dict[str, str] = {}  # Of the script's variables, where it has a choice.
         self.lasting: dict[str, Share] = {}
         self.must_stay_whole: set[str] = set()
@@ -83,7 +81,10 @@ class Store:
         self.fresh.difference_update(values)
 
     def send(self, needed: Sequence[str]) -> None:
-        """The stale ones, and now and then all: a GPU does not repeat an update bit for bit."""
+        """Sends the executors those of the `needed` variables that are stale.
+
+        Now and then it sends all, as a GPU does not repeat an update bit for bit.
+        """
         began = time.monotonic()
         if began > self._refresh_at:
             self.fresh.clear()

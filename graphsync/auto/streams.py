@@ -17,7 +17,7 @@ import numpy as np
 
 from graphsync import compat
 from graphsync.auto import loading, philox
-from graphsync.compat import BaseSession, Operation, tf
+from graphsync.compat import BaseSession, Operation, SessionCallable, Tensor, tf
 from graphsync.ops.lowering import extension
 from graphsync.partition import sizes
 from graphsync.partition.layouts import Position
@@ -83,7 +83,7 @@ def check(step: Step) -> None:
             _awaited(node)
 
 
-def _awaited(node: Node) -> list[Any]:
+def _awaited(node: Node) -> list[Tensor]:
     """What to feed, so that all that a draw waits for is there. A loop's pivot is such an op."""
     controls = node.op.control_inputs
     if controls and (node.is_in_function or any(not _is_pivot(op) for op in controls)):
@@ -91,7 +91,7 @@ def _awaited(node: Node) -> list[Any]:
     return [op.inputs[0] for op in controls]
 
 
-def _is_pivot(op: Any) -> bool:
+def _is_pivot(op: Operation) -> bool:
     return op.type == "Identity" and not op.control_inputs and op.inputs[0].op.type == "Switch"
 
 
@@ -99,7 +99,7 @@ class Streams:
     def __init__(self, sess: BaseSession, pool: int) -> None:
         """The kernels run on that inter-op `pool`, as a step's own threads may all be waiting."""
         self._sess, self._pool = sess, pool
-        self._kernels: dict[str, Callable[..., Any]] = {}  # By the name of the step's node.
+        self._kernels: dict[str, SessionCallable] = {}  # By the name of the step's node.
         self._places: dict[str, _Place] = {}
         self._undo: list[tuple[_Place, int]] = []
         self._taken_over: set[str] = set()  # The ops whose streams only our own kernels follow.
@@ -111,7 +111,7 @@ class Streams:
         return any(node.name not in self._kernels for node in step.seeded_in_functions)
 
     def find_kernels(self, step: Step, graphs: Sequence[tf.GraphDef]) -> None:
-        """For the seeded ops in functions, from the partition graphs of a whole run."""
+        """Finds the kernels of the seeded ops in functions, in a whole run's partition graphs."""
         seeded = [proto for graph in graphs for proto in graph.node if "seed" in proto.attr]
         for node in step.seeded_in_functions:
             if node.name not in self._kernels:
@@ -122,8 +122,8 @@ class Streams:
                     raise Unsplittable(reason, node)
                 self._kernels[node.name] = self._kernel_in_function(node, names[0])
 
-    def _kernel_in_function(self, node: Node, name: str) -> Callable[..., Any]:
-        """TensorFlow inlines v2 control flow in the Session's own graph, and calls only later."""
+    def _kernel_in_function(self, node: Node, name: str) -> SessionCallable:
+        """The kernel with that name. Only v2 control flow is inlined in the Session's own graph."""
         if self._has_node(name):
             if any(tensor.op.type == "Placeholder" for tensor in node.op.inputs):
                 raise Unsplittable(
@@ -133,7 +133,7 @@ class Streams:
             return self._kernel(node, name, [scope + tensor.name for tensor in node.op.inputs])
         return self._add_kernels({name: node})[0]
 
-    def _add_kernels(self, wanted: Mapping[str, Node]) -> list[Callable[..., Any]]:
+    def _add_kernels(self, wanted: Mapping[str, Node]) -> list[SessionCallable]:
         """Copies of these ops, under these names, whose inputs are fed."""
         graph_def, feeds = tf.GraphDef(), {}
         for name, node in wanted.items():
@@ -171,8 +171,8 @@ class Streams:
         return True
 
     def _kernel(
-        self, node: Node, name: str, feeds: Sequence[str], awaited: Sequence[Any] | None = None
-    ) -> Callable[..., Any]:
+        self, node: Node, name: str, feeds: Sequence[str], awaited: Sequence[Tensor] | None = None
+    ) -> SessionCallable:
         waits = _awaited(node) if awaited is None else awaited
         awaited = [tensor for tensor in waits if tensor.name not in feeds]
         zeros = [np.zeros((), tensor.dtype.as_numpy_dtype) for tensor in awaited]
@@ -181,29 +181,29 @@ class Streams:
         fed = distinct + [tensor.name for tensor in awaited]
 
         @functools.lru_cache(maxsize=None)
-        def prepared() -> Any:
+        def prepared() -> SessionCallable:
             options = tf.RunOptions(inter_op_thread_pool=self._pool)
             return extension.make_callable(self._sess, fed, fetches, options=options)
 
-        def draw(*given: Any) -> Any:
+        def draw(*given: np.ndarray) -> list[np.ndarray]:
             return prepared()(*(np.asarray(given[feeds.index(each)]) for each in distinct), *zeros)
 
         return draw
 
-    def _kernel_of(self, node: Node) -> Callable[..., Any]:
+    def _kernel_of(self, node: Node) -> SessionCallable:
         if node.name not in self._kernels:
             feeds = [tensor.name for tensor in node.op.inputs]
             self._kernels[node.name] = self._kernel(node, node.op.name, feeds)
         return self._kernels[node.name]
 
-    def drawing(self, node: Node) -> Callable[..., Any]:
+    def drawing(self, node: Node) -> SessionCallable:
         """A function of the op's inputs that has the script's kernel draw."""
         # A copy of the whole step has ops in branches that are never taken, whose kernels no run
         # has shown.
         if not node.is_in_function:
             self._kernel_of(node)
 
-        def draw(*given: Any) -> list[np.ndarray]:
+        def draw(*given: np.ndarray) -> list[np.ndarray]:
             self.catch_up([node.name])
             return list(map(np.asarray, self._kernels[node.name](*given)))
 
@@ -278,10 +278,9 @@ class Streams:
                 missed = self._initialized.pop(op.name, 0)
                 if missed:
                     draw = extension.make_callable(self._sess, [op.inputs[0].name], [op.name])
+                    ones = [1] * (op.outputs[0].shape.ndims - 1)
                     for first in range(0, missed, _MOST_AT_ONCE):
-                        shape = [min(_MOST_AT_ONCE, missed - first)] + [1] * (
-                            op.outputs[0].shape.ndims - 1
-                        )
+                        shape = [min(_MOST_AT_ONCE, missed - first), *ones]
                         draw(np.array(shape, op.inputs[0].dtype.as_numpy_dtype))
 
     def has_drawn_whole(self, name: str) -> bool:
@@ -331,7 +330,7 @@ class Streams:
         return found
 
     def take_back(self) -> None:
-        """The run for which `states` was last called has been given up."""
+        """Undoes the last call of `starts`, as its run has been given up."""
         for place, count in self._undo:
             place.next, place.missed = place.next - count, place.missed - count
         self._undo = []

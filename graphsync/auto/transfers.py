@@ -8,7 +8,7 @@ the whole of any variable that it still needs.
 from __future__ import annotations
 
 import functools
-from typing import Any, Collection, Iterable, Sequence
+from typing import Any, Collection, ContextManager, Iterable, Mapping, Sequence
 
 import numpy as np
 
@@ -16,13 +16,14 @@ from graphsync import compat
 from graphsync.analysis import ancestry
 from graphsync.auto import checkpoints, large_variables, row_values, store
 from graphsync.auto.checkpoints import Entry
-from graphsync.auto.kept import as_array
 from graphsync.auto.row_values import NotByRows, Rows, Sources
 from graphsync.auto.sessions import FetchSet, SessionState, valued_among
+from graphsync.auto.streams import Start
 from graphsync.compat import Operation, Tensor, tf
 from graphsync.ops import variables
 from graphsync.ops.lowering import extension
 from graphsync.ops.lowering.extension import Extension
+from graphsync.ops.lowering.operands import as_array
 from graphsync.partition.inference.assumptions import Inputs
 from graphsync.partition.step import roles
 
@@ -39,6 +40,8 @@ class TooLarge(Exception):
 
 
 class Transfer:
+    """One run whose assignments and saves are taken out, and made a few rows at a time."""
+
     def __init__(
         self, state: SessionState, fetch_set: FetchSet, feeds: Inputs, room: float
     ) -> None:
@@ -190,7 +193,10 @@ class Transfer:
     # Assignments.
 
     def _restored_for_the_rest(self) -> dict[str, np.ndarray]:
-        """The script's op would read the large tensors too. It also checks that those are there."""
+        """Reads the small tensors, as the script's op would read the large ones too.
+
+        It also checks that the checkpoint has the large ones.
+        """
         shapes = {
             tensor: variables.static_shape(op.inputs[0].op)
             for op, sources in self._assignments.items()
@@ -231,11 +237,11 @@ class Transfer:
     def _batches(self, held: Iterable[Operation]) -> list[list[Operation]]:
         return variables.batches(list(held), variables.bytes_held_by, int(self._most_bytes))
 
-    def _evaluating(self, assignment: Operation, starts: Any) -> Any:
-        sources, shape = (
-            self._assignments[assignment],
-            variables.static_shape(assignment.inputs[0].op),
-        )
+    def _evaluating(
+        self, assignment: Operation, starts: Mapping[str, Start]
+    ) -> ContextManager[Rows]:
+        sources = self._assignments[assignment]
+        shape = variables.static_shape(assignment.inputs[0].op)
         leaves: dict[str, Rows] = {
             each.name: functools.partial(self._store.read_rows, each.name)
             for each in sources.variables

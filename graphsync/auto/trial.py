@@ -26,7 +26,7 @@ class Outcome(NamedTuple):
 
 
 class Trial:
-    """Random ops and Python functions give what the Session's journal has kept of the whole run."""
+    """Repeats a whole run, whose random ops and Python functions give what its journal has kept."""
 
     def __init__(
         self,
@@ -53,8 +53,10 @@ class Trial:
         self._replicas.store.gather(self._replicas.store.borrowed)
         return Outcome(fetched, self._replicas.store.copies_of(self._written))
 
-    def whole(self, literal: Step, fetches: Sequence[Out], given: Mapping[Out, Any]) -> Outcome:
-        """The readers of the `given` tensors get those values in place of what it computes."""
+    def whole(
+        self, literal: Step, fetches: Sequence[Out], given: Mapping[Out, np.ndarray]
+    ) -> Outcome:
+        """Runs the step whole. The readers of the `given` tensors get those values instead."""
         lowered = whole.lower(literal, planning.new_prefix(), Mode.REPLAY, fetches, given)
         self._replicas.load([lowered], is_alone=True)
         self._reset()
@@ -64,7 +66,7 @@ class Trial:
 
 
 def _copy(value: Any) -> Any:
-    """It may share a variable's memory."""
+    """A copy of a fetched value, if that may share a variable's memory."""
     return np.array(value) if isinstance(value, np.ndarray) and value.base is not None else value
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 import functools
-from typing import Any, Callable
+from typing import Any, Callable, Hashable
 
 from graphsync import compat
 from graphsync.auto import parts, shortage
@@ -41,6 +41,8 @@ class Verdict(enum.Enum):
 
 
 class Watch:
+    """Estimates the memory of each run of one kind of step, and makes those that must be cut."""
+
     def __init__(
         self, state: SessionState, fetch_set: FetchSet, kind: StepKind, limit: Limit, size: int
     ) -> None:
@@ -49,7 +51,7 @@ class Watch:
         self._shares: dict[str, Share] = {}  # Those for which the fitter plans.
         self.fitter = Fitter(kind.request, kind.options, size)
         self._runs = 0
-        self._shapes: set[Any] = set()  # Of what it has taken.
+        self._shapes: set[Hashable] = set()  # Of the inputs of the first runs.
         self._is_near = self._has_been_cut = False
         self.is_tight = False  # Whether a whole run fits only if malloc leaves no gaps.
         self._spare_bytes = float("inf")  # The least that a whole run has left.
@@ -159,7 +161,7 @@ class Watch:
         always_compares: bool,
         journal: Journal | None = None,
     ) -> list[Any]:
-        """The `journal` is that of an attempt that has run out of memory."""
+        """Makes a run that may not fit. The `journal` is that of an attempt that has failed."""
         self._state.callbacks.journal = journal or Journal()
         try:
             if verdict is Verdict.MAY_FIT:
@@ -180,7 +182,10 @@ class Watch:
         self.fitter.note_too_much(parts.AFTER_A_FAILURE * needed)
 
     def _run_whole_or_undo(self, inputs: Inputs) -> list[Any]:
-        """TensorFlow updates one layer while it still allocates for the next."""
+        """Runs the step whole, and undoes its writes if memory runs out.
+
+        TensorFlow updates one layer while it still allocates for the next.
+        """
         state, kind, step = self._state, self._kind, self.step
         assert step is not None
         state.catch_up(self._fetch_set)
@@ -238,7 +243,7 @@ class Watch:
         return results
 
     def _follow_the_store(self) -> None:
-        """Plans hold only for as long as the same variables are split."""
+        """Drops the plans if other variables are split now than when they were made."""
         lasting = self._state.current_replicas().store.lasting
         shares = {
             name: lasting[name] for name in self._fetch_set.reach.valued.intersection(lasting)
@@ -248,7 +253,7 @@ class Watch:
             self._shares, self.fitter = shares, self.fitter.with_options(options, self._workers)
 
     def _is_worth_a_try(self, found: DoesNotFit, inputs: Inputs) -> bool:
-        """With no --memory, an estimate alone must not stop a script that would have run."""
+        """Whether to run it whole anyway. With no --memory, an estimate alone must not stop it."""
         if self._limit.given is not None or self._kind.record.allocation_failures:
             return False
         if self._cannot_run_whole():
@@ -283,7 +288,7 @@ class Watch:
         return tf.errors.ResourceExhaustedError(None, None, text)
 
     def after_run(self) -> None:
-        """An estimate is no limit. If the process has come too close, later runs take less."""
+        """Measures the process. If it has passed its limit, later runs are given less."""
         if self._resident and self._estimate > _MUCH_BYTES:
             self._limit.note_step(self._resident)
         self._resident = 0

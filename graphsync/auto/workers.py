@@ -50,7 +50,7 @@ class Workers(abc.ABC):
         """Gets all in step again. Returns the error that began it, and if that is the chief's."""
 
     @abc.abstractmethod
-    def assign(self, names: Sequence[str], values: Sequence[Any]) -> None:
+    def assign(self, names: Sequence[str], values: Sequence[np.ndarray]) -> None:
         """Sets these variables of every executor's."""
 
     @abc.abstractmethod
@@ -122,7 +122,7 @@ class GroupWorkers(Workers):
         code, message = next(found, (tf.errors.INTERNAL, error.message))
         return tf.errors.exception_type_from_error_code(code)(None, None, message), is_own
 
-    def assign(self, names: Sequence[str], values: Sequence[Any]) -> None:
+    def assign(self, names: Sequence[str], values: Sequence[np.ndarray]) -> None:
         commands.send_values(self._group, self._number, names, values)
 
     def add_shares(self, specs: Sequence[Spec]) -> None:

@@ -9,13 +9,13 @@ from graphsync import compat
 from graphsync.check import checker, patches, runs
 from graphsync.compat import tf
 from graphsync.runtime import api
-from graphsync.runtime.group import Group
+from graphsync.runtime.group import JobWide
 from graphsync.util.scripts import run_script
 
 
 def main() -> None:
     watching = checker.Checker()
-    Group.checks_drift = False  # It would stop the job before the findings.
+    JobWide.checks_drift = False  # It would stop the job before the findings.
     compat.intercept_runs(functools.partial(runs.observed, watching))
     patches.protect_files()
     patches.replace(tf.GradientTape, "gradient", watching.tape_gradient)

@@ -11,7 +11,7 @@ import functools
 import threading
 import time
 import traceback
-from typing import Any, Callable, NoReturn
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -19,7 +19,7 @@ import graphsync as gs
 from graphsync import compat
 from graphsync.check import comparing, files, findings, own_work, runs
 from graphsync.cluster import world
-from graphsync.compat import tf
+from graphsync.compat import Method, tf
 from graphsync.engine.request import END_OF_TRAINING, digest
 from graphsync.ops import variables
 from graphsync.ops.barrier import Barrier
@@ -43,7 +43,7 @@ class Checker:
         self._has_run_out = False
         self._ending = threading.Lock()
 
-    def __call__(self, run: runs.Run, proceed: Callable[[], Any]) -> Any:
+    def __call__(self, run: runs.Run) -> list[Any]:
         facts, plan = self.facts, run.plan
         waited = 0 if self._done_at is None else time.monotonic() - self._done_at
         is_main = threading.current_thread() is threading.main_thread()
@@ -52,7 +52,7 @@ class Checker:
         if not plan.is_training:
             if plan.loads:
                 facts.start_line = frames.here()
-            return proceed()
+            return run.make()
         if waited > _REPEAT_SECS:
             if self._has_run_out:
                 self.finish(None)
@@ -62,17 +62,17 @@ class Checker:
             if plan not in self._results:  # It differs only in what it fetches.
                 self._results[plan] = run.blanks()
             return self._results[plan]
-        return self._step(run, proceed)
+        return self._step(run)
 
-    def _step(self, run: runs.Run, proceed: Callable[[], Any]) -> Any:
+    def _step(self, run: runs.Run) -> list[Any]:
         files.protect()
-        facts, run.wants_sample = self.facts, True
+        facts = self.facts
         if not facts.weights:
             facts.step_line = frames.here()
             facts.weights.append(comparing.checksums(run.sess))
         if run.plan not in self._results:
             facts.note_graph(run)
-        results = self._results[run.plan] = proceed()
+        results = self._results[run.plan] = run.make_and_sample()
         facts.samples.append(comparing.sample(run))
         facts.weights.append(comparing.checksums(run.sess))
         facts.note_gpus(run.sess)
@@ -82,14 +82,14 @@ class Checker:
 
     def tape_gradient(
         self,
-        original: Callable[..., Any],
-        tape: Any,
+        original: Method,
+        tape: tf.GradientTape,
         target: Any,
         sources: Any,
         *args: Any,
         **kwargs: Any,
     ) -> Any:
-        """Outside a Session, this marks a step. In a tf.function it becomes part of the graph."""
+        """Wraps `GradientTape.gradient`, which marks a step in eager code and in a tf.function."""
         gradients = original(tape, target, sources, *args, **kwargs)
         everything = zip(
             map(compat.unwrapped, tf.nest.flatten(sources)), tf.nest.flatten(gradients)
@@ -103,11 +103,8 @@ class Checker:
             tf.numpy_function(note, values, tf.bool)
         return gradients
 
-    def _note_eager_step(self, line: str, names: list[str], *values: Any) -> bool:
-        """Notes an eager step.
-
-        `values` are the variables before the step, and then their gradients.
-        """
+    def _note_eager_step(self, line: str, names: list[str], *values: np.ndarray) -> bool:
+        """Notes an eager step. `values` are the variables before it, and then their gradients."""
         files.protect()
         facts = self.facts
         if self._done_at is None:
@@ -124,7 +121,10 @@ class Checker:
         return True
 
     def finish(self, error: BaseException | None) -> NoReturn:
-        """What goes wrong after the steps comes of their being cut short, and does not count."""
+        """Reports the findings, and exits.
+
+        An `error` after the steps comes of their being cut short, and does not count.
+        """
         self._ending.acquire()
         if isinstance(error, SystemExit) and gs.is_initialized() and gs.is_ps():
             raise error
@@ -149,7 +149,10 @@ class Checker:
 
 
 def _gather(facts: findings.Facts) -> list[findings.Facts]:
-    """The barrier ends the steps of those who still train, and may meet a Session's own first."""
+    """Every worker's facts.
+
+    The barrier ends the steps of those who still train, and may meet a Session's own first.
+    """
     ending = Barrier(api.current().group, None, "the end of the session")
     for _ in range(5):
         lower.now(ending, key=END_OF_TRAINING)

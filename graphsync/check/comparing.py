@@ -23,7 +23,10 @@ SHARD_FIX = (
 
 
 def trained(graph: Graph) -> list[Variable]:
-    """Old code often leaves its moving averages trainable. They may differ between workers."""
+    """The variables that must be equal on all workers.
+
+    Old code often leaves its moving averages trainable. They may differ between workers.
+    """
     reductions = provenance.reductions_by_op(graph).values()
     reduced, found = {id(variable) for each in reductions for variable in each.variables}, []
     for variable in variables.listed(graph.get_collection(tf.GraphKeys.TRAINABLE_VARIABLES)):
@@ -35,14 +38,14 @@ def trained(graph: Graph) -> list[Variable]:
     return found
 
 
-def checksums(sess: BaseSession) -> dict[Any, tuple[str, str]]:
+def checksums(sess: BaseSession) -> drift.Checksums:
     with own_work.inside():
         chosen = trained(sess.graph)
         missing = set(map(id, variables.uninitialized(sess, chosen)))
         return drift.checksums(sess, [v for v in chosen if id(v) not in missing])
 
 
-def differing(tables: Sequence[dict[Any, tuple[str, str]]]) -> list[str]:
+def differing(tables: Sequence[drift.Checksums]) -> list[str]:
     return [name for name, _ in drift.differing(tables).values()]
 
 

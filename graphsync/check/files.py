@@ -10,11 +10,11 @@ import os
 import shutil
 import tempfile
 import traceback
-from typing import Any, Callable
+from typing import Any
 
 from graphsync import compat
 from graphsync.check import own_work
-from graphsync.compat import BaseSession, tf
+from graphsync.compat import BaseSession, Method, tf
 from graphsync.util import frames
 
 skipped: dict[str, str] = {}  # The checkpoints that it would have written, and at which lines.
@@ -44,7 +44,7 @@ def _note_skipped(path: str) -> str:
     return path
 
 
-def save(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def save(original: Method, *args: Any, **kwargs: Any) -> Any:
     given = inspect.signature(original).bind(*args, **kwargs).arguments
     step, path = given.get("global_step"), os.fsdecode(given["save_path"])
     if step is not None and not isinstance(step, numbers.Integral):
@@ -54,38 +54,34 @@ def save(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     return _note_skipped(path if step is None else f"{path}-{step:{digits}}")
 
 
-def restore(original: Callable[..., Any], self: Any, sess: BaseSession, save_path: Any) -> None:
+def restore(original: Method, self: Any, sess: BaseSession, save_path: Any) -> None:
     if os.fspath(save_path or "") not in skipped:
         original(self, sess, save_path)
 
 
-def save_objects(
-    original: Callable[..., Any], self: Any, file_prefix: Any, *args: Any, **kwargs: Any
-) -> Any:
+def save_objects(original: Method, self: Any, file_prefix: Any, *args: Any, **kwargs: Any) -> Any:
     if tf.executing_eagerly():
         return original(self, os.path.join(scratch_folder(), "objects"), *args, **kwargs)
     return _note_skipped(os.fsdecode(file_prefix))
 
 
-def export(
-    original: Callable[..., Any], self: Any, export_dir_base: Any, *args: Any, **kwargs: Any
-) -> Any:
+def export(original: Method, self: Any, export_dir_base: Any, *args: Any, **kwargs: Any) -> Any:
     return os.fsencode(export_dir_base)
 
 
-def never(original: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+def never(original: Method, *args: Any, **kwargs: Any) -> None:
     return None
 
 
-def in_scratch_folder(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def in_scratch_folder(original: Method, *args: Any, **kwargs: Any) -> Any:
     """Calls a function with a scratch folder in place of the one that is its second argument."""
     given = inspect.signature(original).bind(*args, **kwargs)
     given.arguments[list(given.signature.parameters)[1]] = _unused_path()
     return original(*given.args, **given.kwargs)
 
 
-def delete_tree(original: Callable[..., Any], path: Any, *args: Any, **kwargs: Any) -> None:
-    """Many scripts begin by emptying their folder."""
+def delete_tree(original: Method, path: Any, *args: Any, **kwargs: Any) -> None:
+    """Stands in for deleting a folder, which many scripts begin with."""
     codes = [frame.f_code for frame, _ in traceback.walk_stack(inspect.currentframe())]
     caller = next(
         code.co_filename
@@ -124,8 +120,10 @@ def _to_change(path: Any, keeps_contents: bool = True) -> Any:
     if key not in _copies:
         copy = _unused_path()
         with own_work.inside():
-            if os.path.isfile(key):
-                shutil.copyfile(key, copy) if keeps_contents else open(copy, "w").close()
+            if os.path.isfile(key) and keeps_contents:
+                shutil.copyfile(key, copy)
+            elif os.path.isfile(key):
+                open(copy, "w").close()
         _copies[key] = copy
     return _copies[key]
 
@@ -136,9 +134,7 @@ def _for_mode(path: Any, mode: Any) -> Any:
     return _to_change(path, keeps_contents="w" not in str(mode))
 
 
-def open_file(
-    original: Callable[..., Any], file: Any, mode: str = "r", *args: Any, **kwargs: Any
-) -> Any:
+def open_file(original: Method, file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
     if kwargs.get("opener") and os.path.isdir(file):  # That is how tempfile makes its files.
         return original(file, mode, *args, **kwargs)
     path = _for_mode(file, mode)
@@ -148,25 +144,25 @@ def open_file(
 
 
 def open_object(
-    original: Callable[..., Any], self: Any, name: Any, mode: Any = "r", *args: Any, **kwargs: Any
+    original: Method, self: Any, name: Any, mode: Any = "r", *args: Any, **kwargs: Any
 ) -> Any:
     return original(self, _for_mode(name, mode), mode, *args, **kwargs)
 
 
-def look(original: Callable[..., Any], path: Any, *args: Any, **kwargs: Any) -> Any:
+def look(original: Method, path: Any, *args: Any, **kwargs: Any) -> Any:
     return original(_to_read(path), *args, **kwargs)
 
 
-def remove(original: Callable[..., Any], path: Any, **kwargs: Any) -> None:
+def remove(original: Method, path: Any, **kwargs: Any) -> None:
     if kwargs.get("dir_fd") is not None:  # The removal of a tree, which `delete_tree` has allowed.
         return original(path, **kwargs)
     original(_to_change(path, keeps_contents=False))
 
 
-def rename(original: Callable[..., Any], src: Any, dst: Any, *args: Any, **kwargs: Any) -> None:
+def rename(original: Method, src: Any, dst: Any, *args: Any, **kwargs: Any) -> None:
     if not (_is_protected() and os.path.isdir(src)):
         original(_to_change(src), _to_change(dst, keeps_contents=False), *args, **kwargs)
 
 
-def copy(original: Callable[..., Any], src: Any, dst: Any, *args: Any, **kwargs: Any) -> None:
+def copy(original: Method, src: Any, dst: Any, *args: Any, **kwargs: Any) -> None:
     original(_to_read(src), _to_change(dst, keeps_contents=False), *args, **kwargs)

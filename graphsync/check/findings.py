@@ -9,6 +9,7 @@ import graphsync as gs
 from graphsync.analysis import provenance
 from graphsync.check import comparing, runs
 from graphsync.cluster import gpus
+from graphsync.compat import BaseSession
 from graphsync.engine import reports
 from graphsync.ops import variables
 from graphsync.ops.lowering.graph_state import state_of
@@ -47,12 +48,11 @@ class Facts:
                     op.label.rpartition("(")[2].rstrip(")") for op in reduction.ops[:1]
                 )
 
-    def note_gpus(self, sess: Any) -> None:
+    def note_gpus(self, sess: BaseSession) -> None:
         if not gs.is_initialized() or gs.size() == 1:
             return
-        router = api.current().group.gpu_router
         if any(device.device_type == "GPU" for device in sess.list_devices()):
-            why = api.current().group.nccl_obstacle if router is None else router.obstacle
+            why = api.current().group.connection.nccl_obstacle
             self.gpu_obstacle = (here(), why) if why else None
 
 
@@ -65,7 +65,7 @@ def _some(names: Sequence[str]) -> str:
 
 
 def _find(workers: Sequence[Facts]) -> Iterator[tuple[str, str, str]]:
-    """For each mistake: its line, what it is, and the fix."""
+    """Yields, for each mistake, its line, what it is, and the fix."""
     training = [facts for facts in workers if facts.samples]
     if len(training) > 1:
         yield from _in_training(training)
@@ -85,7 +85,9 @@ def _find(workers: Sequence[Facts]) -> Iterator[tuple[str, str, str]]:
                 "chief alone.",
             )
             break
-    for line, why in [facts.gpu_obstacle for facts in workers if facts.gpu_obstacle][:1]:
+    obstacles = [facts.gpu_obstacle for facts in workers if facts.gpu_obstacle]
+    if obstacles:
+        line, why = obstacles[0]
         cause, _, fix = why.partition(". ")
         is_shared = gpus.SHARING_FIX in why
         what = "two workers use one GPU" if is_shared else "GPU gradients go through the host"
@@ -145,4 +147,4 @@ def report(workers: Sequence[Facts]) -> int:
     if not steps or len(workers) == 1:
         summary += ". It needs training steps, on two workers or more, to find much"
     print(*lines, f"graphsync --check: {summary}", sep="\n", flush=True)
-    return int(bool(found))
+    return 1 if found else 0

@@ -18,7 +18,7 @@ import wrapt
 
 from graphsync import compat
 from graphsync.check import files
-from graphsync.compat import tf
+from graphsync.compat import Method, tf
 
 
 def protect_files() -> None:
@@ -58,7 +58,7 @@ def protect_files() -> None:
 def replace(owner: Any, name: str, replacement: Callable[..., Any]) -> None:
     original, process = getattr(owner, name), os.getpid()
 
-    def in_this_process(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def in_this_process(original: Method, *args: Any, **kwargs: Any) -> Any:
         if os.getpid() != process:  # A forked child is no worker.
             return original(*args, **kwargs)
         return replacement(original, *args, **kwargs)

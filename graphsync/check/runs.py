@@ -10,7 +10,7 @@ import numpy as np
 from graphsync import compat
 from graphsync.analysis import ancestry, provenance
 from graphsync.check import own_work
-from graphsync.compat import BaseSession, Graph, Operation, Tensor, tf
+from graphsync.compat import Graph, Operation, RunCall, Tensor, tf
 from graphsync.engine.request import digest
 from graphsync.ops import variables
 from graphsync.ops.lowering.runs import Cache
@@ -66,64 +66,52 @@ def _magnitude(gradient: Tensor) -> Tensor:
 
 
 class Run:
-    def __init__(
-        self,
-        sess: BaseSession,
-        plan: Plan,
-        fetches: Sequence[Tensor],
-        feeds: dict[Any, Any],
-        go: Callable[[list[Tensor]], list[Any]],
-    ) -> None:
-        self.sess, self.plan, self._feeds, self._go = sess, plan, feeds, go
-        self._fetches, self.wants_sample = fetches, False
-        # A digest of each input, and its rows; and one of the gradients, unless they say nothing.
-        self.inputs: dict[str, tuple[int, int]] = {}
-        self.gradients: int | None = None
+    """One run of the script's, which has yet to be made."""
+
+    def __init__(self, call: RunCall, plan: Plan, original: compat.Run) -> None:
+        self.sess, self.plan = call.sess, plan
+        self._call, self._original = call, original
+        # What `make_and_sample` finds.
+        self.inputs: dict[str, tuple[int, int]] = {}  # A digest of each input, and its rows.
+        self.gradients: int | None = None  # A digest, unless they are all 0 or not finite.
 
     def blanks(self) -> list[Any]:
         """Results of the right types, for a run that is left out."""
-        shapes = [
-            [n or 1 for n in t.shape.as_list()] if t.shape.ndims else [] for t in self._fetches
-        ]
-        fills = [b"" if tensor.dtype == tf.string else 0 for tensor in self._fetches]
-        return [
-            np.full(s, f, t.dtype.as_numpy_dtype)[()]
-            for s, f, t in zip(shapes, fills, self._fetches)
-        ]
+        return list(map(_blank, self._call.fetches))
 
-    def go(self) -> list[Any]:
-        if not self.wants_sample:
-            return self._go([])
-        tensors, sums = self.plan.inputs(), self.plan.gradients()
-        results = self._go([*tensors, *sums])
-        count = len(results) - len(tensors) - len(sums)
-        fed = [(compat.fed_tensor(key), value) for key, value in self._feeds.items()]
-        for tensor, value in [*fed, *zip(tensors, results[count:])]:
+    def make(self) -> list[Any]:
+        return self._original(self._call)
+
+    def make_and_sample(self) -> list[Any]:
+        """Makes the run, and notes digests of its inputs and its gradients."""
+        call, taken, count = self._call, self.plan.inputs(), len(self._call.fetches)
+        fetches = [*call.fetches, *taken, *self.plan.gradients()]
+        results = self._original(call._replace(fetches=fetches))
+        for tensor, value in [*zip(call.fed, call.feeds.values()), *zip(taken, results[count:])]:
             value = np.asarray(value)
             if value.ndim and value.size > 1:
                 self.inputs[tensor.name] = digest(variables.checksum(value)), len(value)
-        totals = np.array(results[count + len(tensors) :])
+        totals = np.array(results[count + len(taken) :])
         if np.isfinite(totals).all() and totals.any():
             self.gradients = digest(totals.tolist())
         return results[:count]
 
 
-def observed(observer: Any, original: compat.Run) -> compat.Run:
-    """The observer is called with each `Run`, and with a function that goes on with it."""
+def _blank(tensor: Tensor) -> np.ndarray:
+    shape = [length or 1 for length in tensor.shape.as_list()] if tensor.shape.ndims else []
+    filling = b"" if tensor.dtype == tf.string else 0
+    return np.full(shape, filling, tensor.dtype.as_numpy_dtype)[()]
 
-    def run(
-        sess: BaseSession, handle: Any, targets: Any, fetches: Any, feeds: Any, *rest: Any
-    ) -> Any:
-        def go(more: list[Tensor]) -> list[Any]:
-            return original(sess, handle, targets, fetches + more, feeds, *rest)
 
-        if handle is not None or own_work.is_inside():
-            return go([])
-        if not hasattr(sess.graph, "_graphsync_plans"):
-            sess.graph._graphsync_plans = Cache(functools.partial(Plan, sess.graph))
-        fed = list(map(compat.fed_tensor, feeds))
-        plan = sess.graph._graphsync_plans.get([*targets, *fetches], fed)
-        each = Run(sess, plan, fetches, feeds, go)
-        return observer(each, each.go)
+def observed(observer: Callable[[Run], list[Any]], original: compat.Run) -> compat.Run:
+    """Hands each run of a Session to the `observer`, which makes it or leaves it out."""
+
+    def run(call: RunCall) -> list[Any]:
+        if call.handle is not None or own_work.is_inside():
+            return original(call)
+        graph = call.sess.graph
+        if not hasattr(graph, "_graphsync_plans"):
+            graph._graphsync_plans = Cache(functools.partial(Plan, graph))
+        return observer(Run(call, graph._graphsync_plans.get(call.ends, call.fed), original))
 
     return run

@@ -24,7 +24,10 @@ _NOT_FORWARDED = re.compile(
 
 
 class Commands(contextlib.ExitStack):
-    """`settings` are what the environment gains. With no `counts`, mpirun chooses the hosts."""
+    """Builds the mpirun commands of a job.
+
+    `settings` are what the environment gains. With no `counts`, mpirun chooses the hosts.
+    """
 
     def __init__(self, args: argparse.Namespace, mpirun: Mpirun, settings: dict[str, str]) -> None:
         super().__init__()
@@ -40,7 +43,11 @@ class Commands(contextlib.ExitStack):
                 f"-n counts the ps tasks too: --num-ps {num_ps} needs -n {num_ps + 1} or more"
             )
         log_dir = os.path.abspath(os.path.expanduser(args.log_dir)) if args.log_dir else ""
-        style = "auto" if args.auto else "plain" if args.no_tag else "tagged"
+        style = "tagged"
+        if args.auto:
+            style = "auto"
+        elif args.no_tag:
+            style = "plain"
         words = [str(processes - num_ps), style, log_dir, *self._script]
         wrapper = [sys.executable, "-I", task.__file__, *map(task.encode, words)]
         return self.for_program(wrapper, processes, counts)

@@ -57,7 +57,7 @@ class Daemon:
             self.process.stdin.write(json.dumps(order).encode() + b"\n")
 
     def close(self) -> threading.Thread:
-        """It exits at the end of its input, and the commits go with it."""
+        """Ends the daemon by closing its input. The commits that it holds go with it."""
 
         def wait() -> None:
             with contextlib.suppress(subprocess.TimeoutExpired):

@@ -37,7 +37,10 @@ def command_of(text: str) -> list[str]:
 
 
 class Discovery:
-    """Inside a `with`, it runs the script every second. `slots` is its last good answer."""
+    """Asks the user's discovery script which hosts the job may use.
+
+    Inside a `with`, it runs the script every second. `slots` is its last good answer.
+    """
 
     def __init__(self, text: str, slots_per_host: int) -> None:
         self.slots: dict[str, int] = {}
@@ -82,7 +85,10 @@ class Discovery:
         return {host: count for host, count in counts.items() if count}
 
     def _run(self, out: IO[bytes], errors: IO[bytes]) -> int:
-        """Into files: a pipe would stay open in whatever the script leaves running."""
+        """Runs the script, with its output in these files.
+
+        A pipe would stay open in whatever the script leaves running.
+        """
         self._process = process = subprocess.Popen(
             self._command,
             stdin=subprocess.DEVNULL,

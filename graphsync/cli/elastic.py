@@ -54,7 +54,10 @@ def is_elastic(args: argparse.Namespace) -> bool:
 
 
 def limits(args: argparse.Namespace) -> Limits:
-    """As in horovodrun, -n is the size to wait for at first, and by default the least."""
+    """The bounds on an elastic job's size and restarts, from the command line.
+
+    As in horovodrun, -n is the size to wait for at first, and by default the least.
+    """
     num_ps, cooldown = args.num_ps or 0, tuple(args.cooldown_range)
     if 0 in (args.min_workers, args.max_workers, args.slots_per_host):
         raise SetupError("--min-workers, --max-workers and --slots-per-host must be 1 or more")

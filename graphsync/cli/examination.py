@@ -80,10 +80,11 @@ def _run(command: Sequence[str], **environment: str) -> tuple[bool, str]:
 
 
 def _cause(output: str) -> str:
+    """The line of a failed command's output that most likely says why."""
     lines = [line.strip() for line in output.splitlines() if line.strip(" -\0")]
-    return ([line for line in lines if re.search("Error|FAIL", line)] or lines or ["no output"])[
-        -1
-    ][:300]
+    errors = [line for line in lines if re.search("Error|FAIL", line)]
+    last = (errors or lines or ["no output"])[-1]
+    return last[:300]
 
 
 def _mpi(mpirun: Mpirun) -> Iterator[Finding]:

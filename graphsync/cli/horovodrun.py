@@ -71,10 +71,8 @@ def translate(args: argparse.Namespace, is_open_mpi: bool) -> dict[str, str]:
         raise SetupError(
             "mpirun cannot pass ssh a path with a space: name the key in ~/.ssh/config"
         )
-    for name in (
-        ["OMPI_MCA_plm_rsh_args", "PRTE_MCA_plm_ssh_args"]
-        if is_open_mpi
-        else ["HYDRA_LAUNCHER_EXTRA_ARGS"]
-    ):
-        settings.update({name: " ".join(ssh)} if ssh else {})
+    if ssh and is_open_mpi:
+        settings["OMPI_MCA_plm_rsh_args"] = settings["PRTE_MCA_plm_ssh_args"] = " ".join(ssh)
+    elif ssh:
+        settings["HYDRA_LAUNCHER_EXTRA_ARGS"] = " ".join(ssh)
     return settings

@@ -23,7 +23,10 @@ class Ending(NamedTuple):
 
 
 def cause_among(endings: list[Ending]) -> Ending:
-    """mpirun kills the other tasks once one has ended, so later news is mostly of effects."""
+    """The ending that caused the others.
+
+    mpirun kills the other tasks once one has ended, so later news is mostly of effects.
+    """
     first = endings[0]
     if first.how in (EXITED, LOST_PEER):  # MPI itself may abort a task whose peer has gone.
         first = next((each for each in endings if each.how in (KILLED, FAILED)), first)
@@ -34,7 +37,10 @@ def cause_among(endings: list[Ending]) -> Ending:
 
 
 class Launch:
-    """`listen` waits a moment for the daemons' news, and hands it to `take`."""
+    """One run of mpirun in a job that may be launched again.
+
+    `listen` waits a moment for the daemons' news, and hands it to `take`.
+    """
 
     def __init__(
         self, number: int, counts: dict[str, int], daemons: Daemons, listen: Callable[[], None]
@@ -62,7 +68,10 @@ class Launch:
 
     @property
     def is_over(self) -> bool:
-        """After a stop in good order, the chief may still be saving."""
+        """Whether the launch has ended.
+
+        After a stop in good order, the chief may still be saving.
+        """
         return any(ending.how not in IN_GOOD_ORDER for ending in self.endings)
 
     def end(

@@ -55,7 +55,11 @@ def find_hosts(commands: Commands, processes: int) -> dict[str, int]:
 
 
 class Restarter:
-    """`slots` gives the hosts that the job may use now. Unless it `names_hosts`, mpirun places."""
+    """Launches a job, and launches it again after a failure or a change of hosts.
+
+    `slots` gives the hosts that the job may use now. Unless `names_hosts` is set, mpirun
+    places the tasks.
+    """
 
     def __init__(
         self,
@@ -66,7 +70,8 @@ class Restarter:
     ) -> None:
         self.supervisor = supervisor.Supervisor(commands.mpirun)
         self._commands, self._limits, self._names_hosts = commands, limits, names_hosts
-        self._discover, self._slots = slots, {}  # type: Any, dict[str, int]
+        self._discover = slots
+        self._slots: dict[str, int] = {}
         self._daemons = Daemons(commands)
         self._cooldowns = sizing.Cooldowns(*limits.cooldown_secs)
         self._launch = Launch(-1, {}, self._daemons, self._listen)  # The present, or the last.
@@ -181,7 +186,10 @@ class Restarter:
         return None
 
     def _consider_resizing(self) -> None:
-        """New hosts come in once they have imported TensorFlow, so that nobody waits for that."""
+        """Stops the launch in good order if the job should move to other hosts.
+
+        New hosts come in once they have imported TensorFlow, so that nobody waits for that.
+        """
         up, limits, counts = self._daemons.up(), self._limits, self._launch.counts
         ready = {host for host, each in up.items() if host in counts or not each.is_preloading}
         target = sizing.with_holders(
@@ -227,9 +235,8 @@ class Restarter:
             for ending in dict.fromkeys(launch.endings):
                 if ending.how == LOST or (ending == cause and ending.how == KILLED):
                     self._blame(ending.host, launch.has_trained)
-                elif (
-                    ending.how == SIGNALLED and cause.how in IN_GOOD_ORDER
-                ):  # Else it was mpirun's.
+                elif ending.how == SIGNALLED and cause.how in IN_GOOD_ORDER:
+                    # A preemption notice. After a failure, the signal would have been mpirun's.
                     self._cooldowns.note_notice(ending.host, time.monotonic())
         return cause
 

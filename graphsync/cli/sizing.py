@@ -69,5 +69,6 @@ def with_holders(
         needed.add(holder)
     for host in reversed(list(counts)):
         excess = max(0, sum(counts.values()) - most)
-        counts[host] = int(max(host in needed, counts[host] - excess))
+        least = 1 if host in needed else 0
+        counts[host] = int(max(least, counts[host] - excess))
     return {host: count for host, count in counts.items() if count}

@@ -20,7 +20,9 @@ _RELAYS = dict.fromkeys(
 )
 
 
-def start(command: Sequence[str], settings: Mapping[str, str], **options: Any) -> Any:
+def start(
+    command: Sequence[str], settings: Mapping[str, str], **options: Any
+) -> subprocess.Popen[Any]:
     """Starts a process in a session of its own, so that Ctrl-C reaches it only through us."""
     return subprocess.Popen(
         command,
@@ -32,7 +34,10 @@ def start(command: Sequence[str], settings: Mapping[str, str], **options: Any) -
 
 
 def kill_if_running(process: subprocess.Popen[bytes], after_secs: float) -> bool:
-    """mpirun waits for a host that it cannot reach, for as long as TCP keeps trying."""
+    """Kills the process unless it ends within `after_secs`.
+
+    mpirun waits for a host that it cannot reach, for as long as TCP keeps trying.
+    """
     try:
         process.wait(after_secs)
     except subprocess.TimeoutExpired:

@@ -55,7 +55,10 @@ def shell_status(returncode: int) -> int:
 
 
 def _copy_tagged(source: IO[bytes], descriptor: int, tag: bytes) -> None:
-    """Whole lines in one write each, so that the tasks' lines do not mix, unless one is slow."""
+    """Copies a task's output to `descriptor`, with `tag` before each line.
+
+    A line is one write, so that the tasks' lines do not mix, unless it is slow to come.
+    """
     rest, is_open = b"", False  # Whether the last line that has gone out has yet to end.
     with open(descriptor, "wb", closefd=False) as out:
         while True:
@@ -75,12 +78,15 @@ def _copy_tagged(source: IO[bytes], descriptor: int, tag: bytes) -> None:
 
 
 def _mark(event: bytes, rank: int) -> None:
-    """Twice, as mpirun may put another task's output into the middle of one."""
+    """Tells the launcher of this task's event, on standard error.
+
+    The mark is written twice, as mpirun may put another task's output into the middle of one.
+    """
     os.write(2, 2 * (MARK + b"%s %d\n" % (event, rank)))
 
 
 def _watched() -> Any:
-    """In a job that may be launched again, this task's line to the host's daemon."""
+    """This task's connection to the host's daemon, in a job that may be launched again."""
     if not os.environ.get("GRAPHSYNC_LAUNCH"):
         return None
     sys.path.append(os.path.dirname(os.path.dirname(os.path.dirname(__file__))))

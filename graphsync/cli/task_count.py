@@ -14,7 +14,10 @@ _LAST_WORDS_SECS = 5  # What mpirun has started may outlive it, and hold the pip
 
 
 class TaskCount:
-    """Give mpirun the `pipe` as its standard error. All but the tasks' marks is passed on."""
+    """Counts the tasks' marks in mpirun's standard error, and passes the rest on.
+
+    Give mpirun `pipe` as its standard error.
+    """
 
     def __init__(self) -> None:
         self._ranks: dict[bytes, set[bytes]] = {b"started": set(), b"succeeded": set()}

@@ -67,7 +67,7 @@ def choose_address(host: str, hosts: Mapping[str, Sequence[Interface]]) -> str:
 
 
 def tell_nccl() -> None:
-    """Left alone, NCCL picks an interface of its own. It takes names only."""
+    """Names the job's interfaces to NCCL, which would otherwise pick its own."""
     names = [found.name for word in _wanted() for found in my_interfaces() if _matches(found, word)]
     if names:
         os.environ.setdefault("NCCL_SOCKET_IFNAME", "=" + ",".join(dict.fromkeys(names)))

@@ -22,7 +22,7 @@ _ADDRESS = re.compile(r"(\[[0-9a-fA-F:.]+\]|[\w.-]+):(\d+)")
 
 
 def from_tf_config(text: str) -> Layout | None:
-    """None if the text describes no cluster, as the common `{}` does."""
+    """The cluster in TF_CONFIG's text, or None if it describes none, as the common `{}` does."""
     try:
         config = _parse(text.strip().lstrip("\ufeff").strip() or "{}")
         if not isinstance(config, dict):
@@ -52,7 +52,10 @@ def from_tf_config(text: str) -> Layout | None:
 
 
 def among_ranks(texts: Sequence[str], rank: int) -> Layout | None:
-    """Given the TF_CONFIG of each MPI rank. None if the ranks alone say who is who."""
+    """This rank's place in the cluster, from the TF_CONFIG of every MPI rank.
+
+    Returns None if the ranks alone say who is who.
+    """
     parsed = {text: from_tf_config(text) for text in set(texts)}
     layouts = [layout for layout in map(parsed.get, texts) if layout is not None]
     if not layouts:
@@ -73,7 +76,10 @@ def among_ranks(texts: Sequence[str], rank: int) -> Layout | None:
 
 
 def _holds_a_cluster(value: Any) -> bool:
-    """Under any key, at any depth. Platforms put the job's arguments in TF_CONFIG too."""
+    """Whether there is a cluster under any key, at any depth.
+
+    Platforms put the job's arguments in TF_CONFIG too.
+    """
     if isinstance(value, str):
         return '"cluster"' in value and bool(_ADDRESS.search(value))
     if isinstance(value, list):

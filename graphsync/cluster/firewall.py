@@ -55,7 +55,10 @@ def _only_from(port: int | None) -> list[bytes]:
 
 
 def obstacle() -> str | None:
-    """Why a port cannot be guarded here. Some sandboxes take a filter, and ignore it."""
+    """Why a port cannot be guarded here, if it cannot.
+
+    Some sandboxes accept a filter and ignore it.
+    """
     try:
         with socket.socket() as listener, socket.socket() as client:
             listener.bind(("127.0.0.1", 0))

@@ -48,7 +48,10 @@ def allowed_networks(allow_hosts: Sequence[str]) -> list[Network]:
 
 
 class Forwarder:
-    """gRPC's clients can show no key. So it asks the kernel of their host who they are."""
+    """Passes connections on to a TensorFlow server, if they come from this job.
+
+    gRPC's clients can show no key, so the kernel of their host is asked who they are.
+    """
 
     def __init__(
         self,

@@ -61,9 +61,9 @@ def _choose(wants_many: bool = False) -> str:
 
 
 def _names_a_second_gpu(graph: Graph | None) -> bool:
-    specs = map(
-        tf.DeviceSpec.from_string, {op.device for op in graph.get_operations()} if graph else ()
-    )
+    if graph is None:
+        return False
+    specs = map(tf.DeviceSpec.from_string, {op.device for op in graph.get_operations()})
     return any(spec.device_type == "GPU" and spec.device_index for spec in specs)
 
 

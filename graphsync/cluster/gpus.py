@@ -35,7 +35,7 @@ class Gpus(NamedTuple):
 
 
 def find() -> Gpus | None:
-    """None if the host has no GPU, or CUDA_VISIBLE_DEVICES hides them all."""
+    """This host's GPUs, or None if it has none or CUDA_VISIBLE_DEVICES hides them all."""
     try:
         nvml = ctypes.CDLL("libnvidia-ml.so.1")
     except OSError:
@@ -71,7 +71,10 @@ def usable() -> Gpus | None:
 
 
 def _visible(installed: list[str] | None, setting: str | None) -> list[str] | None:
-    """As in CUDA, an entry is a number or the start of a UUID, and a wrong one ends the list."""
+    """The installed GPUs that a setting of CUDA_VISIBLE_DEVICES leaves.
+
+    As in CUDA, an entry is a number or the start of a UUID, and a wrong one ends the list.
+    """
     if setting is None:
         return installed
     visible = []
@@ -88,7 +91,7 @@ def _visible(installed: list[str] | None, setting: str | None) -> list[str] | No
 
 
 def sharing(uuids: Sequence[str | None]) -> str | None:
-    """Given each worker's GPU, if it is known: which workers share one."""
+    """Says which workers share a GPU, from each one's UUID where it is known."""
     owners: dict[str, int] = {}
     for rank, uuid in enumerate(uuids):
         if uuid is not None and owners.setdefault(uuid, rank) != rank:

@@ -35,7 +35,7 @@ class Stranger(Exception):
 
 
 class OtherCluster(Stranger):
-    """It may be left over from an earlier run, and about to end."""
+    """The peer belongs to another job. It may be left over from an earlier run."""
 
 
 class Handshake:

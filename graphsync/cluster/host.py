@@ -19,9 +19,8 @@ class HostInfo(NamedTuple):
     host: str
     cpus: frozenset[int]
     gpus: gpus.Gpus | None
-    quotas: Sequence[
-        tuple[int, float]
-    ] = ()  # For each cgroup that limits it: an id, and its cores.
+    # For each cgroup that limits the task: an id, and its cores.
+    quotas: Sequence[tuple[int, float]] = ()
 
 
 def _read(path: str) -> str:
@@ -39,16 +38,19 @@ def _cpus_of(pid: int) -> frozenset[int]:
 
 
 def _cpu_quotas() -> list[tuple[int, float]]:
-    """A container with a quota still sees all of its host's cores."""
+    """This process's CPU quotas. A container with one still sees all of its host's cores."""
     quotas = []
     for line in _read(MEMBERSHIP).splitlines():
         _, controllers, path = line.split(":", 2)
         if controllers and "cpu" not in controllers.split(","):
             continue
+        if controllers:  # cgroups v1
+            root, files = f"{CGROUPS}/cpu", ["cpu.cfs_quota_us", "cpu.cfs_period_us"]
+        else:
+            root, files = f"{CGROUPS}/", ["cpu.max"]
         # A container has its own group at the root, though the path may still be the host's.
         for ancestor in [Path(path), *Path(path).parents]:
-            folder = f"{CGROUPS}/{controllers and 'cpu'}{ancestor}"
-            files = ["cpu.cfs_quota_us", "cpu.cfs_period_us"] if controllers else ["cpu.max"]
+            folder = f"{root}{ancestor}"
             numbers = " ".join(_read(f"{folder}/{name}") for name in files).split()
             if len(numbers) == 2 and numbers[0].isdigit():
                 quotas.append((os.stat(folder).st_ino, int(numbers[0]) / int(numbers[1])))

@@ -30,7 +30,7 @@ class Layout:
 
     @classmethod
     def numbered(cls, position: int, count: int, num_ps: int) -> Layout:
-        """`count` processes in a row, of which the last `num_ps` are parameter servers."""
+        """The layout of `count` processes, of which the last `num_ps` are parameter servers."""
         tasks = [Task("worker", number) for number in range(count - num_ps)]
         tasks += [Task("ps", number) for number in range(num_ps)]
         return cls(tasks, tasks[position])

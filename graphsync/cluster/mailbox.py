@@ -32,8 +32,11 @@ _HUNG_UP_SECS = 10
 def _write(connection: socket.socket, kind: str, body: bytes) -> None:
     name = kind.encode()
     header = _HEADER.pack(len(name), len(body)) + name
-    for part in [header + body] if len(body) < 1 << 16 else [header, body]:
-        connection.sendall(part)
+    if len(body) < 1 << 16:
+        connection.sendall(header + body)
+    else:  # It is not worth a copy.
+        connection.sendall(header)
+        connection.sendall(body)
 
 
 class Mailbox:

@@ -18,7 +18,10 @@ class Mpirun(NamedTuple):
     version: str
 
     def command(self, processes: int, users: Sequence[str] = ()) -> list[str]:
-        """It runs as root, on fewer cores than ranks, and leaves all cores to every rank."""
+        """The command that starts so many processes.
+
+        It works as root and on fewer cores than ranks, and leaves all cores to every rank.
+        """
         flags = []
         if self.vendor == "Open MPI":
             flags = unless_given(users, "--oversubscribe") + unless_given(
@@ -30,7 +33,10 @@ class Mpirun(NamedTuple):
 
 
 def unless_given(users: Sequence[str], *option: str) -> list[str]:
-    """Open MPI refuses an option that comes twice, so the user's own words replace ours."""
+    """Our options, without those that the user gives too.
+
+    Open MPI refuses an option that comes twice.
+    """
     given = " " + " ".join(word.lstrip("-").replace("=", " ") for word in users) + " "
     name = " ".join(option[:2] if option[0] == "--mca" else option[:1]).lstrip("-")
     return [] if f" {name} " in given else list(option)

@@ -17,7 +17,7 @@ _inner_targets: dict[str, Any] = {}
 
 
 class Server:
-    """It listens on a port of its own. At the task's address, the forwarder stands for it."""
+    """A TensorFlow server on a private port. The forwarder listens at the task's address."""
 
     def __init__(self, layout: Layout, config: tf.ConfigProto, is_open_to_all: bool) -> None:
         self._firewall = wall = firewall.Firewall()
@@ -55,7 +55,10 @@ class Server:
 
 
 def bypass_proxies(hosts: Sequence[str]) -> None:
-    """gRPC sends even loopback traffic to a proxy, unless the exact host is exempt."""
+    """Exempts these hosts from the environment's proxies.
+
+    gRPC sends even loopback traffic to a proxy, unless the exact host is exempt.
+    """
     env = os.environ
     if any(env.get(name) for name in ("grpc_proxy", "https_proxy", "http_proxy")):
         exempt = ["localhost", *hosts]
@@ -73,7 +76,7 @@ def keep_for_ever(value: Any) -> None:
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
 
 
-def open_session(layout: Layout, task: Task, graph: Graph, target: str | None = None) -> Any:
+def open_session(layout: Layout, task: Task, graph: Graph, target: str | None = None) -> tf.Session:
     """A Session that involves `task` alone, and so does not care who else is running."""
     config = tf.ConfigProto(device_filters=[task.device])
     config.graph_options.rewrite_options.disable_meta_optimizer = True

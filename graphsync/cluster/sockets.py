@@ -103,7 +103,7 @@ def receive(connection: socket.socket, count: int) -> bytes:
 
 
 def hang_up(connection: socket.socket) -> None:
-    """Unlike `close`, it wakes a thread that is blocked on the socket."""
+    """Shuts the socket down. Unlike `close`, this wakes a thread that is blocked on it."""
     with contextlib.suppress(OSError):
         connection.shutdown(socket.SHUT_RDWR)
 

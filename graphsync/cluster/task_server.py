@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import socket
 import threading
-from typing import Any, Sequence
+from typing import Sequence
 
 from graphsync import compat
 from graphsync.cluster import addresses, forwarder, gpu_choice, gpus, handshake, host, server
@@ -22,7 +22,7 @@ class TaskServer:
     """What this task has of its host: a share of the cores, a GPU, and perhaps a server."""
 
     def __init__(self, layout: Layout, options: Options, infos: Sequence[host.HostInfo]) -> None:
-        """`infos` has every task's, workers first."""
+        """`infos` describes every task's host, the workers' first."""
         self._layout, self._options = layout, options
         self._server: server.Server | None = None
         self._starting = threading.Lock()
@@ -57,7 +57,7 @@ class TaskServer:
         """Whether this task's share is a whole core, but not two."""
         return self._cores is not None and int(self._cores) == 1
 
-    def configure(self, config: tf.ConfigProto, graph: Graph | None = None) -> Any:
+    def configure(self, config: tf.ConfigProto, graph: Graph | None = None) -> tf.ConfigProto:
         """Fills in what the user has left open."""
         self._share_cores(config)
         if self._layout.me in self._layout.ps:
@@ -124,7 +124,7 @@ class TaskServer:
                 gpu_choice.fix(config)
             return self._server
 
-    def _server_config(self) -> Any:
+    def _server_config(self) -> tf.ConfigProto:
         layout, config = self._layout, self._devices
         self._share_cores(config)
         will_run = layout.ps or self._options.servers or len(layout.tasks) == 1

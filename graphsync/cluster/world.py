@@ -35,7 +35,10 @@ def import_mpi() -> Any:
 
 
 def start_mpi() -> Any:
-    """Importing starts MPI, unless the script has told mpi4py to leave that to somebody else."""
+    """Starts MPI, and returns mpi4py's `MPI` module.
+
+    Importing starts MPI, unless the script has told mpi4py to leave that to somebody else.
+    """
     mpi = import_mpi()
     if not mpi.Is_initialized():
         mpi.Init_thread(mpi.THREAD_MULTIPLE)
@@ -48,7 +51,7 @@ def library_name(mpi: Any) -> str:
 
 
 def _wait(request: Any, deadline: Deadline | None, verb: str = "call graphsync.init()") -> None:
-    """Unlike `request.Wait()`, it sleeps."""
+    """Waits for the request, asleep. `request.Wait()` would keep a core busy."""
     began = time.monotonic()
     while not request.Test():
         if deadline is not None:
@@ -116,8 +119,9 @@ class World:
         self._mpi.COMM_SELF.Set_attr(key, True)
 
     def wait_for_all(self, timeout_secs: float | None, then: Callable[[Any], None]) -> None:
-        """MPI_Finalize would wait for the other ranks too, but at the cost of a core.
+        """Waits until every rank has finished.
 
+        MPI_Finalize would wait for the other ranks too, but at the cost of a core.
         `then` gets an allgather, for last words.
         """
         if not self._closed:

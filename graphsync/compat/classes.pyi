@@ -7,7 +7,7 @@ from typing import Any, Callable, ContextManager, Iterable, Sequence
 
 import tensorflow.compat.v1 as tf
 
-__all__ = ["BaseSession", "Graph", "Operation", "Tensor", "Variable"]
+__all__ = ["BaseSession", "Function", "Graph", "IndexedSlices", "Operation", "Tensor", "Variable"]
 
 class _Arithmetic:
     def __add__(self, other: Any) -> Tensor: ...
@@ -39,6 +39,17 @@ class Tensor(_Arithmetic):
     def consumers(self) -> list[Operation]: ...
     def set_shape(self, shape: Any) -> None: ...
     def numpy(self) -> Any: ...
+
+class IndexedSlices:
+    values: Tensor
+    indices: Tensor
+    dense_shape: Tensor | None
+    name: str
+    device: str
+    dtype: tf.DType
+    def __init__(
+        self, values: Tensor, indices: Tensor, dense_shape: Tensor | None = None
+    ) -> None: ...
 
 class Variable(_Arithmetic):
     name: str
@@ -123,6 +134,10 @@ class Graph:
     def _get_function(self, name: str) -> Any: ...
     def _session_run_lock(self) -> ContextManager[None]: ...
     def _unsafe_unfinalize(self) -> None: ...
+
+class Function:
+    name: str
+    def add_to_graph(self, graph: Graph) -> None: ...
 
 class BaseSession:
     graph: Graph

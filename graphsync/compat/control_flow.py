@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import importlib
 import re
-from typing import Any, Callable, Iterator, Sequence
+from typing import Any, Callable, Iterator, Mapping, Sequence
 
 import tensorflow.compat.v1 as tf
 from tensorflow.python.autograph.core import config as autograph
@@ -12,8 +12,8 @@ from tensorflow.python.data.ops import dataset_ops
 from tensorflow.python.eager import context as eager
 from tensorflow.python.framework import function, function_def_to_graph, ops
 
-from graphsync.compat.classes import Graph, Operation, Tensor
-from graphsync.compat.patching import patch
+from graphsync.compat.classes import Function, Graph, Operation, Tensor
+from graphsync.compat.patching import Method, patch
 from graphsync.compat.versions import VERSION
 from graphsync.util import frames
 
@@ -35,7 +35,7 @@ def is_eager_outside() -> bool:
 
 
 def is_branch(graph: Graph) -> bool:
-    """Whether it is a part of a v2 cond or loop."""
+    """Whether the graph is a branch of a v2 cond, or the body or condition of a v2 loop."""
     return bool(re.search("Cond|While", type(graph).__name__))
 
 
@@ -64,20 +64,30 @@ def function_graph(graph: Graph, name: str) -> Graph:
         return function_def_to_graph.function_def_to_graph(definition)
 
 
-def dataset_function() -> str | None:
-    """ "parallel" or "sequential" while a function of a dataset is being traced."""
+def _datasets_being_built() -> list[dict[str, Any]]:
+    """The local variables of the constructors of datasets that are tracing a function."""
     if not tf.get_default_graph().building_function:
-        return None
-    kinds = [
-        "Parallel" in type(local["self"]).__name__ or "MapAndBatch" in type(local["self"]).__name__
+        return []
+    return [
+        local
         for local in frames.callers(["__init__"])
         if isinstance(local.get("self"), dataset_ops.DatasetV2)
         and (type(local.get("num_parallel_calls")), local.get("num_parallel_calls")) != (int, 1)
     ]
-    return ("parallel" if any(kinds) else "sequential") if kinds else None
 
 
-def define(body: Callable[..., Tensor], *dtypes: Any) -> Any:
+def is_in_dataset() -> bool:
+    """Whether a function of a dataset is being traced."""
+    return bool(_datasets_being_built())
+
+
+def is_in_parallel_dataset() -> bool:
+    """Whether that function runs for several elements at once."""
+    names = [type(local["self"]).__name__ for local in _datasets_being_built()]
+    return any("Parallel" in name or "MapAndBatch" in name for name in names)
+
+
+def define(body: Callable[..., object], *dtypes: tf.DType) -> Function:
     """A function, defined now and apart, or it would keep the device scope of its first use."""
     with tf.Graph().as_default() as graph:
         defined = function.Defun(*dtypes)(body)
@@ -87,7 +97,7 @@ def define(body: Callable[..., Tensor], *dtypes: Any) -> Any:
     return defined
 
 
-def functional_while(value: Tensor, condition: Any, body: Any) -> Tensor:
+def functional_while(value: Tensor, condition: Function, body: Function) -> Tensor:
     """One While op on two functions from `define`.
 
     Unlike `tf.while_loop` it is the same under both kinds of control flow, and the Session does not
@@ -104,9 +114,13 @@ def functional_while(value: Tensor, condition: Any, body: Any) -> Tensor:
 
 
 def create_op(
-    kind: str, inputs: Sequence[Tensor], dtypes: Sequence[Any], attrs: Any, name: str | None = None
+    kind: str,
+    inputs: Sequence[Tensor],
+    dtypes: Sequence[tf.DType],
+    attrs: Mapping[str, tf.AttrValue],
+    name: str | None = None,
 ) -> Operation:
-    """The wrappers of `tf.raw_ops` and of `Graph.create_op` take longer than the op itself."""
+    """Builds an op without the wrappers of `tf.raw_ops`, which take longer than the op itself."""
     graph = tf.get_default_graph()
     create = graph._create_op_internal if VERSION >= (2, 4) else graph.create_op
     given = [tensor.dtype.base_dtype for tensor in inputs]
@@ -189,11 +203,11 @@ def enter_v1_modes(modes: Sequence[str]) -> None:
 
 
 def after_function_calls(callback: Callable[[Graph], None]) -> None:
-    """It gets the graph of each `tf.function` that has been called, or built into another."""
+    """Shows the callback the graph of each `tf.function` that is called, or built into another."""
     module = "polymorphic_function.concrete_function" if VERSION >= (2, 14) else "function"
     functions = importlib.import_module(f"tensorflow.python.eager.{module}")
 
-    def call(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
+    def call(original: Method, self: Any, *args: Any, **kwargs: Any) -> Any:
         results = original(self, *args, **kwargs)
         callback(self.graph)
         return results

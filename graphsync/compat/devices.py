@@ -1,4 +1,4 @@
-"""What opens the GPUs."""
+"""The calls by which TensorFlow opens the GPUs."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from graphsync.compat.patching import patch
 
 
 def wrap_list_local_devices(wrapper: Callable[..., Any]) -> None:
-    """`tf.test.is_gpu_available` and much old code open every GPU through this function."""
+    """Wraps the function through which `tf.test.is_gpu_available` and old code open every GPU."""
     patch(
         device_lib,
         "list_local_devices",
@@ -51,7 +51,10 @@ def eager_has_started() -> bool:
 
 @contextlib.contextmanager
 def gpus_hidden_from_eager() -> Iterator[None]:
-    """Unlike `set_visible_devices`, it can be undone once the eager context has started."""
+    """Hides them for a while.
+
+    `set_visible_devices` cannot be undone once eager mode has started.
+    """
     context = eager.context()
     visible = context._visible_device_list
     context._visible_device_list = [device for device in visible if device.device_type != "GPU"]

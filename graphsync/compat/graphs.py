@@ -7,10 +7,11 @@ import functools
 import importlib
 import itertools
 import uuid
-from typing import Any, Callable, Iterator, Sequence
+from typing import Any, Callable, Iterator, Mapping, Sequence
 
 import numpy as np
 import tensorflow.compat.v1 as tf
+from tensorflow.core.framework import op_def_pb2
 from tensorflow.python.framework import op_def_registry
 from tensorflow.python.ops import script_ops
 
@@ -71,7 +72,7 @@ def copy_op(op: Operation, inputs: Sequence[Tensor]) -> Operation:
 
 
 def copy_of(tensor: Tensor) -> Tensor:
-    """Unlike `tf.identity`, it keeps the value that a ref variable has now."""
+    """A copy that, unlike `tf.identity`, keeps the value that a ref variable has now."""
     return tf.raw_ops.DeepCopy(x=tensor)
 
 
@@ -80,14 +81,14 @@ def set_device(op: Operation, device: str) -> None:
 
 
 def serial_number(op: Operation) -> int:
-    """Its graph's `version` just after it was built."""
+    """The `version` that the op's graph had just after the op was built."""
     return op._id
 
 
 def record_on_tapes(
     name: str, outputs: Sequence[Tensor], inputs: Sequence[Tensor], backward: Callable[..., Any]
 ) -> None:
-    """A GradientTape goes by an op's type, and so does not see `gradient_override_map`."""
+    """Shows an op's gradient to the open GradientTapes, which ignore `gradient_override_map`."""
     module = "record" if VERSION >= (2, 13) else "tape"
     tapes = importlib.import_module(f"tensorflow.python.eager.{module}")
     tapes.record_operation(name, list(outputs), list(inputs), backward)
@@ -116,19 +117,19 @@ def register_callback(owner: Any, callback: Callable[..., Any]) -> str:
 
 
 def python_op(
-    callback: Callable[..., Any], inputs: Sequence[Tensor], dtypes: Sequence[Any]
+    callback: Callable[..., Any], inputs: Sequence[Tensor], dtypes: Sequence[tf.DType]
 ) -> Operation:
     token = register_callback(outermost_graph(), lambda *given: callback(*given))
     result = tf.raw_ops.PyFunc(input=list(inputs), token=token, Tout=list(dtypes))
     return result[0].op if dtypes else result
 
 
-def edit_on_export(graph: Graph, edit: Callable[[Any], None]) -> None:
+def edit_on_export(graph: Graph, edit: Callable[[tf.NodeDef], None]) -> None:
     """Has `edit` see the nodes of each GraphDef that is made of the graph. Sessions use none."""
     if not hasattr(graph, "_graphsync_edits"):
         graph._graphsync_edits, original = set(), graph._as_graph_def
 
-        def as_graph_def(*args: Any, **kwargs: Any) -> Any:
+        def as_graph_def(*args: Any, **kwargs: Any) -> tuple[tf.GraphDef, int]:
             graph_def, version = original(*args, **kwargs)
             for each, node in itertools.product(graph._graphsync_edits, graph_def.node):
                 each(node)
@@ -138,12 +139,12 @@ def edit_on_export(graph: Graph, edit: Callable[[Any], None]) -> None:
     graph._graphsync_edits.add(edit)
 
 
-def graph_def_as_built(graph: Graph) -> Any:
+def graph_def_as_built(graph: Graph) -> tf.GraphDef:
     """The graph's GraphDef, with none of the changes of `edit_on_export`."""
     return type(graph)._as_graph_def(graph)[0]
 
 
-def names_in_use(graph: Graph) -> Any:
+def names_in_use(graph: Graph) -> Mapping[str, int]:
     """The graph's table of the names of its ops and name scopes, in lower case."""
     return graph._names_in_use
 
@@ -171,7 +172,7 @@ def ops_after(graph: Graph, version: int) -> list[Operation]:
 
 
 @functools.lru_cache(maxsize=None)
-def op_def(op_type: str) -> Any:
+def op_def(op_type: str) -> op_def_pb2.OpDef:
     """The OpDef of a registered type of op."""
     if VERSION < (2, 1):
         return op_def_registry.get_registered_ops()[op_type]

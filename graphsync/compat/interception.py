@@ -4,22 +4,68 @@ from __future__ import annotations
 
 import copy
 import functools
-from typing import Any, Callable
+from typing import Any, Callable, Hashable, List, Mapping, NamedTuple, Sequence
 
 import numpy as np
 import tensorflow.compat.v1 as tf
+from tensorflow.core.protobuf import config_pb2
 from tensorflow.python.client import session
 from tensorflow.python.util.object_identity import ObjectIdentityDictionary
 
-from graphsync.compat.classes import BaseSession, Tensor
-from graphsync.compat.patching import patch
+from graphsync.compat.classes import BaseSession, Operation, Tensor
+from graphsync.compat.patching import Method, patch
 
-# It takes the Session, a partial run's handle, target ops, fetched tensors, feeds, options and
-# metadata, and gives a list of values.
-Run = Callable[..., Any]
+# The keys are tensors, or references to them. `RunCall` has methods that tell which.
+Feeds = Mapping[Hashable, np.ndarray]
 
 
-class _Fed:
+class RunCall(NamedTuple):
+    """One run of a Session, as TensorFlow hands it to its runtime."""
+
+    sess: BaseSession
+    handle: str | None  # Of a partial run.
+    targets: Sequence[Operation]
+    fetches: Sequence[Tensor]
+    feeds: Feeds
+    options: object  # A TF_Buffer with the RunOptions, or None.
+    metadata: object  # Where the RunMetadata goes, or None.
+    # Whether it comes from a callable of Keras's that has options or connects tensors.
+    is_special_callable: bool = False
+
+    @property
+    def ends(self) -> list[Operation | Tensor]:
+        return [*self.targets, *self.fetches]
+
+    @property
+    def fed(self) -> list[Tensor]:
+        return [_fed_tensor(key) for key in self.feeds]
+
+    def feeds_by_name(self) -> dict[str, np.ndarray]:
+        return {_fed_tensor(key).name: value for key, value in self.feeds.items()}
+
+    def run_options(self) -> tf.RunOptions:
+        if self.options is None:
+            return tf.RunOptions()
+        serialized = tf.compat.as_bytes(session.tf_session.TF_GetBuffer(self.options))
+        return tf.RunOptions.FromString(serialized)
+
+    def asks_for_more(self) -> bool:
+        """Whether its options ask for a trace, a timeout or the like."""
+        if self.options is None:
+            return self.is_special_callable
+        options = self.run_options()
+        options.report_tensor_allocations_upon_oom = False
+        return bool(options.ByteSize())
+
+
+Run = Callable[[RunCall], List[Any]]  # It gives a value for each fetch.
+
+
+def _fed_tensor(key: Any) -> Tensor:
+    return key.deref() if hasattr(key, "deref") else key
+
+
+class _FeedKey:
     """A feed's key, like the references that a newer TensorFlow uses."""
 
     def __init__(self, tensor: Tensor) -> None:
@@ -31,53 +77,59 @@ class _Interceptor:
         self._wraps: list[Callable[[Run], Run]] = []
 
     def add(self, wrap: Callable[[Run], Run]) -> None:
-        """`wrap` gives what replaces a `Run`. That may add fetches at the end."""
-        base = session.BaseSession
+        """Sends all runs through what `wrap` makes of a `Run`. That may add fetches at the end."""
         if wrap in self._wraps:
             return
         if not self._wraps:
-            patch(base, "make_callable", _make_callable)
-            patch(base, "_make_callable_from_options", self._make_keras_callable)
+            self._install()
         self._wraps.append(wrap)
-        base._do_run = functools.wraps(base._do_run)(wrap(base._do_run))
+        self._run: Run = wrap(self._run)
+
+    def _install(self) -> None:
+        base, original = session.BaseSession, session.BaseSession._do_run
+        self._run = lambda call: original(*call[:-1])
+        base._do_run = functools.wraps(original)(lambda *given: self._run(RunCall(*given)))
+        patch(base, "make_callable", _make_callable)
+        patch(base, "_make_callable_from_options", self._make_keras_callable)
 
     def _make_keras_callable(
-        self, original: Callable[..., Any], sess: BaseSession, options: Any
-    ) -> Any:
+        self, original: Method, sess: BaseSession, options: config_pb2.CallableOptions
+    ) -> Method:
         find, options = sess.graph.as_graph_element, copy.deepcopy(options)
         connected = [find(pair.from_tensor).op for pair in options.tensor_connection]
         targets, fetches = [*map(find, options.target), *connected], list(map(find, options.fetch))
-        keys = [_Fed(find(name)) for name in options.feed]
+        keys = [_FeedKey(find(name)) for name in options.feed]
         is_special = bool(connected or options.run_options.ByteSize())
 
         @functools.lru_cache(maxsize=None)
-        def made(*more: str) -> Any:
+        def callable_with(*more_fetches: str) -> Method:
             wider = copy.deepcopy(options)
-            wider.fetch.extend(more)
+            wider.fetch.extend(more_fetches)
             return original(sess, wider)
 
-        def innermost(*given: Any) -> Any:
-            *_, wanted, feeds, _, metadata = given
-            more = [tensor.name for tensor in wanted[len(fetches) :]]
-            return made(*more)(*feeds.values(), run_metadata=metadata)
+        def innermost(call: RunCall) -> list[Any]:
+            more = [tensor.name for tensor in call.fetches[len(fetches) :]]
+            return callable_with(*more)(*call.feeds.values(), run_metadata=call.metadata)
 
-        run: Run = functools.reduce(lambda inner, wrap: wrap(inner), self._wraps, innermost)
+        run: Run = innermost
+        for wrap in self._wraps:
+            run = wrap(run)
 
-        def call(*values: Any, run_metadata: Any = None) -> Any:
-            feeds = dict(zip(keys, map(np.asarray, values)))
-            return run(sess, None, targets, fetches, feeds, is_special, run_metadata)
+        def call(*values: Any, run_metadata: tf.RunMetadata | None = None) -> list[Any]:
+            feeds: Feeds = dict(zip(keys, map(np.asarray, values)))
+            return run(RunCall(sess, None, targets, fetches, feeds, None, run_metadata, is_special))
 
         return call
 
 
 def _make_callable(
-    original: Callable[..., Any],
+    original: Method,
     sess: BaseSession,
     fetches: Any,
     feed_list: Any = None,
     accept_options: bool = False,
 ) -> Any:
-    """With feeds, TensorFlow's own goes through `run`. Without, it would go unseen."""
+    """Replaces `Session.make_callable`, whose callables bypass `_do_run` if they have no feeds."""
     if feed_list is not None:
         return original(sess, fetches, feed_list, accept_options)
     handler = session._FetchHandler(sess.graph, fetches, ObjectIdentityDictionary())
@@ -90,27 +142,3 @@ def _make_callable(
 
 
 intercept_runs = _Interceptor().add
-
-
-def fed_tensor(key: Any) -> Tensor:
-    return key.deref() if hasattr(key, "deref") else key
-
-
-def feeds_by_name(feeds: Any) -> dict[str, Any]:
-    return {fed_tensor(key).name: value for key, value in feeds.items()}
-
-
-def run_options(options: Any) -> tf.RunOptions:
-    """The RunOptions behind the options that a `Run` is given."""
-    if options is None or isinstance(options, bool):
-        return tf.RunOptions()
-    return tf.RunOptions.FromString(tf.compat.as_bytes(session.tf_session.TF_GetBuffer(options)))
-
-
-def asks_for_more(options: Any) -> bool:
-    """Whether they ask for a trace, a timeout or the like."""
-    if options is None or isinstance(options, bool):
-        return bool(options)
-    parsed = run_options(options)
-    parsed.report_tensor_allocations_upon_oom = False
-    return bool(parsed.ByteSize())

@@ -1,20 +1,21 @@
-"""Keras 2 and 3. It imports neither."""
+"""The differences between Keras 2 and Keras 3. This module imports neither."""
 
 from __future__ import annotations
 
 import functools
 import inspect
 import sys
+import types
 from typing import Any, Sequence, cast
 
 import tensorflow.compat.v1 as tf
 
-from graphsync.compat.classes import Variable
+from graphsync.compat.classes import BaseSession, Variable
 from graphsync.compat.control_flow import is_exporting
 from graphsync.compat.values import is_variable
 
 
-def keras_session(variable: Variable) -> Any:
+def keras_session(variable: Variable) -> BaseSession | None:
     """The Session that graph-mode Keras keeps `variable` in, if it is one of Keras's."""
     try:
         session = tf.keras.backend.get_session()
@@ -28,7 +29,7 @@ def is_keras_3(cls: type) -> bool:
     return hasattr(cls, "stateless_apply")
 
 
-def packages_that_convert(cls: type) -> list[Any]:
+def packages_that_convert(cls: type) -> list[types.ModuleType]:
     """The packages that can make a legacy optimizer of this class, as from Keras 2.11 on."""
     names = {base.__module__.partition(".optimizers.")[0] + ".optimizers" for base in cls.__mro__}
     found = [sys.modules[name] for name in names if name in sys.modules]
@@ -79,8 +80,8 @@ def build_model_slots(model: Any, optimizer: Any) -> None:
         model._make_train_function()
 
 
-def session_of_keras() -> Any:
-    """None in eager mode. Before 2.3 the `keras` package kept a Session of its own."""
+def session_of_keras() -> BaseSession | None:
+    """The Session of Keras, or None in eager mode. Before 2.3, `keras` had one of its own."""
     if tf.executing_eagerly():
         return None
     return (sys.modules.get("keras.backend.tensorflow_backend") or tf.keras.backend).get_session()
@@ -112,11 +113,13 @@ class Keras2Gradients:
     _HAS_AGGREGATE_GRAD = True
     through_sync: Any
 
-    def compute_gradients(self, loss: Any, var_list: Any, tape: Any = None) -> list[Any]:
+    def compute_gradients(
+        self, loss: Any, var_list: Any, tape: tf.GradientTape | None = None
+    ) -> list[Any]:
         return self._compute_gradients(loss, var_list, tape=tape)
 
     def _compute_gradients(
-        self, loss: Any, var_list: Any, grad_loss: Any = None, tape: Any = None
+        self, loss: Any, var_list: Any, grad_loss: Any = None, tape: tf.GradientTape | None = None
     ) -> list[Any]:
         given, parent = {"grad_loss": grad_loss, "tape": tape}, cast(Any, super())
         compute = getattr(parent, "_compute_gradients", None) or parent.compute_gradients

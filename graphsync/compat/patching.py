@@ -5,9 +5,14 @@ from __future__ import annotations
 import functools
 from typing import Any, Callable
 
+Method = Callable[..., Any]  # A function of another library's, or of the script's.
 
-def patch(owner: Any, name: str, replacement: Callable[..., Any]) -> None:
-    """`replacement` gets the original, and then its arguments. A name that is gone raises."""
+
+def patch(owner: object, name: str, replacement: Method) -> None:
+    """Replaces `owner.name`. The replacement gets the original, and then its arguments.
+
+    It raises AttributeError if the name is gone.
+    """
     original = getattr(owner, name)
 
     @functools.wraps(original)

@@ -7,7 +7,7 @@ import functools
 import gc
 import importlib
 import os
-from typing import Any, Callable, Mapping, Sequence
+from typing import Any, Callable, List, Mapping, Sequence
 
 import tensorflow.compat.v1 as tf
 from tensorflow.core.protobuf import config_pb2
@@ -15,10 +15,12 @@ from tensorflow.python.client.session import tf_session
 from tensorflow.python.eager import context as eager
 
 from graphsync.compat.classes import BaseSession, Graph
-from graphsync.compat.patching import patch
+from graphsync.compat.patching import Method, patch
 from graphsync.compat.symbols import c_api
 from graphsync.compat.versions import VERSION
 from graphsync.util.errors import SetupError
+
+SessionCallable = Callable[..., List[Any]]  # From the values of its feeds to those of its fetches.
 
 
 class _Callable(BaseSession._Callable):
@@ -34,10 +36,10 @@ def callable_of(
     feeds: Sequence[str],
     fetches: Sequence[str],
     targets: Sequence[str],
-    run_options: Any,
+    run_options: tf.RunOptions,
     stand_ins: Mapping[str, str] | None = None,
-) -> Any:
-    """It goes by names, and so reaches nodes that the Session's Graph does not have.
+) -> SessionCallable:
+    """A callable that goes by names, and so reaches nodes that the Session's Graph does not have.
 
     The readers of each tensor in `stand_ins` get the tensor that it maps to.
     """
@@ -49,8 +51,8 @@ def callable_of(
     return _Callable(sess, options)
 
 
-def with_errors_of(sess: BaseSession, function: Callable[..., Any], *args: Any) -> Any:
-    """Gives an error its op and that op's stack, as `run` does."""
+def with_errors_of(sess: BaseSession, function: SessionCallable, *args: Any) -> list[Any]:
+    """Calls the function, and gives any error its op and that op's stack, as `run` does."""
     return sess._do_call(function, *args)
 
 
@@ -65,7 +67,7 @@ def _address_of(wrapper: Any) -> int:
 
 
 def _words_at(address: int, count: int) -> tuple[int, ...]:
-    """The kernel does the reading, so a bad address raises OSError and does not crash."""
+    """Reads memory through a pipe, so that a bad address raises OSError and does not crash."""
     words = (ctypes.c_size_t * count).from_address(address)
     reader, writer = os.pipe()
     with open(reader, "rb", 0) as source, open(writer, "wb", 0) as sink:
@@ -147,10 +149,10 @@ def wrap_session_init(wrapper: Callable[..., None]) -> None:
     """Opens all Sessions by `wrapper(open, target, graph, config)`, where `open` takes a config."""
 
     def initialize(
-        original: Callable[..., Any],
-        self: Any,
-        target: Any = "",
-        graph: Any = None,
+        original: Method,
+        self: BaseSession,
+        target: str | bytes = "",
+        graph: Graph | None = None,
         config: tf.ConfigProto | None = None,
     ) -> None:
         wrapper(functools.partial(original, self, target, graph), target, graph, config)
@@ -158,9 +160,9 @@ def wrap_session_init(wrapper: Callable[..., None]) -> None:
     patch(BaseSession, "__init__", initialize)
 
 
-def wrap_session_target(translate: Callable[[str], Any]) -> None:
+def wrap_session_target(translate: Callable[[str], str]) -> None:
     def initialize(
-        original: Callable[..., Any], self: Any, target: Any = "", *args: Any, **kwargs: Any
+        original: Method, self: BaseSession, target: str | bytes = "", *args: Any, **kwargs: Any
     ) -> None:
         is_text = isinstance(target, (str, bytes))
         original(self, translate(tf.compat.as_str(target)) if is_text else target, *args, **kwargs)
@@ -182,5 +184,5 @@ def describe_server(server: tf.train.Server, definition: tf.train.ServerDef) -> 
     server._server_def = definition
 
 
-def default_session_config() -> Any:
+def default_session_config() -> tf.ConfigProto:
     return eager.context().config

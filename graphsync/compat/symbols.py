@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import os
-from typing import Any, Callable
+from typing import Callable
 
 from tensorflow.core.protobuf import tensor_bundle_pb2
 from tensorflow.python.framework import kernels, ops
@@ -15,7 +15,7 @@ _MAIN_LIBRARY = "_pywrap_tensorflow_internal.so"
 _EIGEN_GPU_DEVICE = "_ZNK10tensorflow15OpKernelContext12eigen_deviceIN5Eigen9GpuDeviceEEERKT_v"
 
 
-def c_api() -> Any:
+def c_api() -> ctypes.CDLL:
     """Looks up symbols in TensorFlow's libraries, which are not in the global scope."""
     path = os.path.join(os.path.dirname(os.path.dirname(ops.__file__)), _MAIN_LIBRARY)
     return ctypes.CDLL(path, os.RTLD_NOLOAD | os.RTLD_LAZY)

@@ -7,19 +7,19 @@ import copy
 import functools
 import importlib
 import types
-from typing import Any, Callable, Iterator
+from typing import Any, Callable, Iterable, Iterator
 
 import tensorflow.compat.v1 as tf
 from tensorflow.python.training import monitored_session
 
-from graphsync.compat.classes import BaseSession, Operation
-from graphsync.compat.patching import patch
+from graphsync.compat.classes import BaseSession, Operation, Variable
+from graphsync.compat.patching import Method, patch
 from graphsync.compat.versions import VERSION
 
 ESTIMATOR_MODULE = "tensorflow_estimator.python.estimator.estimator"
 
 
-def raw_session(session: BaseSession) -> Any:
+def raw_session(session: BaseSession) -> BaseSession:
     """The Session inside a MonitoredSession, whose own `run` would set off its hooks."""
     return session._tf_sess() if hasattr(session, "_tf_sess") else session
 
@@ -27,21 +27,23 @@ def raw_session(session: BaseSession) -> Any:
 def wrap_monitored_close(wrapper: Callable[..., None]) -> None:
     """Closes all MonitoredSessions by `wrapper(close, hooks, error_type)`."""
 
-    def close(original: Callable[..., Any], self: Any, exception_type: Any = None) -> None:
+    def close(original: Method, self: Any, exception_type: type | None = None) -> None:
         self._hooks = list(self._hooks)
         wrapper(functools.partial(original, self), self._hooks, exception_type)
 
     patch(monitored_session._MonitoredSession, "_close_internal", close)
 
 
-def wrap_monitored_hooks(change: Callable[[list[Any]], list[Any]]) -> None:
+def wrap_monitored_hooks(
+    change: Callable[[list[tf.train.SessionRunHook]], list[tf.train.SessionRunHook]],
+) -> None:
     """Gives every MonitoredSession the hooks that `change` makes of its own."""
 
     def initialize(
-        original: Callable[..., Any],
+        original: Method,
         self: Any,
-        session_creator: Any,
-        hooks: Any,
+        session_creator: tf.train.SessionCreator,
+        hooks: Iterable[tf.train.SessionRunHook] | None,
         *args: Any,
         **kwargs: Any,
     ) -> None:
@@ -50,7 +52,7 @@ def wrap_monitored_hooks(change: Callable[[list[Any]], list[Any]]) -> None:
     patch(monitored_session._MonitoredSession, "__init__", initialize)
 
 
-def last_step_of(hook: tf.train.StopAtStepHook) -> Any:
+def last_step_of(hook: tf.train.StopAtStepHook) -> int | None:
     return hook._last_step
 
 
@@ -58,14 +60,16 @@ def set_last_step(hook: tf.train.StopAtStepHook, step: int) -> None:
     hook._last_step = step
 
 
-def as_chiefs_config(run_config: Any, master: str) -> Any:
+def as_chiefs_config(run_config: tf.estimator.RunConfig, master: str) -> tf.estimator.RunConfig:
     result = copy.copy(run_config)
     result._is_chief, result._master = True, master
     return result
 
 
 @contextlib.contextmanager
-def estimator_configured(estimator: Any, run_config: Any) -> Iterator[None]:
+def estimator_configured(
+    estimator: tf.estimator.Estimator, run_config: tf.estimator.RunConfig
+) -> Iterator[None]:
     before = estimator._config, estimator._model_dir
     estimator._config, estimator._model_dir = run_config, run_config.model_dir
     try:
@@ -91,7 +95,11 @@ def step_format(saver: tf.train.Saver) -> str:
 
 class CrossReplicaOptimizer(tf.train.Optimizer):
     def _distributed_apply(
-        self, distribution: Any, grads_and_vars: Any, global_step: Any = None, name: Any = None
+        self,
+        distribution: tf.distribute.Strategy,
+        grads_and_vars: Any,
+        global_step: Variable | None = None,
+        name: str | None = None,
     ) -> Operation:
         """What TensorFlow's own wrappers, and old code, call in cross-replica context."""
         return self.apply_gradients(grads_and_vars, global_step, name)
@@ -100,7 +108,7 @@ class CrossReplicaOptimizer(tf.train.Optimizer):
 OPTIMIZER_METHODS = ("minimize", "compute_gradients", "apply_gradients", "_distributed_apply")
 
 
-def saving_methods() -> Any:
+def saving_methods() -> types.SimpleNamespace:
     """Where checkpoints, events and exports are written, and files are changed."""
     checkpoints = "checkpoint.checkpoint" if VERSION >= (2, 10) else "training.tracking.util"
     modules = {
@@ -126,11 +134,12 @@ def saving_methods() -> Any:
 
 
 def sums_repeated_rows_first(optimizer: tf.train.Optimizer) -> bool:
-    """TensorFlow's own `apply_gradients` does, unless a subclass asks for the rows as they are."""
-    if (
-        getattr(optimizer.apply_gradients, "__func__", None)
-        is not tf.train.Optimizer.apply_gradients
-    ):
+    """Whether the optimizer sums the repeated rows of a sparse gradient before it uses them.
+
+    TensorFlow's own `apply_gradients` does, unless a subclass asks for the rows as they are.
+    """
+    apply_gradients = getattr(optimizer.apply_gradients, "__func__", None)
+    if apply_gradients is not tf.train.Optimizer.apply_gradients:
         return False
     plain = tf.train.Optimizer, tf.train.GradientDescentOptimizer
     names = "_apply_sparse_duplicate_indices", "_resource_apply_sparse_duplicate_indices"

@@ -9,14 +9,14 @@ from tensorflow.python.distribute import values as distribute_values
 from tensorflow.python.framework import ops
 from tensorflow.python.ops import resource_variable_ops, variables
 
-from graphsync.compat.classes import Variable
+from graphsync.compat.classes import Operation, Variable
 
 EagerTensor = ops.EagerTensor
 ResourceVariable = resource_variable_ops.ResourceVariable
 
 
-def is_variable(value: Any) -> bool:
-    """`tf.Variable` of the v1 API is not the base of resource variables."""
+def is_variable(value: object) -> bool:
+    """Whether it is a variable of either kind. The v1 `tf.Variable` is the base of only one."""
     return isinstance(value, variables.Variable)
 
 
@@ -32,7 +32,7 @@ def components(value: Any) -> Sequence[Any]:
     return value._values if isinstance(value, distribute_values.DistributedValues) else (value,)
 
 
-def is_per_replica(value: Any) -> bool:
+def is_per_replica(value: object) -> bool:
     return isinstance(value, distribute_values.PerReplica)
 
 
@@ -48,11 +48,11 @@ def loss_was_divided_by_replicas() -> bool:
     return bool(getattr(tf.get_default_graph(), "_is_loss_scaled_by_optimizer", False))
 
 
-def set_initializer(variable: Variable, op: Any) -> None:
+def set_initializer(variable: Variable, op: Operation) -> None:
     variable._initializer_op = op
 
 
 def unwrapped(variable: Any) -> Variable:
-    """Keras 3 has variables of its own, round TensorFlow's."""
+    """TensorFlow's variable inside one of Keras 3. Any other is returned as it is."""
     inner = getattr(variable, "_value", None)
     return inner if isinstance(inner, Variable) else variable

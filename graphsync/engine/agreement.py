@@ -10,8 +10,8 @@ from graphsync.engine.request import Request
 class Entry(NamedTuple):
     """What a worker announces of one request."""
 
-    signature: Any
-    hint: Any
+    signature: Hashable
+    hint: Hashable
     payload: Any
     problem: str | None
     is_ambiguous: bool
@@ -38,7 +38,10 @@ class Table:
         return iter([row for rows in self._rows.values() for row in rows])
 
     def enter(self, key: Hashable, rank: int, entry: Entry) -> tuple[Row, bool]:
-        """The entry's row, and whether the worker has two like requests pending."""
+        """Puts an entry in the table.
+
+        Returns its row, and whether that worker now has two like requests pending.
+        """
         rows, is_twin = self._rows.setdefault(key, []), False
         for row in rows:
             if rank not in row.entries:

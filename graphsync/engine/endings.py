@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import marshal
-from typing import Any, Sequence
+from typing import Sequence
 
 from graphsync.engine import reports
 from graphsync.engine.request import END_OF_TRAINING, START_OF_TRAINING, Request
@@ -21,10 +21,13 @@ class Endings:
         self._transport, self._members = transport, members
         self._has_announced = False
         self._finished: Sequence[int] = ()
-        self._refused: set[Any] = set()  # The runs and calls since a collective last completed.
+        self._refused: set[float] = set()  # The runs and calls since a collective last completed.
 
     def announce(self, error: errors.RunError) -> bool:
-        """Returns whether this is a failure that had not been announced."""
+        """Tells the peers of this worker's end, once.
+
+        Returns whether that was news of a failure.
+        """
         if self._has_announced:
             return False
         self._has_announced, has_failed = True, not isinstance(error, errors.PeerFinishedError)
@@ -78,10 +81,13 @@ class Endings:
     def forget_refusals(self) -> None:
         self._refused.clear()
 
-    def _statuses(self) -> list[tuple[Any, ...]]:
+    def _statuses(self) -> list[tuple[int, int, bytes | None]]:
         """For each peer that has left: its rank, the rounds it completed, and why it failed."""
-        statuses = sorted(self._transport.exit_statuses().items())
-        return [(rank, *marshal.loads(status)) for rank, status in statuses]
+        found = []
+        for rank, status in sorted(self._transport.exit_statuses().items()):
+            rounds, reason = marshal.loads(status)
+            found.append((rank, rounds, reason))
+        return found
 
     def _finished_peers(self) -> list[int]:
         """The workers that left before the current round.

@@ -43,6 +43,8 @@ _DESCRIBE_AFTER_SECS = 0.01  # For so long all workers may wait for different nu
 
 
 class Engine:
+    """One worker's end of the agreement within one group."""
+
     def __init__(
         self,
         transport: Transport,
@@ -57,7 +59,7 @@ class Engine:
         self.coming_failure: errors.RunError | None = None  # One that all workers know of.
         self.on_failure: Callable[[errors.RunError], None] = lambda error: None
         self.on_stop: Callable[[bytes], None] = lambda reason: None
-        self.on_stall: Callable[[], Any] = lambda: None
+        self.on_stall: Callable[[], None] = lambda: None
         self.recorder: Recorder | None = None
         self.failed_runs = 0
         self._timeout_secs = timeout_secs
@@ -135,7 +137,7 @@ class Engine:
             raise
 
     def count_failed_runs(self, count: int) -> None:
-        """A run that is tried again would be a step out, so the workers compare these counts."""
+        """Sets the count of failed runs, which the workers compare: a retry would be a step out."""
         self.failed_runs = count
         if self._native_path is not None:
             self._native_path.set_failed_runs(count)
@@ -164,7 +166,7 @@ class Engine:
         return time.monotonic() - self._last_news
 
     def stalled_in(self) -> list[str]:
-        """What it has been waiting in for longer than its own report of a deadlock would take."""
+        """The collectives that have waited for longer than a report of a deadlock would take."""
         seen, labels = self._stall
         return labels if seen > self._last_news and time.monotonic() - seen < 1 else []
 
@@ -203,7 +205,9 @@ class Engine:
         began = first = time.monotonic()
         try:
             while self.failure is None and (self._unsent or self._sent):
-                if (self._last_submit > first) if mine is None else mine.done:
+                if mine is None and self._last_submit > first:
+                    break  # The background thread makes way for the one that has submitted.
+                if mine is not None and mine.done:
                     break
                 if self._advance():
                     if mine in self._sent and not self._unsent and self._fruitless > 1:
@@ -324,7 +328,7 @@ class Engine:
         return errors.MismatchError(reports.twice_at_once(self.members.name([rank]), label))
 
     def _execute(self, row: Row) -> errors.RunError | None:
-        """Returns why the row's requests are no partners, if they are not."""
+        """Runs a complete row, or returns why its requests are no partners."""
         request, entries = row.request, [row.entries[rank] for rank in range(self.size)]
         assert request is not None
         signatures, hints, payloads, problems, *_ = zip(*entries)
@@ -382,6 +386,7 @@ class Engine:
                 self._sent[joins.request] = None  # The others are not stuck: its wait starts anew.
 
     def _settle_leftovers(self, heard: Heard) -> None:
+        """Deals with the rows that can never be complete, or only with joined workers."""
         table, reasons = self._table, {message.stuck for _, message in heard.messages}
         ended = table.ranks(END_OF_TRAINING)
         training = [row for row in table if row.key != END_OF_TRAINING] if ended else []
@@ -395,7 +400,8 @@ class Engine:
         if table.ranks(START_OF_TRAINING) and 0 in table.ranks(IMMEDIATE):
             starting = [row for row in table if row.key == START_OF_TRAINING]
             self._refuse(errors.PeerFinishedError("the chief does not train"), starting)
-        for joins in [row for row in table if row.key == JOIN][:1]:
+        joins = next((row for row in table if row.key == JOIN), None)
+        if joins is not None:
             self._serve_with_joined(joins)
         has_news = heard.agreed or any(message.descriptions for _, message in heard.messages)
         if any(reasons) and not has_news:
@@ -418,9 +424,12 @@ class Engine:
             self._native_path.begin_epoch()
         self.count_failed_runs(0)
         refused = list(self._unlisted) if rows is None else []
-        for row in self._table if rows is None else rows:
+        if rows is None:
+            rows = self._table
+        for row in rows:
             self._table.remove(row)
-            refused += [row.request] if row.request is not None else []
+            if row.request is not None:
+                refused.append(row.request)
         self._tell_native_path(0)
         for request in refused:
             self._refused_steps[request.step_id] = error

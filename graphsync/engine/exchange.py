@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import pickle
-from typing import Any, Sequence
+from typing import Any, Sequence, Tuple
 
 import cloudpickle
 import numpy as np
@@ -13,32 +13,40 @@ from graphsync.engine.request import Transfer
 from graphsync.transport.base import NOTHING, Transport
 from graphsync.util import arrays
 
+_Prepared = Tuple[Sequence[np.ndarray], np.ndarray]  # The values, and the bytes that go out.
+
 
 class Exchange(Transfer):
+    """A transfer in which each worker gives some bytes, and gets those of all workers."""
+
     def outgoing(self, values: Sequence[np.ndarray]) -> np.ndarray:
         """The bytes that this worker gives."""
         return NOTHING
 
     def incoming(
         self, transport: Transport, values: Sequence[np.ndarray], received: list[np.ndarray]
-    ) -> list[Any]:
+    ) -> list[np.ndarray]:
         """The results, from the bytes of every worker."""
         return received
 
-    def prepare(self, values: Sequence[np.ndarray]) -> Any:
+    def prepare(self, values: Sequence[np.ndarray]) -> _Prepared:
         return values, self.outgoing(values)
 
-    def payload(self, prepared: Any, room: int) -> bytes | int:
+    def payload(self, prepared: _Prepared, room: int) -> bytes | int:
         data = prepared[1]
         return data.tobytes() if data.size <= room else data.size
 
-    def execute(self, transport: Transport, prepared: Any, payloads: Sequence[Any]) -> Any:
+    def execute(
+        self, transport: Transport, prepared: _Prepared, payloads: Sequence[bytes | int]
+    ) -> list[np.ndarray]:
         values, data = prepared
         return self.incoming(transport, values, _share(transport, data, payloads))
 
 
-def _share(transport: Transport, data: np.ndarray, payloads: Sequence[Any]) -> list[np.ndarray]:
-    """A payload is a worker's bytes, or else their number."""
+def _share(
+    transport: Transport, data: np.ndarray, payloads: Sequence[bytes | int]
+) -> list[np.ndarray]:
+    """Every worker's bytes. Its payload has either those, or else their number."""
     buffers = [NOTHING if isinstance(p, bytes) else arrays.aligned_bytes(p) for p in payloads]
     if buffers[transport.rank].size:
         buffers[transport.rank] = data
@@ -49,11 +57,11 @@ def _share(transport: Transport, data: np.ndarray, payloads: Sequence[Any]) -> l
     ]
 
 
-def pickled(value: Any) -> np.ndarray:
+def pickled(value: object) -> np.ndarray:
     return np.frombuffer(cloudpickle.dumps(value, 4), np.uint8)
 
 
-def share_object(transport: Transport, value: Any) -> list[Any]:
+def share_object(transport: Transport, value: object) -> list[Any]:
     """Every worker's `value`, for workers that are known to be at this same point."""
     data = pickled(value)
     sizes = np.full((transport.size, 1), data.size, np.int64)

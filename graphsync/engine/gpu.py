@@ -18,7 +18,7 @@ from graphsync.cluster import gpus
 from graphsync.compat import tf
 from graphsync.engine import exchange
 from graphsync.engine.engine import Engine
-from graphsync.engine.request import Request, Share, Transfer
+from graphsync.engine.request import Request, ShareObject, Transfer
 from graphsync.transport import cuda, libnccl, nccl
 from graphsync.transport.base import Transport
 from graphsync.util import errors, threads
@@ -52,7 +52,7 @@ class Buffers:
 
 
 class GpuRequest(Request):
-    """It ends when the GPU has, long after the engine has moved on."""
+    """A request on GPU buffers. It ends when the GPU has, long after the engine has moved on."""
 
     waits_inline = False  # The thread that would wait has the backward pass to launch.
 
@@ -70,7 +70,7 @@ class GpuRequest(Request):
         self._on_host = on_host
 
     def _prepare(self, values: Sequence[np.ndarray]) -> None:
-        """The host must not read them."""
+        """Prepares nothing, as the host must not read the values."""
 
     def payload(self, room: int) -> tuple[str | None, bool]:
         gpu = self._buffers.gpu
@@ -94,8 +94,8 @@ class GpuRequest(Request):
                 return communicator.submit(nccl.Submission(launch, buffers.ready, self._on_done))
         self._stage(transport, self.transfer, buffers)
 
-    def execute_among(self, transport: Transport, count: int, share: Share) -> None:
-        """A worker that has joined has no buffers on its GPU."""
+    def execute_among(self, transport: Transport, count: int, share: ShareObject) -> None:
+        """Goes through the host, as a worker that has joined has no buffers on its GPU."""
         buffers = self._buffers
         del self._buffers
         self._stage(transport, self.transfer.among(count), buffers)
@@ -157,7 +157,9 @@ class GpuRouter:
         self.version, self.obstacle = version, obstacle
         self._engine, self._is_required = engine, is_required
         self._timeout_secs, self._stall_secs = timeout_secs, stall_secs
-        self._ways: dict[tuple[Any, ...], nccl.Communicator | str] = {}  # By the workers' GPUs.
+        self._ways: dict[
+            tuple[str | None, ...], nccl.Communicator | str
+        ] = {}  # By the workers' GPUs.
         self._communicators: list[nccl.Communicator] = []
         self._has_warned = engine.rank != 0
         self._closed = threading.Event()
@@ -171,8 +173,13 @@ class GpuRouter:
         self.is_one_of_several = other.is_one_of_several = True
         return other
 
-    def choose(self, gpu: cuda.Gpu | None, gpu_ids: tuple[Any, ...]) -> nccl.Communicator | None:
-        """All workers call it together, with the same UUIDs."""
+    def choose(
+        self, gpu: cuda.Gpu | None, gpu_ids: tuple[str | None, ...]
+    ) -> nccl.Communicator | None:
+        """The communicator for these GPUs, or None to go through the host.
+
+        All workers call it together, with the same UUIDs.
+        """
         if not any(gpu_ids) and (self._communicators or not self.expects_gpus):
             return None  # This Session has no GPU, though others have.
         if gpu_ids not in self._ways:
@@ -234,7 +241,10 @@ class GpuRouter:
         return communicator
 
     def _wait_for_all(self, communicator: nccl.Communicator, done: threading.Event) -> str | None:
-        """Returns what went wrong, on any worker. One that has failed leaves the others in NCCL."""
+        """Waits until all workers are `done`, or returns what has gone wrong on any of them.
+
+        One that has failed would leave the others waiting inside NCCL.
+        """
         deadline = Deadline(self._timeout_secs)
         while True:
             is_done = done.wait(_WATCH_SECS)
@@ -250,9 +260,7 @@ class GpuRouter:
                     return f"on {self._engine.members.name([rank])}, {failure}"
             if all(states):
                 return None
-            deadline.check(
-                "NCCL to connect the workers (NCCL_DEBUG=INFO shows how it tries)".__str__
-            )
+            deadline.check("NCCL to connect the workers (NCCL_DEBUG=INFO shows how it tries)")
 
     def _watch(self, communicator: nccl.Communicator) -> None:
         while not self._closed.is_set() and communicator.failure is None:

@@ -6,22 +6,25 @@ from typing import Any, Callable
 
 from graphsync.engine import reports
 from graphsync.engine.agreement import Row
-from graphsync.engine.request import Request, Share
+from graphsync.engine.request import Request, ShareObject
 from graphsync.transport.base import Transport
 from graphsync.util import errors
 
 
 class JoinRequest(Request):
-    """Its payload says whether means still count this worker, as one that gives zeros."""
+    """A call of `join`. Its payload says whether means still count this worker, with zeros."""
 
     stand_in: Callable[[Any], Request]  # From what a transfer's `stand_in` has given.
     last: int  # The worker that was the last to join.
 
 
 def serve(
-    transport: Transport, share: Share, members: reports.Members, row: Row, joins: Row
+    transport: Transport, share: ShareObject, members: reports.Members, row: Row, joins: Row
 ) -> errors.RunError | None:
-    """All workers call it together, and each is in one of the rows. Returns why it cannot run."""
+    """Runs the `row` with stand-ins for the workers in `joins`, or returns why it cannot run.
+
+    All workers call it together, and each is in one of the two rows.
+    """
     active, request = sorted(row.entries), row.request
     joined = [rank for rank in sorted(joins.entries) if rank not in row.entries]
     if len({entry.signature for entry in row.entries.values()}) > 1:

@@ -16,6 +16,7 @@ _DATA = object()  # In place of a payload that is not worth keeping, as the next
 
 
 def ones(bits: int) -> Iterator[int]:
+    """The places of the bits that are set."""
     while bits:
         lowest = bits & -bits
         yield lowest.bit_length() - 1
@@ -40,7 +41,7 @@ class Numbers:
         return self._payloads[number][rank] == payload
 
     def payloads(self, number: int, changes: dict[int, Any]) -> Sequence[Any]:
-        """Every worker's, given those that have changed."""
+        """Every worker's payload, given those that have changed."""
         payloads = self._payloads[number]
         if changes:
             payloads = [changes.get(rank, payload) for rank, payload in enumerate(payloads)]
@@ -64,7 +65,10 @@ class Numbers:
             self._updates[request.key] = request.updates
 
     def _describe(self, request: Request) -> Hashable:
-        """The count of updates grows at each step, but by the same amount."""
+        """What stays the same about a request from step to step.
+
+        Its count of updates does not, but grows by the same amount.
+        """
         *steady, updates = request.signature()
         growth = None if updates is None else updates - self._updates.get(request.key, 0)
         return (request.key, request.hint, growth, *steady)

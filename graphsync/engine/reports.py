@@ -6,6 +6,8 @@ from typing import Any, Iterable, NamedTuple, Sequence, Tuple
 
 # What the workers must agree on, as (subject, value) pairs that a person can read.
 Terms = Sequence[Tuple[str, str]]
+# The dtype and the shape of each array of a request. Any kind of text has the dtype `object`.
+ArrayLayout = Sequence[Tuple[Any, Tuple[int, ...]]]
 
 _MOST_SUBJECTS, _MOST_NAMES = 5, 16
 _ADVICE = {
@@ -66,18 +68,17 @@ def describe(dtype_name: str, shape: Iterable[object]) -> str:
     return f"{dtype_name}[{','.join('?' if n is None else str(n) for n in shape)}]"
 
 
-def describe_arrays(layout: Sequence[tuple[Any, Any]], any_rows: bool) -> Terms:
+def describe_arrays(layout: ArrayLayout, any_rows: bool) -> Terms:
     """Describes arrays by their dtypes and shapes.
 
     With `any_rows`, a shape lacks its first dimension.
     """
-    return [
-        (
-            "value" if len(layout) == 1 else f"value {index}",
-            describe("string" if dtype is object else dtype.name, [None] * any_rows + list(shape)),
-        )
-        for index, (dtype, shape) in enumerate(layout)
-    ]
+    terms = []
+    for index, (dtype, shape) in enumerate(layout):
+        subject = "value" if len(layout) == 1 else f"value {index}"
+        dtype_name = "string" if dtype is object else dtype.name
+        terms.append((subject, describe(dtype_name, [None, *shape] if any_rows else shape)))
+    return terms
 
 
 def sides(values: Sequence[str], indent: str = "  ", ranks: Sequence[int] = ()) -> str:

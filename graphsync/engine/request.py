@@ -10,13 +10,13 @@ from typing import Any, Callable, Hashable, List, NamedTuple, Sequence
 
 import numpy as np
 
-from graphsync.engine.reports import Terms, describe_arrays
+from graphsync.engine.reports import ArrayLayout, Terms, describe_arrays
 from graphsync.transport.base import Transport
 from graphsync.util import frames
 from graphsync.util.errors import RunError
 
 # Gives every worker's value. All workers call it together.
-Share = Callable[[Any], List[Any]]
+ShareObject = Callable[[Any], List[Any]]
 
 IMMEDIATE = "immediate"  # The key of all immediate calls, which therefore pair in call order.
 # A worker that waits under this key has ended its training loop, and will ask for nothing else.
@@ -27,7 +27,7 @@ START_OF_TRAINING = "start of training"
 JOIN = "join"
 
 
-def digest(value: Any) -> int:
+def digest(value: object) -> int:
     return int.from_bytes(hashlib.blake2b(repr(value).encode(), digest_size=8).digest(), "little")
 
 
@@ -40,7 +40,7 @@ class Context(NamedTuple):
     signature: int = 0
     terms: Terms = ()
 
-    def plus(self, subject: str, value: Any) -> Context:
+    def plus(self, subject: str, value: object) -> Context:
         return Context(digest((value, self.signature)), [(subject, repr(value)), *self.terms])
 
 
@@ -52,7 +52,7 @@ class Transfer(abc.ABC):
     may_wait_for_ever = False  # With no warning either: the worker is idle.
 
     def prepare(self, values: Sequence[np.ndarray]) -> Any:
-        """Runs before the agreement. Its result is what the next two methods get."""
+        """Works on the values before the agreement. `payload` and `execute` get the result."""
         return values
 
     @abc.abstractmethod
@@ -63,7 +63,7 @@ class Transfer(abc.ABC):
     def execute(self, transport: Transport, prepared: Any, payloads: Sequence[Any]) -> Any:
         """Moves the data and returns the results. All workers call it together."""
 
-    def stand_in(self, layout: Any, joined: Sequence[int]) -> Any:
+    def stand_in(self, layout: ArrayLayout, joined: Sequence[int]) -> Callable[..., Request] | None:
         """A picklable function that makes the request of a worker that has joined, if any can."""
         return None
 
@@ -73,7 +73,7 @@ class Transfer(abc.ABC):
 
 
 class Request:
-    """It pairs with the requests of the same `key` on the other workers, first with first."""
+    """A call of a collective. It pairs with the other workers' of the same `key`, in order."""
 
     key: Hashable = IMMEDIATE
     label = ""
@@ -88,7 +88,7 @@ class Request:
     is_prefetched = False  # A dataset has asked for it, and perhaps nobody will read the result.
     # A hint may differ between partners. If it does, `examine` says whether they are partners.
     hint: Any = None
-    examine: Callable[[Share], RunError | None]
+    examine: Callable[[ShareObject], RunError | None]
 
     waits_inline = True  # The thread that submits it may stay with it for a moment.
     is_one_of_many = False  # Many others are likely to share its round.
@@ -102,7 +102,7 @@ class Request:
 
     def __init__(self, transfer: Transfer, values: Sequence[np.ndarray]) -> None:
         self.transfer = transfer
-        first = int(transfer.rows_may_differ)
+        first = 1 if transfer.rows_may_differ else 0
         self.layout = tuple(
             [(object if v.dtype.kind in "OSU" else v.dtype, v.shape[first:]) for v in values]
         )
@@ -113,13 +113,13 @@ class Request:
     def _prepare(self, values: Sequence[np.ndarray]) -> Any:
         return self.transfer.prepare(values)
 
-    def signature(self) -> tuple[Any, ...]:
-        """Equal on two workers if `terms` is."""
+    def signature(self) -> tuple[int, int, int, int | None]:
+        """What partners must agree on. It is equal on two workers if their `terms` are."""
         arrays = _digest_of_layout((self.transfer.operation, self.layout))
         return arrays, self.context.signature, self.failed_runs, self.updates
 
     def describe(self, payload: Any) -> tuple[Any, ...]:
-        """Its key, and the fields of an `Entry`."""
+        """The request's key, and the fields of an `Entry`."""
         flags = self.is_ambiguous, self.is_prefetched
         return (self.key, self.signature(), self.hint, payload, self.problem, *flags)
 
@@ -139,7 +139,7 @@ class Request:
         return not (is_special or self.problem or self.is_ambiguous or self.is_prefetched)
 
     def is_abandoned(self) -> bool:
-        """A Session cannot close while one of its datasets waits for an element."""
+        """Whether a dataset has asked for it, and so keeps its Session from closing."""
         return self.is_prefetched and frames.some_thread_is_in("session.py", ("close", "__del__"))
 
     def payload(self, room: int) -> Any:
@@ -149,8 +149,8 @@ class Request:
         prepared, self._prepared = self._prepared, None
         self.finish(self.transfer.execute(transport, prepared, payloads))
 
-    def execute_among(self, transport: Transport, count: int, share: Share) -> None:
-        """While some workers have joined, and so have announced no payload."""
+    def execute_among(self, transport: Transport, count: int, share: ShareObject) -> None:
+        """Runs it while only `count` workers count. Those that have joined have sent no payload."""
         prepared, self._prepared = self._prepared, None
         payloads = share(self.transfer.payload(prepared, 0))
         self.finish(self.transfer.among(count).execute(transport, prepared, payloads))

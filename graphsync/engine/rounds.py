@@ -31,7 +31,7 @@ class Heard(NamedTuple):
 
 
 class Round:
-    """Making one enters it."""
+    """One round, as this worker takes part in it. The constructor sends this worker's message."""
 
     def __init__(
         self,
@@ -65,7 +65,7 @@ class Round:
         transport.offer(bits, self._message if fits else b"")
 
     def hear(self) -> Heard | None:
-        """None, as long as some worker has not entered."""
+        """What the workers have said, or None as long as one of them has not entered the round."""
         ended = self._transport.collect()
         if ended is None:
             return None

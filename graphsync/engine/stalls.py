@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Callable, Sequence
+from typing import Callable, Sequence
 
 from graphsync.engine import exchange, reports
 from graphsync.engine.engine import Engine
@@ -12,8 +12,9 @@ from graphsync.util import errors
 
 
 class Stalls(Transfer):
-    """A worker that has waited for long makes a request in an engine that serves only for that.
+    """The collective by which the workers find that all are stuck.
 
+    A worker that has waited for long makes a request in an engine that serves only for that.
     Once all have, they tell each other whether they still wait.
     """
 
@@ -30,10 +31,10 @@ class Stalls(Transfer):
             self.engine.post(request)
             self.engine.attend(request)
 
-    def payload(self, prepared: Any, room: int) -> None:
+    def payload(self, prepared: object, room: int) -> None:
         return None
 
-    def execute(self, transport: Transport, prepared: Any, payloads: Sequence[Any]) -> None:
+    def execute(self, transport: Transport, prepared: object, payloads: Sequence[None]) -> None:
         engines = self._others()
         own = [label for engine in engines for label in engine.stalled_in()]
         is_quiet = all(engine.quiet_secs > self._secs for engine in engines)

@@ -27,7 +27,7 @@ def wanted_path() -> str | None:
 
 
 def checked_path(given: str, what: str) -> str:
-    """Checked now, so that a typo does not cost the whole run's trace."""
+    """The absolute path, checked now so that a typo does not cost the whole run's trace."""
     path = os.path.abspath(os.path.expanduser(given))
     try:
         os.makedirs(os.path.dirname(path), exist_ok=True)
@@ -38,7 +38,7 @@ def checked_path(given: str, what: str) -> str:
 
 
 class Recorder:
-    """All workers make theirs as they leave a barrier, which sets their clocks alike."""
+    """Keeps one worker's events. All are made on leaving a barrier, which sets the clocks alike."""
 
     def __init__(self, native_path: NativePath | None) -> None:
         self._native_path = native_path
@@ -58,7 +58,7 @@ class Recorder:
             self._native_path.record(0)
 
     def events(self) -> list[Event]:
-        """The engine's, then the native path's: only within each do the workers share an order."""
+        """The engine's events, then the native path's. Only within each is the order the same."""
         origin, native = self._origin, self._native_path.events() if self._native_path else []
         return [*self._events, *((n, a - origin, b - origin, c - origin) for n, a, b, c in native)]
 
@@ -90,7 +90,10 @@ def write(path: str, workers: Sequence[Sequence[Event]]) -> None:
 
 
 def summarize(workers: Sequence[Sequence[Event]]) -> str:
-    """All workers complete the same collectives in one order, so their events line up."""
+    """A line for each worker, and one for the straggler.
+
+    All workers complete the same collectives in one order, so their events line up.
+    """
     count = len(workers[0])
     delay, last = [0.0] * len(workers), [0] * len(workers)
     started = set()
@@ -117,7 +120,8 @@ def summarize(workers: Sequence[Sequence[Event]]) -> str:
     return "\n".join(lines)
 
 
-def _covered(spans: list[Any]) -> float:
+def _covered(spans: list[tuple[float, float]]) -> float:
+    """The time that lies in at least one of the spans."""
     total = reach = 0.0
     for start, end in sorted(spans):
         total += max(0, end - max(start, reach))

@@ -5,11 +5,12 @@ from __future__ import annotations
 from typing import Any, Callable, Sequence
 
 from graphsync import compat
-from graphsync.compat import Tensor, Variable, tf
+from graphsync.compat import Operation, Tensor, Variable, tf
 from graphsync.horovod.gradients import HorovodSync
 from graphsync.horovod.process_sets import ProcessSet, global_process_set
 from graphsync.training import accumulation, updates
-from graphsync.training.gradients import restamped
+from graphsync.training.gradients import Gradient, restamped
+from graphsync.training.options import Options
 
 Reduce = Callable[[Sequence[Any], Sequence[Variable]], Sequence[Any]]
 
@@ -21,7 +22,9 @@ class _ScriptsSync(HorovodSync):
         super().__init__(lambda: "LocalGradientAggregationHelper", **options)
         self._allreduce_func = allreduce_func
 
-    def _reduce_shared(self, gradients: list[Any], owners: Sequence[Any], options: Any) -> Any:
+    def _reduce_shared(
+        self, gradients: list[Gradient], owners: Sequence[Variable], options: Options
+    ) -> list[Gradient]:
         places = [place for place, gradient in enumerate(gradients) if gradient is not None]
         reduced = self._allreduce_func([gradients[p] for p in places], [owners[p] for p in places])
         results = dict(zip(places, reduced))
@@ -52,10 +55,12 @@ class LocalGradientAggregationHelperEager:
         self._is_due: Tensor | None = None
 
     def register_local_var(self, var: Variable) -> None:
-        """Its gradient is not reduced."""
+        """Keeps this variable's gradient from being reduced."""
         self._sync.register_local(var)
 
-    def compute_gradients(self, grads: Sequence[Any], vars: Sequence[Variable]) -> list[Any]:
+    def compute_gradients(
+        self, grads: Sequence[Gradient], vars: Sequence[Variable]
+    ) -> list[Gradient]:
         """Returns the reduced sums on the last pass, and the pass's own gradients on the others."""
         owners = list(map(compat.unwrapped, vars))
         reduced = self._sync.reduce(list(grads), owners)
@@ -75,7 +80,7 @@ class LocalGradientAggregationHelperEager:
         for step in steps:
             accumulation.note_step(step, self._is_due)
 
-        def count() -> Any:
+        def count() -> Operation:
             return tf.group([step.assign_add(1) for step in steps])
 
         return updates.on_last_pass(self._is_due, apply_grads_closure, count)
@@ -109,7 +114,9 @@ class LocalGradientAggregationHelper(LocalGradientAggregationHelperEager):
         )
         self.rank, self.optimizer_type, self.name = rank, optimizer_type, name
 
-    def compute_gradients(self, grads: Sequence[Any], vars: Sequence[Variable]) -> list[Any]:
+    def compute_gradients(
+        self, grads: Sequence[Gradient], vars: Sequence[Variable]
+    ) -> list[Gradient]:
         reduced = super().compute_gradients(grads, vars)
         if self.optimizer_type == self._OPTIMIZER_TYPE_KERAS:
             from graphsync.horovod.keras import backend  # Other scripts must not import Keras.

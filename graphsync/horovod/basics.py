@@ -75,7 +75,7 @@ def init(comm: Any = None, process_sets: Any = None) -> None:
     elif _places:
         return
     _places[:] = gs.allgather_object((local_rank(), local_size()))
-    api.current().group.mismatch_type = errors.MismatchError
+    api.current().group.job_wide.mismatch_type = errors.MismatchError
     sets.start(() if process_sets is None or isinstance(process_sets, str) else process_sets)
     path = gs.broadcast_object(os.environ.get("HOROVOD_TIMELINE", "").strip())
     if path not in ("", "DYNAMIC"):

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from graphsync.compat import Tensor, tf
 
 
@@ -11,11 +9,11 @@ class Compressor:
     """The base for compressors of your own. By itself it changes nothing."""
 
     @staticmethod
-    def compress(tensor: Tensor) -> tuple[Tensor, Any]:
+    def compress(tensor: Tensor) -> tuple[Tensor, tf.DType | None]:
         return tensor, None
 
     @staticmethod
-    def decompress(tensor: Tensor, ctx: Any) -> Tensor:
+    def decompress(tensor: Tensor, ctx: tf.DType | None) -> Tensor:
         return tensor
 
 
@@ -25,12 +23,12 @@ class NoneCompressor(Compressor):
 
 class FP16Compressor(Compressor):
     @staticmethod
-    def compress(tensor: Tensor) -> tuple[Tensor, Any]:
+    def compress(tensor: Tensor) -> tuple[Tensor, tf.DType | None]:
         dtype = tensor.dtype.base_dtype
         return tf.cast(tensor, tf.float16 if dtype.is_floating else dtype), dtype
 
     @staticmethod
-    def decompress(tensor: Tensor, ctx: Any) -> Tensor:
+    def decompress(tensor: Tensor, ctx: tf.DType | None) -> Tensor:
         return tf.cast(tensor, ctx)
 
 

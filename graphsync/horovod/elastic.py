@@ -134,7 +134,7 @@ class _VariablesState(ObjectState):
     def _variables(self) -> Sequence[Variable]:
         raise NotImplementedError
 
-    def _session(self) -> Any:
+    def _session(self) -> BaseSession | None:
         raise NotImplementedError
 
     def _make_variables(self, count: int) -> None:
@@ -152,9 +152,8 @@ class _VariablesState(ObjectState):
     def restore(self) -> None:
         super().restore()
         if self._saved_values:
-            self._write(
-                iter(copy.deepcopy(self._saved_values))
-            )  # A variable may keep what it is fed.
+            records = copy.deepcopy(self._saved_values)  # A variable may keep what it is fed.
+            self._write(iter(records))
 
     def sync(self) -> None:
         super().sync()
@@ -184,7 +183,7 @@ class TensorFlowState(_VariablesState):
     def _variables(self) -> Sequence[Variable]:
         return variables.listed(self.variables)
 
-    def _session(self) -> Any:
+    def _session(self) -> BaseSession | None:
         return self.session
 
 
@@ -203,7 +202,7 @@ class TensorFlowKerasState(_VariablesState):
     def _variables(self) -> Sequence[Variable]:
         return values.of_keras(self.model, self.optimizer)
 
-    def _session(self) -> Any:
+    def _session(self) -> BaseSession | None:
         return compat.session_of_keras()
 
     def _make_variables(self, count: int) -> None:
@@ -211,14 +210,14 @@ class TensorFlowKerasState(_VariablesState):
 
 
 class _DataPickler(pickle.Pickler):
-    def persistent_id(self, part: Any) -> None:
+    def persistent_id(self, part: object) -> None:
         is_live = isinstance(part, (BaseSession, tf.Module)) or hasattr(type(part), "get_config")
         if is_live or compat.is_variable(compat.unwrapped(part)):
             raise TypeError("the script makes it anew")
 
 
-def _pickled_data(value: Any) -> bytes | None:
-    """None for an attribute that holds a model, a variable, a function, a file or the like."""
+def _pickled_data(value: object) -> bytes | None:
+    """The pickle of a value, or None if it holds a model, a variable, a function or the like."""
     out = io.BytesIO()
     if callable(value):
         return None

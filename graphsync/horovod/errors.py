@@ -9,7 +9,7 @@ class MismatchError(errors.MismatchError, tf.errors.FailedPreconditionError):
 
 
 class ArgumentError(errors.RunError, tf.errors.InvalidArgumentError, ValueError):
-    """Horovod raises the first in eager mode, and often the second in a graph."""
+    """Horovod raises InvalidArgumentError in eager mode, and often ValueError in a graph."""
 
     code = tf.errors.INVALID_ARGUMENT
 
@@ -19,7 +19,7 @@ class HorovodInternalError(RuntimeError):
 
 
 class HostsUpdatedInterrupt(RuntimeError):
-    """Likewise."""
+    """Scripts import it too, and graphsync never raises it."""
 
     def __init__(self, skip_sync: bool) -> None:
         self.skip_sync = skip_sync

@@ -6,7 +6,7 @@ from typing import Any, Callable, Iterable
 
 import graphsync as gs
 from graphsync import compat
-from graphsync.compat import BaseSession, Operation, Variable, tf
+from graphsync.compat import BaseSession, Operation, Tensor, Variable, tf
 from graphsync.horovod import names
 from graphsync.horovod.errors import ArgumentError
 from graphsync.horovod.process_sets import ProcessSet, global_process_set, group_of
@@ -18,7 +18,7 @@ from graphsync.session.stopping import StopTogetherHook
 
 
 class _EagerError(RuntimeError, ValueError):
-    """Horovod raises the first, and graphsync the second."""
+    """Horovod raises RuntimeError for a call that needs a graph, and graphsync ValueError."""
 
 
 def broadcast_variables(
@@ -35,7 +35,10 @@ def broadcast_variables(
 def broadcast_listed(
     chosen: list[Variable], root: int, process_set: ProcessSet, by_name: bool
 ) -> Operation | None:
-    """Keras names an optimizer's variables differently when it loads them."""
+    """Broadcasts variables.
+
+    Those of a Keras optimizer cannot go `by_name`: loading renames them.
+    """
     group, name = group_of(process_set), names.op_name("Broadcast", None)
     return send_variables(group, chosen, checked_root(root, group), name, by_name)
 
@@ -45,7 +48,7 @@ def broadcast_(
     root_rank: int,
     name: str | None = None,
     process_set: ProcessSet = global_process_set,
-) -> list[Any]:
+) -> list[Tensor]:
     """Broadcasts into the variables, and gives their new values."""
     group, given = group_of(process_set), list(variables)
     if len({isinstance(variable, compat.ResourceVariable) for variable in given}) > 1:

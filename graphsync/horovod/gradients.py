@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Callable, Sequence
+from typing import Any, Callable, List, Sequence, Union
 
 import graphsync as gs
 from graphsync import compat
@@ -12,14 +12,19 @@ from graphsync.horovod import mpi_ops
 from graphsync.horovod.compression import Compression, Compressor
 from graphsync.horovod.process_sets import ProcessSet, global_process_set, group_of
 from graphsync.horovod.reduce import grouped_allreduce
-from graphsync.training.gradients import restamped, scaled
-from graphsync.training.sync import GradientSync, Options
+from graphsync.training.gradients import Gradient, restamped, scaled, values_of
+from graphsync.training.options import Options
+from graphsync.training.sync import GradientSync
 
 _KNOWN_COMPRESSION = {Compression.none: None, Compression.fp16: "fp16"}
 
 
+# How Horovod fuses gradients: into so many groups, or these. It only tunes its speed.
+Groups = Union[int, List[List[Variable]], None]
+
+
 class HorovodSync(GradientSync):
-    """It takes Horovod's keywords. Those that only tune its speed are ignored."""
+    """A sync that takes Horovod's keywords. Those that only tune its speed are ignored."""
 
     trusts_doubtful = counts_passes = True
 
@@ -30,7 +35,7 @@ class HorovodSync(GradientSync):
         sparse_as_dense: bool = False,
         op: int = mpi_ops.Average,
         gradient_predivide_factor: float = 1.0,
-        groups: Any = None,
+        groups: Groups = None,
         process_set: ProcessSet = global_process_set,
         scale_local_gradients: bool = True,
         backward_passes_per_step: int = 1,
@@ -66,7 +71,7 @@ class HorovodSync(GradientSync):
 
     @property
     def group(self) -> gs.Group:
-        """A worker outside the process set trains alone."""
+        """The group of the process set. A worker outside that set trains alone."""
         group = group_of(self.process_set)
         return group if group.included() else group.alone()
 
@@ -76,12 +81,12 @@ class HorovodSync(GradientSync):
         if compat.is_variable(source):
             provenance.allow_drift(source)
 
-    def is_local(self, source: Any) -> bool:
+    def is_local(self, source: object) -> bool:
         return id(compat.unwrapped(source)) in self._local
 
     def reduce_own(
-        self, gradients: Sequence[Any], owners: Sequence[Variable], options: Options
-    ) -> list[Any]:
+        self, gradients: Sequence[Gradient], owners: Sequence[Variable], options: Options
+    ) -> list[Gradient]:
         if options.sparse_as_dense:
             gradients = [None if g is None else tf.convert_to_tensor(g) for g in gradients]
         is_local, divisor = list(map(self.is_local, owners)), self._predivide
@@ -94,14 +99,15 @@ class HorovodSync(GradientSync):
             for mine, gradient, local in zip(restamped(own, self.group), reduced, is_local)
         ]
 
-    def _reduce_shared(self, gradients: list[Any], owners: Sequence[Any], options: Options) -> Any:
+    def _reduce_shared(
+        self, gradients: list[Gradient], owners: Sequence[Variable], options: Options
+    ) -> list[Gradient]:
         is_known = self.op in (mpi_ops.Average, mpi_ops.Sum)
         if (is_known and self._compression in _KNOWN_COMPRESSION) or self.group.size() == 1:
             # Horovod pairs by order. Only a Session's variables have names that can be trusted.
             are_named = not compat.is_eager_outside() and all(map(compat.is_variable, owners))
-            if not are_named:
-                owners = [None] * len(owners)
-            return super().reduce_own(gradients, owners, options)
+            no_owners: list[Any] = [None] * len(owners)
+            return super().reduce_own(gradients, owners if are_named else no_owners, options)
         reduced = grouped_allreduce(
             [gradient for gradient in gradients if gradient is not None],
             compression=self._compression,
@@ -115,10 +121,11 @@ class HorovodSync(GradientSync):
     def corrections(self, changes: Sequence[Tensor], owners: Sequence[Variable]) -> list[Tensor]:
         """What Adasum adds to this worker's changes to its weights, to get those of all."""
 
-        def correct(totals: Sequence[Tensor], _: Any = None) -> list[Tensor]:
+        def correct(totals: Sequence[Any], _: Tensor | None = None) -> list[Any]:
             return [a - b for a, b in zip(self.reduce_own(totals, owners, self.options), totals)]
 
         if self.options.accumulate == 1:
             return correct(changes)
         added = self.accumulator.add(self.group, changes, owners, correct)
-        return [result * tf.cast(added.is_due, result.dtype) for result in added.gradients]
+        results = map(values_of, added.gradients)
+        return [result * tf.cast(added.is_due, result.dtype) for result in results]

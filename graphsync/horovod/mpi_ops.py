@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Any, Sequence
+from typing import Callable, Sequence
 
 import numpy as np
 
 import graphsync as gs
 from graphsync import compat
-from graphsync.compat import Tensor, tf
+from graphsync.compat import Operation, Tensor, tf
 from graphsync.horovod import names
 from graphsync.horovod.absent import explain_absence as __getattr__  # noqa: F401
 from graphsync.horovod.adasum import adasum
@@ -25,7 +25,7 @@ Average, Sum, Adasum, Min, Max, Product = range(6)
 _OPS = {Average: "mean", Sum: "sum", Adasum: "adasum", Min: "min", Max: "max", Product: "product"}
 
 
-def op_name(op: Any) -> str:
+def op_name(op: int) -> str:
     if op not in _OPS:
         raise ValueError(f"op must be hvd.Average, Sum, Adasum, Min, Max or Product, not {op!r}")
     return _OPS[op]
@@ -36,17 +36,25 @@ def scale(tensor: Tensor, factor: float) -> Tensor:
     if factor == 1:
         return tensor
     dtype = tensor.dtype.base_dtype
-    wide = tf.float64 if dtype.is_integer else tf.float32 if dtype.size == 2 else dtype
+    if dtype.is_integer:
+        wide = tf.float64
+    else:
+        wide = tf.float32 if dtype.size == 2 else dtype
     return tf.cast(tf.cast(tensor, wide) * factor, dtype)
 
 
 def _scale_gradient(tensors: Sequence[Tensor], factor: float) -> list[Tensor]:
-    """Horovod's gradients differ from the true ones by a factor of the number of workers."""
+    """Copies whose gradients are scaled. Horovod's differ from the true ones by such a factor."""
     return with_gradient(tensors, tensors, lambda _, given: [scale(g, factor) for g in given])
 
 
 def _reduce(
-    collective: Any, tensors: Sequence[Tensor], name: str, op: int, group: gs.Group, *factors: float
+    collective: Callable[..., list[Tensor]],
+    tensors: Sequence[Tensor],
+    name: str,
+    op: int,
+    group: gs.Group,
+    *factors: float,
 ) -> list[Tensor]:
     (before, after), how = factors, op_name(op)
     given = [scale(tensor, before) for tensor in tensors]
@@ -67,10 +75,8 @@ def _grouped_allreduce(
     process_set: ProcessSet = global_process_set,
 ) -> list[Tensor]:
     given, group = list(map(tf.convert_to_tensor, tensors)), group_of(process_set)
-    name, factors = (
-        names.op_name("Allreduce", name, given, ignore_name_scope),
-        (prescale_factor, postscale_factor),
-    )
+    name = names.op_name("Allreduce", name, given, ignore_name_scope)
+    factors = prescale_factor, postscale_factor
     if op in (Average, Sum):
         return _reduce(gs.allreduce, given, name, op, group, *factors)
     # Whatever the op, Horovod puts the gradients through that same op.
@@ -161,11 +167,11 @@ def broadcast(
 
 def alltoall(
     tensor: Tensor,
-    splits: Any = None,
+    splits: Tensor | None = None,
     name: str | None = None,
     ignore_name_scope: bool = False,
     process_set: ProcessSet = global_process_set,
-) -> Any:
+) -> Tensor | tuple[Tensor, Tensor]:
     """The rows; and if `splits` were given, the splits received as well."""
     tensor, group = tf.convert_to_tensor(tensor), group_of(process_set)
     name = names.op_name("Alltoall", name, [tensor], ignore_name_scope)
@@ -191,7 +197,7 @@ def join() -> Tensor:
         return tf.reshape(compat.python_op(run, [], [tf.int32]).outputs[0], [])
 
 
-def barrier(process_set: ProcessSet = global_process_set) -> Any:
+def barrier(process_set: ProcessSet = global_process_set) -> Operation:
     """At once, except in a `tf.function`. In a graph it also returns an op, which does nothing."""
     if tf.get_default_graph().building_function and not tf.executing_eagerly():
         return barrier_op(group_of(process_set), "barrier")

@@ -5,16 +5,17 @@ from __future__ import annotations
 import functools
 import importlib
 import inspect
-from typing import Any, Sequence
+from typing import Any, Callable, Iterable, Sequence
 
 import graphsync as gs
 from graphsync import compat
-from graphsync.compat import Operation, Tensor, Variable, tf
+from graphsync.compat import Method, Operation, Tensor, Variable, tf
 from graphsync.horovod import mpi_ops, names
 from graphsync.horovod.compression import Compression, Compressor
-from graphsync.horovod.gradients import HorovodSync
+from graphsync.horovod.gradients import Groups, HorovodSync
 from graphsync.horovod.process_sets import ProcessSet, global_process_set
 from graphsync.ops import variables
+from graphsync.training.gradients import Gradient
 
 
 class DistributedOptimizer(gs.DistributedOptimizer):
@@ -34,7 +35,7 @@ class DistributedOptimizer(gs.DistributedOptimizer):
         gradient_predivide_factor: float = 1.0,
         average_aggregated_gradients: bool = False,
         num_groups: int = 0,
-        groups: Any = None,
+        groups: Groups = None,
         process_set: ProcessSet = global_process_set,
         scale_local_gradients: bool = True,
     ) -> None:
@@ -54,15 +55,23 @@ class DistributedOptimizer(gs.DistributedOptimizer):
         return importlib.import_module("graphsync.horovod.keras").DistributedOptimizer(**given)
 
     def register_local_var(self, var: Variable) -> None:
-        """Its gradient is not reduced."""
+        """Keeps this variable's gradient from being reduced."""
         self._sync.register_local(var)
 
-    def _compute(self, compute: Any, *args: Any, **kwargs: Any) -> Any:
+    def _compute(
+        self, compute: Method, *args: Any, **kwargs: Any
+    ) -> list[tuple[Gradient, Variable]]:
         if self._sync.op == mpi_ops.Adasum:
             return compute(*args, **kwargs)
         return super()._compute(compute, *args, **kwargs)
 
-    def _apply(self, apply: Any, grads_and_vars: Any, *args: Any, **kwargs: Any) -> Operation:
+    def _apply(
+        self,
+        apply: Method,
+        grads_and_vars: Iterable[tuple[Gradient, Variable]],
+        *args: Any,
+        **kwargs: Any,
+    ) -> Operation:
         if self._sync.op != mpi_ops.Adasum:
             return super()._apply(apply, grads_and_vars, *args, **kwargs)
         pairs = list(grads_and_vars)
@@ -70,7 +79,9 @@ class DistributedOptimizer(gs.DistributedOptimizer):
         owners = [owner for gradient, owner in pairs if gradient is not None]
         return self._with_adasum(lambda: apply(pairs, *args, **kwargs), owners)
 
-    def _with_adasum(self, update: Any, owners: Sequence[Variable]) -> Operation:
+    def _with_adasum(
+        self, update: Callable[[], Operation | None], owners: Sequence[Variable]
+    ) -> Operation:
         """Each worker updates its own weights, and Adasum then combines the changes."""
         if any(map(variables.is_on_ps, owners)):
             raise ValueError("Adasum combines the workers' own updates, and so cannot use a ps")

@@ -5,14 +5,14 @@ from __future__ import annotations
 from typing import Any, Sequence
 
 import graphsync as gs
-from graphsync.compat import tf
+from graphsync.compat import IndexedSlices, Tensor, tf
 from graphsync.horovod import mpi_ops, names
 from graphsync.horovod.compression import Compression, Compressor
 from graphsync.horovod.process_sets import ProcessSet, global_process_set, group_of
 
 
 def allreduce(
-    tensor: Any,
+    tensor: Tensor | IndexedSlices,
     average: bool | None = None,
     device_dense: str = "",
     device_sparse: str = "",
@@ -23,11 +23,18 @@ def allreduce(
     name: str | None = None,
     process_set: ProcessSet = global_process_set,
     ignore_name_scope: bool = False,
-) -> Any:
+) -> Tensor | IndexedSlices:
     """The average, unless `op` or `average=False` says otherwise. The devices are ignored."""
     return grouped_allreduce(
-        *([tensor], average, device_dense, device_sparse, compression, op),
-        *(prescale_factor, postscale_factor, process_set, ignore_name_scope, name),
+        [tensor],
+        average,
+        compression=compression,
+        op=op,
+        prescale_factor=prescale_factor,
+        postscale_factor=postscale_factor,
+        process_set=process_set,
+        ignore_name_scope=ignore_name_scope,
+        name=name,
     )[0]
 
 
@@ -48,11 +55,11 @@ def grouped_allreduce(
         raise ValueError("op supersedes average: pass only one of them")
     if op is None:
         op = mpi_ops.Average if average or average is None else mpi_ops.Sum
-    results = [t if isinstance(t, tf.IndexedSlices) else tf.convert_to_tensor(t) for t in tensors]
+    results = [t if isinstance(t, IndexedSlices) else tf.convert_to_tensor(t) for t in tensors]
     name = names.op_name("Allreduce", name, results, ignore_name_scope)
     dense = {}
     for index, tensor in enumerate(results):
-        if isinstance(tensor, tf.IndexedSlices):
+        if isinstance(tensor, IndexedSlices):
             results[index] = _gather_rows(
                 tensor, op, prescale_factor * postscale_factor, name, group_of(process_set)
             )
@@ -69,8 +76,8 @@ def grouped_allreduce(
 
 
 def _gather_rows(
-    slices: tf.IndexedSlices, op: int, factor: float, name: str, group: gs.Group
-) -> Any:
+    slices: IndexedSlices, op: int, factor: float, name: str, group: gs.Group
+) -> IndexedSlices:
     if op not in (mpi_ops.Average, mpi_ops.Sum):
         raise NotImplementedError(
             "only Average and Sum take IndexedSlices: use tf.convert_to_tensor or sparse_as_dense"
@@ -79,11 +86,11 @@ def _gather_rows(
     values = mpi_ops.scale(values, factor)
     if op == mpi_ops.Average:  # Here Horovod does not round integers.
         values /= group.size()
-    return tf.IndexedSlices(values, indices, slices.dense_shape)
+    return IndexedSlices(values, indices, slices.dense_shape)
 
 
 def reducescatter(
-    tensor: Any,
+    tensor: Tensor,
     device_dense: str = "",
     compression: type[Compressor] = Compression.none,
     op: int = mpi_ops.Average,
@@ -92,7 +99,7 @@ def reducescatter(
     ignore_name_scope: bool = False,
     prescale_factor: float = 1.0,
     postscale_factor: float = 1.0,
-) -> Any:
+) -> Tensor:
     sent, context = compression.compress(tf.convert_to_tensor(tensor))
     factors = prescale_factor, postscale_factor
     share = mpi_ops._reducescatter(sent, name, op, ignore_name_scope, process_set, *factors)
@@ -100,14 +107,14 @@ def reducescatter(
 
 
 def grouped_reducescatter(
-    tensors: Sequence[Any],
+    tensors: Sequence[Tensor],
     device_dense: str = "",
     compression: type[Compressor] = Compression.none,
     op: int = mpi_ops.Average,
     process_set: ProcessSet = global_process_set,
     prescale_factor: float = 1.0,
     postscale_factor: float = 1.0,
-) -> list[Any]:
+) -> list[Tensor]:
     if not tensors:
         return []
     sent, contexts = zip(*(compression.compress(tf.convert_to_tensor(each)) for each in tensors))

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Sequence
 
 import tensorflow
 
 import graphsync as gs
 from graphsync import compat
-from graphsync.compat import tf
+from graphsync.compat import Tensor, tf
 
 _Base: Any = tensorflow.keras.layers.BatchNormalization
 _IS_KERAS_3 = hasattr(_Base, "stateless_call")
@@ -28,12 +28,14 @@ class SyncBatchNormalization(compat.BatchMoments, _Base):
         )
         super().__init__(**{**kwargs, **own})
 
-    def batch_moments(self, inputs: Any, axes: Any, keepdims: bool, mask: Any) -> Any:
+    def batch_moments(
+        self, inputs: Tensor, axes: Sequence[int], keepdims: bool, mask: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
         if mask is not None:
             raise ValueError("SyncBatchNormalization takes no mask: gather the rows that count")
         return gs.moments(inputs, axes, keepdims=keepdims)
 
-    def call(self, inputs: Any, training: Any = None) -> Any:
+    def call(self, inputs: Tensor, training: bool | Tensor | None = None) -> Tensor:
         outputs = super().call(inputs, training=training)
         if not _IS_KERAS_3 and not compat.is_eager_outside():
             known = tf.get_collection_ref(tf.GraphKeys.UPDATE_OPS)

@@ -9,7 +9,7 @@ from graphsync import compat
 from graphsync.compat import tf
 from graphsync.horovod import mpi_ops, names
 from graphsync.horovod.compression import Compression, Compressor
-from graphsync.horovod.gradients import HorovodSync
+from graphsync.horovod.gradients import Groups, HorovodSync
 from graphsync.horovod.process_sets import ProcessSet, global_process_set
 
 
@@ -17,7 +17,7 @@ class _Distributed:
     _graphsync: HorovodSync
 
     def register_local_source(self, source: Any) -> None:
-        """Its gradient is not reduced."""
+        """Keeps this variable's gradient from being reduced."""
         self._graphsync.register_local(source)
 
     def gradient(
@@ -51,18 +51,18 @@ class _Distributed:
 
 
 @functools.lru_cache(maxsize=None)
-def _distributed(cls: type) -> Any:
+def _distributed(cls: type) -> type:
     return cls if issubclass(cls, _Distributed) else type(cls.__name__, (_Distributed, cls), {})
 
 
-def _distribute(gradtape: Any, **options: Any) -> Any:
-    tape = object.__new__(_distributed(gradtape.__class__))
+def _distribute(gradtape: tf.GradientTape, **options: Any) -> tf.GradientTape:
+    tape: tf.GradientTape = object.__new__(_distributed(gradtape.__class__))
     vars(tape).update(vars(gradtape), _graphsync=HorovodSync(str, **options))
     return tape
 
 
 def DistributedGradientTape(
-    gradtape: Any,
+    gradtape: tf.GradientTape,
     device_dense: str = "",
     device_sparse: str = "",
     compression: type[Compressor] = Compression.none,
@@ -70,16 +70,16 @@ def DistributedGradientTape(
     op: int = mpi_ops.Average,
     gradient_predivide_factor: float = 1.0,
     num_groups: int = 0,
-    groups: Any = None,
+    groups: Groups = None,
     process_set: ProcessSet = global_process_set,
     scale_local_gradients: bool = True,
-) -> Any:
+) -> tf.GradientTape:
     """A tape with what `gradtape` has recorded, whose gradients are reduced."""
     return _distribute(**locals())
 
 
 def PartialDistributedGradientTape(
-    gradtape: Any,
+    gradtape: tf.GradientTape,
     device_dense: str = "",
     device_sparse: str = "",
     compression: type[Compressor] = Compression.none,
@@ -87,10 +87,10 @@ def PartialDistributedGradientTape(
     op: int = mpi_ops.Average,
     gradient_predivide_factor: float = 1.0,
     num_groups: int = 0,
-    groups: Any = None,
+    groups: Groups = None,
     process_set: ProcessSet = global_process_set,
     local_layers: Any = None,
     scale_local_gradients: bool = True,
-) -> Any:
-    """Likewise, except for the weights of the `local_layers`."""
+) -> tf.GradientTape:
+    """A DistributedGradientTape that does not reduce the gradients of the `local_layers`."""
     return _distribute(**locals())

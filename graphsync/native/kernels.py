@@ -84,7 +84,7 @@ def register(name: str, device_type: str, compute: Any) -> None:
 
 @functools.lru_cache(maxsize=None)
 def obstacle(library: ctypes.CDLL) -> str | None:
-    """Why the ops cannot be used. If they can, they are now registered."""
+    """Registers the C ops with TensorFlow, or says why that is not possible."""
     if compat.VERSION > compat.TESTED_VERSIONS[-1]:
         # The C API may change, and a failure may be a crash. Nor could the trial run here:
         # a process's first Session fixes the thread pools and GPUs for all later ones.

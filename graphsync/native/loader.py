@@ -136,7 +136,7 @@ def load(path: str) -> tuple[Any, str]:
 
 
 def _passes_test(library: ctypes.CDLL) -> bool:
-    """Two threads average a few chunks of each type, and must get what NumPy gets."""
+    """Whether two threads that average a few chunks of each type get what NumPy gets."""
     memory = arrays.aligned_bytes(2 * 4096)
     memory[:] = 0
     given = [[np.arange(1500).astype(t) * (r + 1) for t in ("f2", "f4", "f8")] for r in (0, 1)]

@@ -69,7 +69,10 @@ def chunk_bytes(hosts: int) -> int:
 
 
 def least_bucket_bytes(hosts: int) -> int:
-    """Below it, latency would outweigh the bytes. A bucket is cut into equal chunks."""
+    """The smallest bucket that is worth sending across so many hosts.
+
+    Below it, latency would outweigh the bytes. A bucket is cut into equal chunks.
+    """
     return 2 * (hosts - 1) * _LEAST_MESSAGE_BYTES
 
 

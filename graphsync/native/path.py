@@ -105,7 +105,10 @@ def memory_bytes(library: ctypes.CDLL, size: int) -> int:
 def on_one_host(
     library: ctypes.CDLL, memory: np.ndarray, rank: int, size: int, spin_secs: float, crowded: bool
 ) -> NativePath:
-    """`memory` is shared by all workers, and begins as zeros."""
+    """The native path among the workers of one host.
+
+    `memory` is shared by all workers, and begins as zeros.
+    """
     slot, area = _slot_bytes(size), _area_bytes(size)
     group = loader.group(memory, area, slot, 2 * slot, rank, size, spin_secs)
     # A small bucket stays in cache until it is applied. Where workers share cores there is less
@@ -190,7 +193,7 @@ class NativePath:
         self._events = events
 
     def events(self) -> list[tuple[str, float, float, float]]:
-        """As the timeline's, on the clock of `time.monotonic`."""
+        """The recorded transfers as the timeline's events, on the clock of `time.monotonic`."""
         count = self._path.event_count
         rows = np.roll(self._events[:count], -count, 0).tolist()
         return [(self._labels[op], a / 1e9, b / 1e9, c / 1e9) for op, a, b, c in rows]
@@ -227,7 +230,7 @@ class Fallback:
         self._library.graphsync_end_fallback(self._call, 0, b"", False)
 
     def fail(self, code: int, message: str, may_be_in_use: bool) -> None:
-        """`collect` then gives that status."""
+        """Ends the call with this status, which `collect` then returns."""
         text = message.encode(errors="replace")
         self._library.graphsync_end_fallback(self._call, code, text, may_be_in_use)
 

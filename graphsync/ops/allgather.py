@@ -1,4 +1,4 @@
-"""allgather."""
+"""allgather: joins the workers' values along their first dimension."""
 
 from __future__ import annotations
 
@@ -7,16 +7,17 @@ import functools
 import io
 import operator
 import pickle
-from typing import Any, Sequence
+from typing import Any, Hashable, Sequence
 
 import numpy as np
 
 from graphsync import compat
 from graphsync.compat import Tensor, tf
 from graphsync.engine import exchange
+from graphsync.engine.reports import ArrayLayout
 from graphsync.ops.allreduce import Allreduce
 from graphsync.ops.lowering import lower
-from graphsync.ops.lowering.collective import Collective, GpuPlan, Native
+from graphsync.ops.lowering.collective import Collective, GpuPlan, Native, StandIn
 from graphsync.ops.lowering.operands import Operands
 from graphsync.runtime import api
 from graphsync.runtime.group import Group
@@ -39,7 +40,7 @@ def allgather(value: Any, *, name: str | None = None, group: Group | None = None
     return lower.call(Allgather(api.group_of(group), name), Operands(value, "allgather"))
 
 
-def allgather_object(obj: Any, *, group: Group | None = None) -> list[Any]:
+def allgather_object(obj: object, *, group: Group | None = None) -> list[Any]:
     """Every worker's `obj`, in rank order.
 
     Example:
@@ -51,7 +52,8 @@ def allgather_object(obj: Any, *, group: Group | None = None) -> list[Any]:
 
 class Allgather(exchange.Exchange, Collective):
     kind, operation, rows_may_differ = "allgather", "allgather", True
-    feeds_a_mean, _factor = False, 1.0  # Its floats will be divided by the size of the group.
+    feeds_a_mean = False  # Whether its floats will be divided by the size of the group.
+    _factor = 1.0  # Makes up for that division, while some workers have joined.
     native = Native("allgather")
 
     # Through the host. Small arrays travel together, and the others go straight to their places.
@@ -64,7 +66,7 @@ class Allgather(exchange.Exchange, Collective):
 
     def incoming(
         self, transport: Transport, values: Sequence[np.ndarray], received: list[np.ndarray]
-    ) -> list[Any]:
+    ) -> list[np.ndarray]:
         given = [exchange.unpack(packed, values) for packed in received]
         results = [_join(transport, mine, parts) for mine, parts in zip(values, zip(*given))]
         if self._factor == 1:
@@ -76,7 +78,7 @@ class Allgather(exchange.Exchange, Collective):
 
     # While some workers have joined.
 
-    def stand_in(self, layout: Any, joined: Sequence[int]) -> Any:
+    def stand_in(self, layout: ArrayLayout, joined: Sequence[int]) -> StandIn | None:
         return self.stand_in_from(layout, None)
 
     def among(self, count: int) -> Allgather:
@@ -91,7 +93,12 @@ class Allgather(exchange.Exchange, Collective):
         with compat.placed_on(self.group.cpu_device):
             return GpuPlan(self, tensors, tf.reduce_sum(table, 0), table)
 
-    def launch(self, comm: nccl.Communicator, buffers: Sequence[nccl.Buffer], sizes: Any) -> None:
+    def launch(
+        self,
+        comm: nccl.Communicator,
+        buffers: Sequence[nccl.Buffer],
+        sizes: Sequence[Sequence[int]],
+    ) -> None:
         comm.allgather(buffers, sizes)
 
     # The gradient.
@@ -121,7 +128,7 @@ class Allgather(exchange.Exchange, Collective):
 class AllgatherObject(exchange.Exchange, Collective):
     kind = "allgather_object"
 
-    def __init__(self, group: Group, obj: Any, kind: str | None = None) -> None:
+    def __init__(self, group: Group, obj: object, kind: str | None = None) -> None:
         super().__init__(group, None, kind)
         self.operation, self._data = self.kind, exchange.pickled(obj)
 
@@ -129,13 +136,13 @@ class AllgatherObject(exchange.Exchange, Collective):
         return self._data
 
 
-def gather_objects(group: Group, obj: Any, kind: str | None = None, **options: Any) -> list[Any]:
+def gather_objects(group: Group, obj: object, kind: str | None = None, **options: Any) -> list[Any]:
     received = lower.now(AllgatherObject(group, obj, kind), **options)
     return [pickle.loads(data.data) for data in received]
 
 
-def gather_from_active(group: Group, obj: Any, kind: str, key: Any) -> list[Any]:
-    """The workers that have joined give nothing, and neither does one that passes None."""
+def gather_from_active(group: Group, obj: object, kind: str, key: Hashable) -> list[Any]:
+    """The objects of the workers that have not joined, apart from those that are None."""
     data = NOTHING if obj is None else exchange.pickled(obj)
     (gathered,) = lower.now(Allgather(group, None, kind), [data], key=key)
     stream, objects = io.BytesIO(gathered.tobytes()), []
@@ -144,7 +151,7 @@ def gather_from_active(group: Group, obj: Any, kind: str, key: Any) -> list[Any]
     return objects
 
 
-def _join(transport: Transport, mine: np.ndarray, parts: Sequence[Any]) -> np.ndarray:
+def _join(transport: Transport, mine: np.ndarray, parts: Sequence[np.ndarray | int]) -> np.ndarray:
     """Joins the workers' parts of one array, and fetches those that have come as a length."""
     if not any(isinstance(part, int) for part in parts):
         return np.concatenate(parts)
@@ -157,7 +164,7 @@ def _join(transport: Transport, mine: np.ndarray, parts: Sequence[Any]) -> np.nd
         start += place.size
         is_missing = isinstance(part, int)
         if rank == transport.rank or not is_missing:
-            place[:] = arrays.as_bytes(mine if is_missing else part)
+            place[:] = arrays.as_bytes(mine if isinstance(part, int) else part)
         buffers.append(place if is_missing else NOTHING)
     transport.share(buffers)
     return joined.view(mine.dtype).reshape(sum(lengths), *mine.shape[1:])

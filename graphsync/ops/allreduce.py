@@ -1,4 +1,4 @@
-"""allreduce."""
+"""allreduce: combines the workers' values element by element."""
 
 from __future__ import annotations
 
@@ -12,8 +12,9 @@ import numpy as np
 from graphsync import compat
 from graphsync.analysis import provenance
 from graphsync.compat import Tensor, tf
+from graphsync.engine.reports import ArrayLayout
 from graphsync.ops.lowering import gpu, lower
-from graphsync.ops.lowering.collective import Collective, GpuPlan, Native
+from graphsync.ops.lowering.collective import Collective, GpuPlan, Native, StandIn
 from graphsync.ops.lowering.graph_state import state_of
 from graphsync.ops.lowering.operands import Operands
 from graphsync.runtime import api
@@ -64,11 +65,12 @@ def _has_synced_gradient(tensors: Sequence[Tensor], group: Group) -> bool:
     )
 
 
-def check_dtype(dtype: Any, op: str, kind: str = "allreduce") -> None:
+def check_dtype(dtype: tf.DType | np.dtype, op: str, what: str = "allreduce") -> None:
+    """Raises TypeError unless the collective `what` can reduce this dtype with this op."""
     if isinstance(dtype, tf.DType):
         usable = dtype.is_numpy_compatible and not dtype.is_quantized
         dtype = np.dtype(dtype.as_numpy_dtype if usable else object)
-    what, kind = kind, "f" if arrays.is_half(dtype) else dtype.kind
+    kind = "f" if arrays.is_half(dtype) else dtype.kind
     if kind not in "iufc":
         raise TypeError(
             f"{what} needs numbers, not {'strings or objects' if kind in 'OSU' else dtype}. "
@@ -82,18 +84,20 @@ def check_dtype(dtype: Any, op: str, kind: str = "allreduce") -> None:
         raise TypeError(f"complex numbers have no order, so they have no {op}")
 
 
-def arithmetic(group: Group, op: str) -> tuple[str, Any]:
+def arithmetic(group: Group, op: str) -> tuple[str, int]:
     """What combines the values, and what the result is divided by."""
     return ("sum", group.size()) if op == "mean" else (op, 1)
 
 
 def nccl_reduces(op: str, dtype: tf.DType) -> bool:
-    """Its minimum and maximum may pass over a NaN, where the host's give one."""
-    return not (dtype.is_complex if op == "product" else op in ("min", "max") and dtype.is_floating)
+    """Whether NCCL gives what the host would. Its minimum and maximum may pass over a NaN."""
+    if op == "product":
+        return not dtype.is_complex
+    return not (op in ("min", "max") and dtype.is_floating)
 
 
 def divided_for_nccl(collective: Any, tensors: Sequence[Tensor]) -> tuple[Any, Sequence[Tensor]]:
-    """An older NCCL has no mean, so it gets a sum of shares."""
+    """The collective and the tensors to give to NCCL. An older one has no mean, and gets a sum."""
     group = collective.group
     if collective.op != "mean" or gpu.has_mean(group):
         return collective, tensors
@@ -119,18 +123,25 @@ class Allreduce(Collective):
 
     # Through the host.
 
-    def prepare(self, values: Sequence[np.ndarray]) -> Any:
+    def prepare(self, values: Sequence[np.ndarray]) -> tuple[_Plan, Sequence[np.ndarray]]:
         layout, plan = [(value.dtype, value.shape) for value in values], self._plan
         if plan is None or plan.layout != layout:
             plan = self._plan = _Plan(values, layout, self.group.engine.transport.fuse_bytes)
         return plan, values
 
-    def payload(self, prepared: Any, room: int) -> list[bytes] | None:
+    def payload(
+        self, prepared: tuple[_Plan, Sequence[np.ndarray]], room: int
+    ) -> list[bytes] | None:
         plan, values = prepared
         fits = plan.nbytes <= room
         return [_flat(values, members).tobytes() for members, _ in plan.parts] if fits else None
 
-    def execute(self, transport: Transport, prepared: Any, payloads: Sequence[Any]) -> Any:
+    def execute(
+        self,
+        transport: Transport,
+        prepared: tuple[_Plan, Sequence[np.ndarray]],
+        payloads: Sequence[Any],
+    ) -> list[np.ndarray]:
         plan, values = prepared
         _, op, divisor = self.native
         # The native path lends its own buffers, and the C library can reduce them where they are.
@@ -157,7 +168,7 @@ class Allreduce(Collective):
 
     # While some workers have joined.
 
-    def stand_in(self, layout: Any, joined: Sequence[int]) -> Any:
+    def stand_in(self, layout: ArrayLayout, joined: Sequence[int]) -> StandIn | None:
         return self.stand_in_from(layout, functools.partial(_neutral, self.op), self.op)
 
     def among(self, count: int) -> Allreduce:
@@ -176,7 +187,12 @@ class Allreduce(Collective):
     def for_gpu(self, tensors: Sequence[Tensor]) -> GpuPlan:
         return GpuPlan(*divided_for_nccl(self, tensors))
 
-    def launch(self, comm: nccl.Communicator, buffers: Sequence[nccl.Buffer], sizes: Any) -> None:
+    def launch(
+        self,
+        comm: nccl.Communicator,
+        buffers: Sequence[nccl.Buffer],
+        sizes: Sequence[Sequence[int]],
+    ) -> None:
         comm.allreduce(buffers, self.op)
 
     # The gradient.
@@ -209,10 +225,10 @@ def products_of_the_others(
     return [tf.conj(result) for result in results]
 
 
-def _neutral(op: str, dtype: np.dtype) -> Any:
+def _neutral(op: str, dtype: np.dtype) -> float:
     """The value that leaves the others' result as it is."""
     if op not in ("min", "max"):
-        return int(op == "product")
+        return 1 if op == "product" else 0
     lowest, highest = (
         (np.iinfo(dtype).min, np.iinfo(dtype).max) if dtype.kind in "iu" else (-np.inf, np.inf)
     )
@@ -222,7 +238,7 @@ def _neutral(op: str, dtype: np.dtype) -> Any:
 class _Plan:
     """What can be worked out once for arrays of given shapes and dtypes, and used at each step."""
 
-    def __init__(self, values: Sequence[np.ndarray], layout: Any, fuse_bytes: int) -> None:
+    def __init__(self, values: Sequence[np.ndarray], layout: ArrayLayout, fuse_bytes: int) -> None:
         self.layout, self.nbytes = layout, sum(value.nbytes for value in values)
         self.parts: list[tuple[list[int], slice]] = []  # Each has a span of the results' memory.
         self._memory_bytes = 0
@@ -246,6 +262,7 @@ class _Plan:
 
 
 def _flat(values: Sequence[np.ndarray], members: Sequence[int]) -> np.ndarray:
+    """The values at these places, in one flat and aligned array."""
     if len(members) == 1:
         flat = values[members[0]].ravel()
         return flat if flat.flags.aligned else flat.copy()

@@ -1,4 +1,4 @@
-"""alltoall."""
+"""alltoall: sends each worker some of this worker's rows."""
 
 from __future__ import annotations
 
@@ -45,7 +45,8 @@ def alltoall(
         splits = tf.stack(splits) if any(map(tf.is_tensor, splits)) else np.asarray(splits)
     operands = Operands([value] if splits is None else [value, splits], "alltoall")
     value, *given = operands.values
-    if value.dtype == tf.string if operands.are_tensors else value.dtype.kind in "OSU":
+    is_text = value.dtype == tf.string if operands.are_tensors else value.dtype.kind in "OSU"
+    if is_text:
         raise TypeError("alltoall needs numbers or booleans: for strings, use allgather")
     if given and not tf.as_dtype(given[0].dtype).is_integer:
         raise TypeError(f"splits must be whole numbers, not {given[0].dtype.name}")
@@ -80,7 +81,7 @@ def _build(group: Group, name: str | None, value: Tensor, splits: Tensor) -> tup
 
 
 class Alltoall(Collective):
-    """Its values are the rows and their splits."""
+    """The collective, whose two values are the rows and their splits."""
 
     kind, operation, rows_may_differ = "alltoall", "alltoall", True
     native = Native("alltoall")
@@ -95,10 +96,15 @@ class Alltoall(Collective):
             request.problem = f"the splits {splits.tolist()} do not add up to its {len(value)} rows"
         return request
 
-    def payload(self, prepared: Any, room: int) -> tuple[int, ...]:
+    def payload(self, prepared: Sequence[np.ndarray], room: int) -> tuple[int, ...]:
         return tuple(prepared[1].ravel().tolist())
 
-    def execute(self, transport: Transport, prepared: Any, payloads: Sequence[Any]) -> Any:
+    def execute(
+        self,
+        transport: Transport,
+        prepared: Sequence[np.ndarray],
+        payloads: Sequence[tuple[int, ...]],
+    ) -> list[np.ndarray]:
         value, rows = prepared[0], np.array(payloads, np.int64)
         received = rows[:, transport.rank]
         result = np.empty((received.sum(), *value.shape[1:]), value.dtype)
@@ -121,5 +127,10 @@ class _AlltoallOnGpu(Alltoall):
             table = tf.concat([self._splits, self._received], 0)[:, None]
             return GpuPlan(self, tensors, [tf.reduce_sum(self._received)], table, [self._splits])
 
-    def launch(self, comm: nccl.Communicator, buffers: Sequence[nccl.Buffer], sizes: Any) -> None:
+    def launch(
+        self,
+        comm: nccl.Communicator,
+        buffers: Sequence[nccl.Buffer],
+        sizes: Sequence[Sequence[int]],
+    ) -> None:
         comm.alltoall(buffers[0], sizes[0][: comm.size], sizes[0][comm.size :])

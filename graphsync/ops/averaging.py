@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Sequence
+from typing import Sequence
 
 import numpy as np
 
@@ -11,6 +11,7 @@ from graphsync.compat import BaseSession, tf
 from graphsync.ops.allreduce import Allreduce
 from graphsync.ops.lowering import extension, lower
 from graphsync.ops.lowering.extension import Extension
+from graphsync.ops.lowering.identity import Op
 
 _KIND = "the moving statistics"
 
@@ -21,7 +22,7 @@ class Average:
     def __init__(
         self,
         sess: BaseSession,
-        collective: Any,
+        collective: Op,
         sources: Sequence[tf.NodeDef],
         destinations: Sequence[tf.NodeDef],
     ) -> None:

@@ -1,16 +1,17 @@
-"""barrier."""
+"""barrier: waits for all workers, at once or in a graph."""
 
 from __future__ import annotations
 
-from typing import Any, Sequence
+from typing import Sequence
 
 from graphsync import compat
 from graphsync.analysis import provenance
 from graphsync.compat import Operation, tf
 from graphsync.engine.exchange import Exchange
+from graphsync.engine.reports import ArrayLayout
 from graphsync.ops.allreduce import Allreduce
 from graphsync.ops.lowering import lower
-from graphsync.ops.lowering.collective import Collective
+from graphsync.ops.lowering.collective import Collective, StandIn
 from graphsync.runtime import api
 from graphsync.runtime.group import Group
 from graphsync.util.checks import check_seconds
@@ -40,9 +41,9 @@ class Barrier(Exchange, Collective):
 
 
 class _BarrierOp(Allreduce):
-    """It needs the first worker, which on a ps has the update to apply."""
+    """A barrier in a graph. The first worker cannot join, as on a ps it has the update to apply."""
 
-    def stand_in(self, layout: Any, joined: Sequence[int]) -> Any:
+    def stand_in(self, layout: ArrayLayout, joined: Sequence[int]) -> StandIn | None:
         return None if 0 in joined else super().stand_in(layout, joined)
 
 

@@ -1,4 +1,4 @@
-"""broadcast."""
+"""broadcast: gives every worker the root's value, object or variables."""
 
 from __future__ import annotations
 
@@ -10,11 +10,12 @@ import numpy as np
 from graphsync import compat
 from graphsync.compat import Operation, Tensor, Variable, tf
 from graphsync.engine import exchange
+from graphsync.engine.reports import ArrayLayout
 from graphsync.engine.request import Request
 from graphsync.ops import variables
 from graphsync.ops.allreduce import Allreduce
 from graphsync.ops.lowering import lower
-from graphsync.ops.lowering.collective import Collective
+from graphsync.ops.lowering.collective import Collective, StandIn
 from graphsync.ops.lowering.graph_state import state_of
 from graphsync.ops.lowering.operands import Operands
 from graphsync.runtime import api
@@ -80,7 +81,7 @@ def broadcast_variables(
 def send_variables(
     group: Group, chosen: Sequence[Variable], root: int, name: str | None, by_name: bool
 ) -> Operation | None:
-    """Their order, dtypes and shapes must agree; and `by_name`, their names too."""
+    """Broadcasts variables, whose order, dtypes and shapes must agree; and `by_name`, the names."""
     state_of().shares_variables, updates = True, []
     named = chosen if by_name else [None] * len(chosen)
     context = variables.manifest(named, [variables.describe(v) for v in chosen])
@@ -107,19 +108,24 @@ class Broadcast(exchange.Exchange, Collective):
 
     def incoming(
         self, transport: Transport, values: Sequence[np.ndarray], received: list[np.ndarray]
-    ) -> list[Any]:
+    ) -> list[np.ndarray]:
         return exchange.unpack(received[self.root], values)
 
     # While some workers have joined.
 
-    def stand_in(self, layout: Any, joined: Sequence[int]) -> Any:
+    def stand_in(self, layout: ArrayLayout, joined: Sequence[int]) -> StandIn | None:
         if self.root in joined or type(self) is not Broadcast:
             return None
         return self.stand_in_from(layout, None, self.group.ranks[self.root])
 
     # On GPUs.
 
-    def launch(self, comm: nccl.Communicator, buffers: Sequence[nccl.Buffer], sizes: Any) -> None:
+    def launch(
+        self,
+        comm: nccl.Communicator,
+        buffers: Sequence[nccl.Buffer],
+        sizes: Sequence[Sequence[int]],
+    ) -> None:
         comm.broadcast(buffers, self.root)
 
     # The gradient.
@@ -156,14 +162,15 @@ class _BroadcastVariables(Broadcast):
         return super().request(self._blanks or values)
 
 
-def _place_of(group: Group, root: Any) -> int:
+def _place_of(group: Group, root: int) -> int:
+    """The place in the group of the worker whose rank in the job is `root`."""
     root = check_whole("root", root, 0, group.job_group.size() - 1)
     if root not in group.ranks:
         raise ValueError(f"root is a rank of the job, and must be in {group}: got {root}")
     return group.ranks.index(root)
 
 
-def blank(dtype: Any, shape: Sequence[int]) -> np.ndarray:
+def blank(dtype: np.dtype | type, shape: Sequence[int]) -> np.ndarray:
     """An array of that shape for a worker that only receives. It takes no memory."""
     return np.broadcast_to(np.zeros((), dtype), shape)
 
@@ -171,7 +178,7 @@ def blank(dtype: Any, shape: Sequence[int]) -> np.ndarray:
 class _BroadcastObject(exchange.Exchange, Collective):
     kind = "broadcast_object"
 
-    def __init__(self, group: Group, obj: Any, root: int, kind: str | None) -> None:
+    def __init__(self, group: Group, obj: object, root: int, kind: str | None) -> None:
         super().__init__(group, None, kind)
         self.operation = f"{self.kind} from root {root}"
         self._data = exchange.pickled(obj) if group.rank() == _place_of(group, root) else NOTHING

@@ -1,4 +1,4 @@
-"""group."""
+"""Makes a group of some of the workers."""
 
 from __future__ import annotations
 
@@ -42,6 +42,6 @@ def group(ranks: Iterable[int]) -> Group:
         raise problem or ValueError()
     if len(wanted) == everyone.size():
         return everyone
-    return everyone.subgroups.get(wanted) or startup.add_group(
+    return everyone.job_wide.subgroups.get(wanted) or startup.add_group(
         job, wanted, lambda value: gather_objects(everyone, value, "group")
     )

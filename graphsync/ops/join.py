@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Sequence
+from typing import Sequence
 
 import numpy as np
 
@@ -16,11 +16,13 @@ from graphsync.transport.base import Transport
 
 def wait_for_all(everyone: Group, counts_in_means: bool = False) -> int:
     """Stands in for this worker in each of its groups. Returns the rank that was the last."""
-    groups = everyone.with_subgroups() or [everyone]
+    groups = everyone.own_groups() or [everyone]
     last = lower.now_in_each([_Join(group, counts_in_means) for group in groups], JOIN)[0]
-    for op in [op for group in groups for part in list(group.graphs) for op in part.ops]:
-        op.record.updates[0] = 0  # The workers have taken different steps.
-    everyone.joins += 1
+    for group in groups:
+        for part in list(group.pairing.graphs):
+            for op in part.ops:
+                op.record.updates[0] = 0  # The workers have taken different steps.
+    everyone.job_wide.joins += 1
     return last
 
 
@@ -36,8 +38,8 @@ class _Join(Collective):
         self._request.stand_in = lambda make: make(self.group)
         return self._request
 
-    def payload(self, prepared: Any, room: int) -> bool:
+    def payload(self, prepared: object, room: int) -> bool:
         return self._counts_in_means
 
-    def execute(self, transport: Transport, prepared: Any, payloads: Sequence[Any]) -> int:
+    def execute(self, transport: Transport, prepared: object, payloads: Sequence[bool]) -> int:
         return self._request.last

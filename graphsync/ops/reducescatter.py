@@ -1,4 +1,4 @@
-"""reducescatter."""
+"""reducescatter: reduces the workers' values, and gives each worker a share of the rows."""
 
 from __future__ import annotations
 
@@ -73,10 +73,12 @@ class Reducescatter(Collective):
         request.problem = _NO_ROWS if any(value.ndim == 0 for value in values) else None
         return request
 
-    def payload(self, prepared: Any, room: int) -> None:
+    def payload(self, prepared: Sequence[np.ndarray], room: int) -> None:
         """The data never rides on the round."""
 
-    def execute(self, transport: Transport, prepared: Any, payloads: Sequence[Any]) -> Any:
+    def execute(
+        self, transport: Transport, prepared: Sequence[np.ndarray], payloads: Sequence[None]
+    ) -> list[np.ndarray]:
         results, (_, op, divisor) = [], self.native
         for value in prepared:
             shares = self._shares(len(value))
@@ -104,7 +106,12 @@ class Reducescatter(Collective):
             rows = table[self.group.rank()]
         return GpuPlan(*allreduce.divided_for_nccl(self, tensors), rows, table)
 
-    def launch(self, comm: nccl.Communicator, buffers: Sequence[nccl.Buffer], sizes: Any) -> None:
+    def launch(
+        self,
+        comm: nccl.Communicator,
+        buffers: Sequence[nccl.Buffer],
+        sizes: Sequence[Sequence[int]],
+    ) -> None:
         comm.reducescatter(buffers, self.op, sizes)
 
     # The gradient.

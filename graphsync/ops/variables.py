@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import hashlib
 import re
-from typing import Any, Callable, Iterable, Sequence
+from typing import Any, Callable, Iterable, Sequence, TypeVar
 
 import numpy as np
 
@@ -20,6 +20,9 @@ from graphsync.util import arrays
 
 _BATCH_BYTES, _PIECE_LENGTH = 16 << 20, 1 << 16
 _COUNTER = re.compile(r"_(\d+)(?=/|$)")
+
+
+Item = TypeVar("Item")
 
 
 def listed(var_list: Iterable[Any]) -> list[Variable]:
@@ -56,8 +59,8 @@ def describe(value: Variable | Tensor) -> str:
     )
 
 
-def bytes_of(dtype: tf.DType, shape: Any) -> int:
-    """A guess, for strings and unknown shapes."""
+def bytes_of(dtype: tf.DType, shape: tf.TensorShape) -> int:
+    """The size of a tensor. It is a guess for strings, and 0 for an unknown shape."""
     return (8 if dtype == tf.string else dtype.size) * (tf.TensorShape(shape).num_elements() or 0)
 
 
@@ -112,10 +115,10 @@ def size_of(value: Variable | Tensor) -> int:
 
 
 def batches(
-    items: Sequence[Any], size: Callable[[Any], int] = size_of, limit: int = _BATCH_BYTES
-) -> list[list[Any]]:
+    items: Sequence[Item], size: Callable[[Any], int] = size_of, limit: int = _BATCH_BYTES
+) -> list[list[Item]]:
     """Cuts a list into runs of about `limit` bytes, so that no copy of the whole is ever made."""
-    result: list[list[Any]] = []
+    result: list[list[Item]] = []
     filled = limit
     for item in items:
         if filled >= limit:
@@ -126,7 +129,7 @@ def batches(
     return result
 
 
-def assign(variable: Variable, value: Tensor) -> Any:
+def assign(variable: Variable, value: Tensor) -> list[Operation | Tensor]:
     copies = compat.components(variable)
     if tf.executing_eagerly():
         return [copy.assign(value) for copy in copies]
@@ -144,7 +147,7 @@ class _AccessOps:
     """The ops that have been added to a graph for its variables, by their names."""
 
     def __init__(self) -> None:
-        self.writers: dict[str, tuple[Tensor, list[Operation]]] = {}
+        self.writers: dict[str, tuple[Tensor, list[Operation | Tensor]]] = {}
         self.readiness: dict[str, list[Tensor]] = {}
 
 
@@ -189,7 +192,7 @@ def uninitialized(sess: BaseSession, var_list: Sequence[Variable]) -> list[Varia
     return [variable for variable, answer in zip(var_list, answers) if not all(answer)]
 
 
-def _session_for(sess: BaseSession | None, variable: Variable) -> Any:
+def _session_for(sess: BaseSession | None, variable: Variable) -> BaseSession:
     sess = sess or tf.get_default_session() or compat.keras_session(variable)
     if sess is None:
         raise ValueError(f"{name_of(variable)} is a graph variable: pass the Session that holds it")
@@ -201,18 +204,18 @@ def checksums(sess: BaseSession | None, var_list: Sequence[Variable]) -> list[st
 
 
 def checksum(value: np.ndarray) -> str:
-    """It goes piece by piece, and so makes no copy of a large value."""
+    """The value's dtype, shape and hash. It goes piece by piece, to make no copy of a large one."""
     total, flat = hashlib.sha1(), value.reshape(-1)
     for start in range(0, flat.size, _PIECE_LENGTH):
         total.update(_plain_bytes(flat[start : start + _PIECE_LENGTH]))
     return f"{reports.describe(value.dtype.name, value.shape)}, checksum {total.hexdigest()[:16]}"
 
 
-def _plain_bytes(value: np.ndarray) -> Any:
+def _plain_bytes(value: np.ndarray) -> bytes | memoryview:
     if value.dtype.kind == "O":
         return repr(value.tolist()).encode()
     if arrays.is_half(value.dtype):
         value = value.astype(np.float32)
     if value.dtype.kind in "fc":  # NaN has many spellings, and zero has two.
         value = np.where(np.isnan(value), np.nan, value + 0.0)
-    return arrays.as_bytes(value)
+    return arrays.as_bytes(value).data

@@ -14,6 +14,7 @@ from graphsync.partition.inference import containers
 from graphsync.partition.inference.facts import Facts, NodeFacts
 from graphsync.partition.joins import Join
 from graphsync.partition.layouts import ON_CHIEF, REPLICATED, SUM, Layout, Partial, Split
+from graphsync.partition.rules.op import Fact
 from graphsync.partition.step import nodes, roles
 from graphsync.partition.step.nodes import Node, Out
 from graphsync.partition.step.roles import READ_THE_SHAPE, Role
@@ -91,8 +92,8 @@ class _Assigner:
             return self._flow(node, own, present)
         return self._choose(node, own, present)
 
-    def _has_rows(self, fact: Any) -> bool:
-        return bool(fact.dims) and sizes.is_multiple(fact.dims[0], self._rows)
+    def _has_rows(self, fact: Fact) -> bool:
+        return sizes.is_multiple(fact.dims[0], self._rows) if fact.dims else False
 
     def _visit_special(self, node: Node, own: NodeFacts, present: Sequence[Layout]) -> Candidate:
         if node.type == nodes.INPUT:
@@ -131,7 +132,7 @@ class _Assigner:
         return node.role is Role.PLAIN
 
     def _may_draw(self, node: Node, own: NodeFacts, candidate: Candidate) -> bool:
-        """A worker can make only one unbroken run of a stream's blocks of four."""
+        """Whether a worker's part of a draw is one unbroken run of the stream's blocks of four."""
         if not self._follows_a_stream(node):
             return True
         layout, dims = candidate.outputs[0], own.outputs[0].dims
@@ -181,7 +182,7 @@ class _Assigner:
         return min(found, key=lambda each: cost.of_candidate(node, own, each, present))
 
     def _may_pass_sums(self, node: Node, own: NodeFacts, present: Sequence[Layout]) -> bool:
-        """Unless that would reduce the same numbers twice, or more numbers."""
+        """Whether a linear op may work on partial sums: not if more would then be reduced."""
         assert own.factors is not None
         terms = range(own.factors.linear)
         partial = [place for place in terms if present[place] == SUM]
@@ -203,7 +204,7 @@ class _Assigner:
         ]
 
     def _shape_reader(self, node: Node, present: Sequence[Layout]) -> Candidate:
-        """A worker reads the shape of its own part, and scales that."""
+        """The candidate in which a worker reads the shape of its own part, and scales that."""
         inputs, sized = [], []
         for port, layout in enumerate(present):
             is_known = layout not in (ON_CHIEF, layouts.JOIN, layouts.PRIVATE)
@@ -253,7 +254,7 @@ class _Assigner:
         return Candidate(inputs, [join.layout, REPLICATED])
 
     def _container(self, node: Node, own: NodeFacts, present: Sequence[Layout]) -> Candidate:
-        """All the elements of one have the same layout."""
+        """The candidate for an op on a container, all of whose elements have the same layout."""
         container, ports = self._step.handles.container_of(node), containers.ports_of(node)
         join = self._joins.setdefault(container, Join(takes_sums=False))
         inputs: list[Layout] = [REPLICATED] * len(node.inputs)
@@ -273,10 +274,8 @@ class _Assigner:
         element = self._rely_on(join)
         if not isinstance(element, Split):
             return Candidate(inputs, outputs)
-        cut, entries = (
-            candidates.Cut(element.axis, element.outer, element.factor, element.inner),
-            (element.axis,),
-        )
+        cut = candidates.Cut(element.axis, element.outer, element.factor, element.inner)
+        entries = (element.axis,)
         sized_inputs = [] if ports.shape is None else [(ports.shape, entries)]
         sized_outputs = [(0, entries)] if node.type == "TensorListElementShape" else []
         return Candidate(inputs, outputs, cut, sized_inputs, sized_outputs)

@@ -175,7 +175,7 @@ def from_inputs(facts: NodeFacts, present: Sequence[Layout]) -> list[Candidate]:
 
 
 def giving(facts: NodeFacts, layout: Split, present: Sequence[Layout]) -> Candidate | None:
-    """One whose first output is in that layout, if the output is proven to fit it."""
+    """A candidate whose first output is in that layout, if the output is proven to fit it."""
     assert facts.factors is not None
     dims = facts.outputs[0].dims
     own = layouts.cut_like(dims, layout)

@@ -13,7 +13,11 @@ from graphsync.partition.sizes import Size
 
 
 class Join:
-    """Its layout goes from replicated to a sum, to split, to less and less of that, and back."""
+    """The layout of the tensors that meet in one place.
+
+    As more are offered, it may go from replicated to a sum, to split, to split with fewer known
+    factors, and at last to replicated for good.
+    """
 
     def __init__(self, takes_sums: bool) -> None:
         self.layout: Layout = REPLICATED
@@ -21,7 +25,7 @@ class Join:
 
     @property
     def state(self) -> tuple[Layout, bool]:
-        """It never comes back to one that it has left."""
+        """What tells whether it has changed. It never returns to an earlier state."""
         return self.layout, self._is_final
 
     def replicate(self) -> None:

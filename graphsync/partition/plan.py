@@ -32,7 +32,7 @@ _prefixes = itertools.count()
 
 
 class NoRows(Unsplittable):
-    """Inputs of other shapes may do better."""
+    """These inputs have no rows to split. Inputs of other shapes may."""
 
 
 class Options(NamedTuple):
@@ -62,8 +62,9 @@ class Plan(NamedTuple):
         return sizes.evaluate(self.program.facts.assumptions.rows, given)
 
     def least_rows(self, workers: int) -> int:
-        """Each worker needs a row. A single row is broadcast, which hides a mismatch of lengths.
+        """The fewest rows that so many workers can share.
 
+        Each worker needs a row. A single row is broadcast, which hides a mismatch of lengths.
         So if two lengths that must be equal are not proven to be, one worker needs two rows.
         """
         for node, candidate in self.assignment.items():
@@ -107,7 +108,7 @@ def new_prefix() -> str:
 
 @contextlib.contextmanager
 def without_garbage_collection() -> Iterator[None]:
-    """Planning makes many objects that last, and each collection would visit the whole graph."""
+    """Pauses the collector, which would visit the whole graph again and again while planning."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:
@@ -118,15 +119,14 @@ def without_garbage_collection() -> Iterator[None]:
 
 
 def make(step: Step, inputs: Inputs, history: History, options: Options = Options()) -> Plan:  # noqa: B008
-    """The `history` gains these inputs."""
+    """The plan that splits the most work. It adds these inputs to the `history`."""
     history.add(step, inputs)
     best = None
     with without_garbage_collection():
         for guess in assumptions.guesses(step, inputs):
             tried = _try(step, assumptions.assume(step, inputs, guess, history), options)
-            if best is None or round(tried.cost.product_share, 2) > round(
-                best.cost.product_share, 2
-            ):
+            share = round(tried.cost.product_share, 2)
+            if best is None or share > round(best.cost.product_share, 2):
                 best = tried
             if best.cost.product_share >= _GOOD_SHARE:
                 break
@@ -141,7 +141,7 @@ def make(step: Step, inputs: Inputs, history: History, options: Options = Option
 
 
 def make_whole(step: Step, inputs: Inputs, history: History, options: Options) -> Plan:
-    """One in which nothing is split, and which so relies on no rule."""
+    """A plan in which nothing is split, and which so relies on no rule."""
     history.add(step, inputs)
     with without_garbage_collection():
         assumed = assumptions.assume(step, inputs, Guess(-1, {}, fixes_rows=True), history)
@@ -174,7 +174,10 @@ def _try(
 
 
 def _may_skip(node: Node, own: facts.NodeFacts, options: Options) -> bool:
-    """The chief must know, before the step begins, how far the draw will move its stream."""
+    """Whether each worker may make its own rows of a draw.
+
+    The chief must know, before the step begins, how far the draw will move its stream.
+    """
     least = options.least_skipping_draw
     if least is None or node.type not in SKIPPING_DRAWS or node.dtypes[0] != tf.float32:
         return False

@@ -52,7 +52,10 @@ class Program(NamedTuple):
 def build(
     step: Step, facts: Facts, assignment: Mapping[Node, Candidate], fetches: Sequence[Out]
 ) -> Program:
-    """A change of layout follows its tensor at once, so it lies outside its readers' loops."""
+    """The program for an assignment.
+
+    A change of layout follows its tensor at once, so it lies outside its readers' loops.
+    """
     wanted: dict[Out, dict[Layout, None]] = {}
     for fetch in fetches:
         if not facts.is_taken(fetch):

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from typing import Any, Mapping, NamedTuple, Sequence
 
-from graphsync.analysis import ancestry, op_types
+from graphsync.analysis import ancestry, op_types, share_rules
 from graphsync.compat import tf
 from graphsync.partition import sizes
 from graphsync.partition.assignment import Assignment
@@ -23,10 +23,9 @@ from graphsync.partition.step.roles import Role
 from graphsync.partition.step.step import Step
 
 LOOKUPS = ("Gather", "GatherV2", "ResourceGather")
-REDUCTIONS = {"L2Loss": "sum", "Sum": "sum", "Max": "max", "Min": "min", "All": "min", "Any": "max"}
 READ_THE_SHAPE = roles.READ_THE_SHAPE | {"VariableShape"}
 ASK_IF_INITIALIZED = ("IsVariableInitialized", "VarIsInitializedOp")
-_ELEMENTWISE = op_types.ELEMENTWISE | {"Select", "Reshape", "Switch", "Merge"}
+_ELEMENTWISE = share_rules.ELEMENTWISE | {"Reshape", "Switch", "Merge"}
 _PASS_ON = (*nodes.SWITCHES, *nodes.IDENTITIES, "ReadVariableOp")
 _DENSE_ARGUMENTS = ("grad", "delta", "value")
 
@@ -94,7 +93,7 @@ def summed_axes(product: Node) -> tuple[int, int]:
 
 
 def spread(step: Step, facts: Facts, given: Assignment, shares: Mapping[str, Share]) -> Assignment:
-    """`shares` has the layout of each variable that is split, by its name."""
+    """The assignment, changed for variables that are split. `shares` has their layouts, by name."""
     if not any(variable.name in shares for variable in step.variables):
         return given
     spreader = _Spreader(step, facts, given, shares)
@@ -115,10 +114,10 @@ class _Spreader:
         self._used_in_place: dict[Any, Share] = {}  # The layouts of such weights, by their shape.
 
     def _share_behind(self, tensor: Out) -> Share | None:
-        """If it is a reference to a variable that is split, or a handle of one."""
-        variable = (
-            self._step.handles.variable_of(tensor) if ancestry.is_link(tensor.dtype) else None
-        )
+        """The layout of the split variable that the tensor is a reference to or a handle of."""
+        if not ancestry.is_link(tensor.dtype):
+            return None
+        variable = self._step.handles.variable_of(tensor)
         return None if variable is None else self._shares.get(variable.name)
 
     def _refusal(self, node: Node) -> NeedsWhole:
@@ -135,17 +134,20 @@ class _Spreader:
                 if any(map(self._share_behind, node.inputs)):
                     self._asked[node] = self._inputs_of_write(node)
             elif node.role is Role.PLAIN and node.dtypes and not node.scope.frames:
-                wanted = self._wanted_of(
-                    node.outputs if node.type == "Switch" else node.outputs[:1]
-                )
-                is_whole = self.chosen[node].outputs[0] is REPLICATED
-                inputs = None if wanted is None else self._elementwise_inputs(node, wanted)
-                if wanted is not None and wanted.by_rows and self._sums_rows(node):
-                    self._wanted[node] = wanted
-                elif wanted is not None and is_whole and self._is_product(node):
-                    self._wanted[node] = wanted
-                elif wanted is not None and inputs is not None and is_whole:
-                    self._wanted[node], self._asked[node] = wanted, inputs
+                results = node.outputs if node.type == "Switch" else node.outputs[:1]
+                wanted = self._wanted_of(results)
+                if wanted is not None:
+                    self._ask_of(node, wanted)
+
+    def _ask_of(self, node: Node, wanted: Share) -> None:
+        """Has an op give only the share that its readers want, if it can."""
+        is_whole = self.chosen[node].outputs[0] is REPLICATED
+        if (wanted.by_rows and self._sums_rows(node)) or (is_whole and self._is_product(node)):
+            self._wanted[node] = wanted
+        elif is_whole:
+            inputs = self._elementwise_inputs(node, wanted)
+            if inputs is not None:
+                self._wanted[node], self._asked[node] = wanted, inputs
 
     def _wanted_of(self, tensors: Sequence[Out]) -> Share | None:
         """The share that all their readers ask for. A sum of all elements goes along with any."""
@@ -166,7 +168,7 @@ class _Spreader:
         held = [share for given, arg, share in args if arg.is_ref or given.dtype == tf.resource]
         if not held or all(share is None for share in held):  # It only takes a value from one.
             return [REPLICATED] * len(own)
-        is_dense = node.type in op_types.UPDATES or node.type in op_types.ASSIGNMENTS
+        is_dense = node.type in share_rules.DENSE_WRITES
         is_sparse = layout.by_rows and sparse_places(node) is not None
         has_whole_weights = node.type in op_types.ADAPTIVE_UPDATES and held[0] is None
         has_whole_weights &= not layout.by_rows and node.inputs[0].node.role is Role.VARIABLE
@@ -191,24 +193,29 @@ class _Spreader:
             return None
         if own.outputs[0].dims != layout.shape or node.dtypes[0] == tf.resource:
             return None
-        inputs: list[Layout] = []
-        for place, given in enumerate(node.inputs):
-            dims = self._facts.of(given).dims if self._facts.is_taken(given) else layout.shape
-            is_single = dims is not None and sizes.product(dims) == 1
-            if is_single or (node.type == "Reshape" and place == 1):
-                inputs.append(REPLICATED)
-            elif dims == layout.shape and (not is_ref(given.dtype) or self._share_behind(given)):
-                inputs.append(layout)
-            else:
-                return None
+        data = node.inputs[:1] if node.type == "Reshape" else node.inputs
+        dims = [self._facts.of(t).dims if self._facts.is_taken(t) else layout.shape for t in data]
+        in_shares = share_rules.inputs_in_shares(dims, layout.shape)
+        if in_shares is None:
+            return None
+        inputs: list[Layout] = [REPLICATED] * len(node.inputs)
+        for place, (given, is_share) in enumerate(zip(data, in_shares)):
+            if is_share:
+                if is_ref(given.dtype) and not self._share_behind(given):
+                    return None
+                inputs[place] = layout
         return inputs
 
     def _reduces_all(self, node: Node) -> bool:
-        if node.type not in REDUCTIONS or node.scope.frames or node not in self._facts.nodes:
+        if (
+            node.type not in share_rules.REDUCTIONS
+            or node.scope.frames
+            or node not in self._facts.nodes
+        ):
             return False
         dims = self._facts.of(Out(node)).dims
         is_whole = self.chosen[node].outputs[0] is REPLICATED
-        return is_whole and dims is not None and all(size == 1 for size in dims)
+        return is_whole and share_rules.is_single(dims)
 
     def _sums_rows(self, node: Node) -> bool:
         """Whether it makes a sparse gradient dense."""
@@ -315,7 +322,7 @@ class _Spreader:
         return node.type != "GatherV2" or self._facts.of(node.inputs[2]).value == (0,)
 
     def refuse_stale_gathers(self) -> None:
-        """An op sees a ref variable's memory, and so a write that comes first. A copy does not."""
+        """Refuses to gather a variable after a write: the copy would be from before the write."""
         written = set()
         for node, variable, is_write in accesses.find(self._step.order, self._step.handles):
             if node in self._facts.nodes and variable.name in self._shares:

@@ -26,7 +26,10 @@ def _require(holds: object, node: Node, what: str) -> None:
 
 
 def verify(program: Program, schedule: Schedule, skipping: Collection[Node] = ()) -> None:
-    """`skipping` are the draws for which a worker can skip ahead in the stream."""
+    """Checks that the schedule computes the program, and raises if it does not.
+
+    `skipping` are the draws for which a worker can skip ahead in the stream.
+    """
     _verify_layouts(program)
     _verify_state(program, skipping)
     _verify_order(program, schedule)
@@ -84,7 +87,7 @@ def _verify_layouts(program: Program) -> None:
 
 
 def _verify_flow(program: Program, node: Node, candidate: Candidate) -> None:
-    """It passes on what it is given. All workers take the same way."""
+    """Checks a control flow node: it passes its input on, and all workers take one branch."""
     passed = list(zip(node.inputs, candidate.inputs))
     if node.type in nodes.SWITCHES:
         _require(passed.pop()[1] is REPLICATED, node, "has a predicate that differs by worker")

@@ -118,7 +118,7 @@ class LivenessMonitor:
             needed = [t for t in owed if t not in self._left and not (is_urgent or self._failure)]
             if not owed or (not needed and deadline.waited > _LAST_MESSAGE_SECS):
                 return
-            deadline.check(f"{', '.join(map(str, needed))} to take our last messages".__str__)
+            deadline.check(f"{', '.join(map(str, needed))} to take our last messages")
             time.sleep(0.005)
 
     def workers_done(self) -> bool:

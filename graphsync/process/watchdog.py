@@ -29,7 +29,10 @@ def _session_call() -> FrameType | None:
 
 
 def end_process_if_stuck(failure: Exception, has_moved_on: Callable[[], bool]) -> None:
-    """Nothing can interrupt a Session that waits for a dead task, and some retry for ever."""
+    """Ends the process after a failure, unless the script moves on in time.
+
+    Nothing can interrupt a Session that waits for a dead task, and some retry for ever.
+    """
 
     def watch() -> None:
         call, since = None, time.monotonic()

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import gc
 import weakref
-from typing import Any, Iterable, Sequence
+from typing import Iterable, Sequence, Tuple
 
 from graphsync import compat
 from graphsync.analysis.ancestry import VARIABLES
@@ -23,7 +23,7 @@ _TABLES = ("MutableHashTable", "MutableHashTableOfTensors", "MutableDenseHashTab
 RESOURCES = (*VARIABLES, *_TABLES, *(table + "V2" for table in _TABLES))
 
 
-Key = Any  # A resource's container and name, which are the same on all workers.
+Key = Tuple[bytes, bytes]  # A resource's container and name, which are the same on all workers.
 
 
 class _Resources:
@@ -35,7 +35,7 @@ class _Resources:
 
 
 class Containers(runs.Observer):
-    """The nth graph that has a name keeps it in the nth container, unless the script gives one."""
+    """The nth graph to use a name gets the nth container for it, unless the script gives one."""
 
     job: Job
 
@@ -75,7 +75,7 @@ def note_resources(state: GraphState, nodes: Iterable[tf.NodeDef]) -> None:
 
 
 def unused_on_ps(job: Job, graph: Graph) -> list[Key]:
-    """The resources of this worker's graphs that are gone. `graph` is not."""
+    """What this worker's graphs that are gone have left on the ps. `graph` is the present one."""
     if any(each.graph() is not graph for each in job.resources):
         gc.collect()  # A graph has cycles.
     gone = [each for each in job.resources if each.graph() is None]
@@ -125,7 +125,7 @@ def chosen(graph: Graph) -> dict[str, int]:
 
 
 def follow_chief(graph: Graph, chiefs: dict[str, int]) -> None:
-    """The chief may have run graphs that the other workers have not."""
+    """Takes over the chief's containers, as it may have run graphs that this worker has not."""
     for key, number in chosen(graph).items():
         if chiefs.get(key, number) != number:
             raise MismatchError(

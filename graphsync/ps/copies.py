@@ -39,8 +39,9 @@ def plan(
     arrivals: Mapping[Operation, Operation],
     statistics: Collection[Operation],
 ) -> Plan | None:
-    """`ops` are the chief's. Of those, `forward` lead to the reduced gradients.
+    """What to copy and what to repeat for a step, or None if copies are of no use.
 
+    `ops` are the chief's. Of those, `forward` lead to the reduced gradients.
     The variables in `statistics` have copies already, and so has all that follows them.
     """
     writes: dict[Operation, list[Operation]] = {}
@@ -139,7 +140,10 @@ class Copies:
         )
 
     def _copy_variable(self, op: Operation, container: str) -> tf.NodeDef:
-        """By its shared name, every kind of step finds the same memory."""
+        """The node of a variable's copy.
+
+        By its shared name, every kind of step finds the same one.
+        """
         node = self._nodes.copy(op)
         extension.place(node, self._device)
         node.attr["container"].s, node.attr["shared_name"].s = container.encode(), op.name.encode()
@@ -147,7 +151,7 @@ class Copies:
         return node
 
     def _snapshot(self, copy: tf.NodeDef) -> str:
-        """The read of a ref variable would change with its update."""
+        """A read of the copy that, unlike a ref variable's own, does not change with the update."""
         read = self._nodes.read(copy)
         if copy.op == "VarHandleOp":
             return read
@@ -156,7 +160,7 @@ class Copies:
     def _repeat(
         self, wanted: Plan, snapshots: dict[Operation, str], rename: Callable[[str], str]
     ) -> list[str]:
-        """Returns the writes."""
+        """Adds the nodes that repeat the update on the copies, and returns their writes."""
         copied, writes = {op.name for op in [*wanted.update, *wanted.held]}, []
 
         def name_here(name: str) -> str:
@@ -174,8 +178,9 @@ class Copies:
         return writes
 
     def _fingerprints(self, held: Sequence[tf.NodeDef]) -> str:
-        """Each tensor that leaves a ps costs a call, so its fingerprints are joined there."""
-        nodes, by_device = self._nodes, {}  # type: Extension, dict[str, dict[int, str]]
+        """A row for each variable. They are joined on each ps, as every tensor costs a call."""
+        nodes = self._nodes
+        by_device: dict[str, dict[int, str]] = {}
         for place, variable in enumerate(held):
             device, dtype = variable.device, extension.dtype_of(variable)
             row = nodes.reshape(nodes.read(variable), dtype, [1, -1], device)
@@ -188,7 +193,10 @@ class Copies:
         return nodes.add("Gather", inputs, self._device, Tparams=tf.uint8, Tindices=tf.int32)
 
     def make_current(self) -> bool:
-        """Returns whether they are still worth using."""
+        """Reads again what differs from the ps.
+
+        Returns whether the copies are still worth using.
+        """
         if self._misses >= _MOST_MISSES:
             return False
         if not self._has_values:
@@ -207,7 +215,7 @@ class Copies:
 
 
 def _awaited(op: Operation, wanted: Plan) -> list[Operation]:
-    """Its control inputs. In place of one that must not run here, what that one waits for."""
+    """The op's control inputs. In place of one that must not run here, what that one waits for."""
     found, seen, stack = [], set(), list(op.control_inputs)
     while stack:
         before = stack.pop()

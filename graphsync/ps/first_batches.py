@@ -12,7 +12,7 @@ import numpy as np
 
 from graphsync import compat
 from graphsync.analysis import ancestry, provenance
-from graphsync.compat import BaseSession, Operation, Tensor
+from graphsync.compat import Operation, RunCall, Tensor
 from graphsync.engine.request import digest
 from graphsync.ops import variables
 from graphsync.ops.lowering import runs
@@ -33,10 +33,10 @@ class _Step(NamedTuple):
 class FirstBatches(runs.Observer):
     def __init__(self, group: Group, state: GraphState) -> None:
         super().__init__(group, state)
-        self._is_done = is_switched_off(_SWITCH) or not group.checks_drift
+        self._is_done = is_switched_off(_SWITCH) or not group.job_wide.checks_drift
         self._steps = runs.Cache(self._look_at)
         self._batches: list[int] = []
-        self._everything: list[Any] = []
+        self._everything: list[list[str]] = []
 
     def _look_at(self, ends: Sequence[Operation | Tensor], fed: Sequence[Tensor]) -> _Step | None:
         ops = ancestry.ancestors(ends, ancestry.cut_by(fed))
@@ -51,27 +51,20 @@ class FirstBatches(runs.Observer):
     def reroute(self, run: compat.Run) -> compat.Run:
         return run if self._is_done else functools.partial(self._run, run)
 
-    def _run(
-        self,
-        run: compat.Run,
-        sess: BaseSession,
-        handle: Any,
-        targets: Any,
-        fetches: Any,
-        *rest: Any,
-    ) -> Any:
-        feeds, fed = compat.feeds_by_name(rest[0]), list(map(compat.fed_tensor, rest[0]))
-        step = self._steps.get([*targets, *fetches], fed) if handle is None else None
+    def _run(self, run: compat.Run, call: RunCall) -> list[Any]:
+        feeds, fed = call.feeds_by_name(), call.fed
+        step = self._steps.get(call.ends, fed) if call.handle is None else None
         if step is None:
-            return run(sess, handle, targets, fetches, *rest)
-        more = [t for t in step.taken if t.name not in feeds and not any(t is f for f in fetches)]
-        results = list(run(sess, handle, targets, [*fetches, *more], *rest))
-        values = dict(zip([tensor.name for tensor in [*fetches, *more]], results))
+            return run(call)
+        known = {*feeds, *(tensor.name for tensor in call.fetches)}
+        fetches = [*call.fetches, *(tensor for tensor in step.taken if tensor.name not in known)]
+        results = list(run(call._replace(fetches=fetches)))
+        values = dict(zip([tensor.name for tensor in fetches], results))
         used = [feeds[t.name] for t in fed if not step.forward.isdisjoint(t.consumers())]
         self._note(step, [*used, *(values[t.name] for t in step.taken if t.name in values)])
-        return results[: len(fetches)]
+        return results[: len(call.fetches)]
 
-    def _note(self, step: _Step, inputs: Sequence[Any]) -> None:
+    def _note(self, step: _Step, inputs: Sequence[np.ndarray]) -> None:
         arrays = [np.asarray(value) for value in inputs]
         checksums = list(map(variables.checksum, arrays))
         batch = [each for each, array in zip(checksums, arrays) if array.size > 1]
@@ -88,14 +81,14 @@ class FirstBatches(runs.Observer):
 
 
 def refuse_equal(group: Group, digests: Sequence[int | None]) -> None:
-    """Given each worker's `first_batches`."""
+    """Fails the job if all workers have the same digest of their first batches."""
     if len(digests) == group.size() and len(set(digests)) == 1 and digests[0] is not None:
         error = MismatchError(
             f"every worker has read the same rows in its first {_STEPS} steps, so they all do one "
             "worker's work. Give each its own: data[rank::size], dataset.shard(size, rank), or a "
             f"shuffle whose seed has the rank in it. If that is meant, set {_SWITCH}=0."
         )
-        group.job_group.fail(error)
+        group.fail_job(error)
         raise group.to_raise(error)
 
 

@@ -37,7 +37,7 @@ class FreshReads(runs.Observer):
             if ancestry.is_write(op):
                 written |= self._bits.get(ancestry.written_by(op), 0)
             if op in marked:  # Only the chief's train op has the update among its sources.
-                written |= self._union([getattr(end, "op", end) for end in marked[op].update])
+                written |= self._union([ancestry.op_of(end) for end in marked[op].update])
             if written:
                 self._written[op] = written
 

@@ -5,10 +5,10 @@ The ps would abort. Such a variable works as long as only its rows leave the ps.
 
 from __future__ import annotations
 
-from typing import Any, Iterable, Sequence
+from typing import Iterable, Sequence
 
 from graphsync.analysis import ancestry
-from graphsync.compat import BaseSession, Operation, Tensor, tf
+from graphsync.compat import BaseSession, Operation, RunCall, Tensor, Variable, tf
 from graphsync.ops import variables
 from graphsync.ops.lowering import runs
 from graphsync.ops.lowering.graph_state import GraphState
@@ -21,7 +21,7 @@ MESSAGE_BYTES = (2 << 30) - 1024  # Less some room for the message's header.
 class SizeChecks(runs.Observer):
     def __init__(self, group: Group, state: GraphState) -> None:
         super().__init__(group, state)
-        self._too_large: list[Any] = []
+        self._too_large: list[Variable] = []
         self._passed: set[tuple[str, ...]] = set()
 
     def prepare(self, sess: BaseSession, ops: Sequence[Operation]) -> None:
@@ -32,9 +32,12 @@ class SizeChecks(runs.Observer):
         if self._too_large:  # A Saver's ops may never run, and are checked when they do.
             self._check(op for op in ops if not op.name.startswith("save"))
 
-    def before(self, sess: BaseSession, ends: Sequence[Operation | Tensor], feeds: Any) -> None:
-        names = tuple(end.name for end in ends) if self._too_large else ()
-        if names and names not in self._passed:
+    def before(self, call: RunCall) -> None:
+        if not self._too_large:
+            return
+        ends = call.ends
+        names = tuple(end.name for end in ends)
+        if names not in self._passed:
             self._check(ancestry.ancestors(ends))
             for end in ends:
                 if isinstance(end, tf.Tensor) and job_of(end.op) == "ps":
@@ -60,7 +63,7 @@ class SizeChecks(runs.Observer):
 
 
 def job_of(op: Operation) -> str | None:
-    """An op may have the worker's device, and yet be placed with its variable."""
+    """The job on which an op runs. It may name the worker, and yet be placed with its variable."""
     partners = [
         op.graph.get_operation_by_name(name[5:].decode()) for name in op.colocation_groups()
     ]

@@ -1,4 +1,4 @@
-"""shared_queue."""
+"""A queue that all the tasks of a job share."""
 
 from __future__ import annotations
 

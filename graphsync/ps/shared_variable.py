@@ -1,4 +1,4 @@
-"""shared_variable."""
+"""A variable that all the tasks of a job share."""
 
 from __future__ import annotations
 
@@ -95,7 +95,7 @@ class SharedVariable:
 
     value = read_value
 
-    def numpy(self) -> Any:
+    def numpy(self) -> np.ndarray:
         return self.read_value().numpy()
 
     def assign(self, value: Any) -> Tensor:
@@ -107,7 +107,7 @@ class SharedVariable:
     def assign_sub(self, delta: Any) -> Tensor:
         return self._run("AssignSubVariableOp", delta)
 
-    def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
+    def __array__(self, dtype: np.dtype | None = None, copy: bool | None = None) -> np.ndarray:
         return np.asarray(self.numpy(), dtype)
 
     def __int__(self) -> int:

@@ -14,7 +14,7 @@ from graphsync.runtime.job import Job
 from graphsync.util.errors import MismatchError
 
 
-def resource_name(kind: str, name: Any) -> str:
+def resource_name(kind: str, name: str) -> str:
     """A name that is valid for an op, and different for different names."""
     if not isinstance(name, str):
         raise TypeError(f"name must be a string, not {name!r}")
@@ -32,7 +32,9 @@ def on_state_server(job: Job) -> Iterator[None]:
             yield
 
 
-def handle(shared_name: str, dtype: tf.DType, shape: Any) -> Tensor:
+def handle(
+    shared_name: str, dtype: tf.DType, shape: tf.TensorShape | Sequence[int] | None
+) -> Tensor:
     return tf.raw_ops.VarHandleOp(dtype=dtype, shape=shape, shared_name=shared_name)
 
 
@@ -54,7 +56,7 @@ class Remote:
         with self._graph.as_default(), on_state_server(self._job):
             yield
 
-    def locked(self, build: Callable[[], Sequence[Any]]) -> list[Tensor]:
+    def locked(self, build: Callable[[], Sequence[Tensor]]) -> list[Tensor]:
         """Builds ops that no other task's locked ops on this object can overlap with."""
         mutex = tf.raw_ops.MutexV2(shared_name=self.shared_name + "/lock")
         lock = tf.raw_ops.MutexLock(mutex=mutex)

@@ -6,7 +6,7 @@ In a synchronous step each worker moves a copy of its own. The chief then writes
 from __future__ import annotations
 
 import contextlib
-from typing import Any, Collection, Iterator, Sequence
+from typing import Collection, Iterator, Sequence
 
 from graphsync import compat
 from graphsync.analysis import ancestry
@@ -15,6 +15,7 @@ from graphsync.ops.allgather import gather_from_active
 from graphsync.ops.averaging import Average
 from graphsync.ops.lowering import extension
 from graphsync.ops.lowering.extension import Extension
+from graphsync.ops.lowering.identity import Op
 
 _KIND = "reading the moving statistics"
 
@@ -22,7 +23,7 @@ _KIND = "reading the moving statistics"
 def move_to_worker(
     nodes: Extension, copied: Collection[Operation], variables: Sequence[Operation], device: str
 ) -> None:
-    """The `nodes` have copies of these ops. Those that lie with the `variables` leave the ps."""
+    """Among the `nodes`, moves the copies of the ops that lie with the `variables` off the ps."""
     groups = {group for variable in variables for group in variable.colocation_groups()}
     moved = set(variables)
     for op in sorted(copied, key=compat.serial_number):
@@ -42,7 +43,7 @@ class OwnStatistics:
     def __init__(
         self,
         sess: BaseSession,
-        collective: Any,
+        collective: Op,
         on_ps: Sequence[tf.NodeDef],
         own: Sequence[tf.NodeDef],
         ahead: set[str],

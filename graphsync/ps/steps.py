@@ -14,11 +14,12 @@ from typing import Any, Sequence
 
 from graphsync import compat
 from graphsync.analysis import ancestry, provenance, statistics
-from graphsync.compat import BaseSession, Operation, Tensor, tf
+from graphsync.compat import BaseSession, Operation, RunCall, SessionCallable, Tensor, tf
 from graphsync.ops.allgather import gather_from_active
 from graphsync.ops.lowering import runs
 from graphsync.ops.lowering.extension import Extension
 from graphsync.ops.lowering.graph_state import GraphState
+from graphsync.ops.lowering.identity import Op
 from graphsync.ps import containers, copies, first_batches, lookups
 from graphsync.ps.arrivals import Arrivals
 from graphsync.ps.limits import job_of
@@ -43,23 +44,22 @@ class OnceAStep(runs.Observer):
     def reroute(self, run: compat.Run) -> compat.Run:
         return functools.partial(self._run, run)
 
-    def _run(self, run: compat.Run, sess: BaseSession, handle: Any, *given: Any) -> Any:
-        targets, fetches, feeds, options, _ = given
-        step = self._steps.get(targets, fetches, list(map(compat.fed_tensor, feeds)))
-        if not step.collectives or handle is not None:
-            return run(sess, handle, *given)
+    def _run(self, run: compat.Run, call: RunCall) -> list[Any]:
+        step = self._steps.get(call.targets, call.fetches, call.fed)
+        if not step.collectives or call.handle is not None:
+            return run(call)
         posts = [op.record.posts for op in step.collectives]
-        loaded = self._loaded(step, sess)
+        loaded = self._loaded(step, call.sess)
         own_statistics = loaded.statistics
         if own_statistics is not None:
             own_statistics.before_pass()
-        if not (step.makes_writes and compat.asks_for_more(options)):
-            results = self._run_with_copies(loaded, sess, feeds, options)
+        if not (step.makes_writes and call.asks_for_more()):
+            results = self._run_with_copies(loaded, call)
         elif own_statistics is None:
-            results = run(sess, handle, *given)
+            results = run(call)
         else:
             with own_statistics.moved_on_the_ps():
-                results = run(sess, handle, *given)
+                results = run(call)
         for op, before in zip(step.collectives, posts):
             if op.record.posts != before:  # With accumulate=, most passes do not communicate.
                 if own_statistics is not None:
@@ -73,12 +73,10 @@ class OnceAStep(runs.Observer):
             loaded[step] = _Loaded(step, sess, self)
         return loaded[step]
 
-    def _run_with_copies(
-        self, loaded: _Loaded, sess: BaseSession, feeds: Any, options: Any
-    ) -> list[Any]:
+    def _run_with_copies(self, loaded: _Loaded, call: RunCall) -> list[Any]:
         has_copies = self._using_copies.acquire(blocking=False)  # Another thread may have them.
         try:
-            return compat.with_errors_of(sess, loaded.run, has_copies, feeds, options)
+            return compat.with_errors_of(call.sess, loaded.run, has_copies, call)
         finally:
             if has_copies:
                 self._using_copies.release()
@@ -90,9 +88,9 @@ class _Step:
     def __init__(
         self,
         observer: OnceAStep,
-        targets: Sequence[Any],
-        fetches: Sequence[Any],
-        fed: Sequence[Any],
+        targets: Sequence[Operation],
+        fetches: Sequence[Tensor],
+        fed: Sequence[Tensor],
     ) -> None:
         self._state = state = observer.state
         self.targets, self.fetches, self.fed = targets, fetches, fed
@@ -150,8 +148,11 @@ class _Step:
         is_copied = name.partition(":")[0] in self.copied
         return self.writes.nodes.prefix + name if is_copied else name
 
-    def end(self, op: Any, results: list[Any]) -> list[Any]:
-        """What is fetched after a write is the chief's, so all workers stop at the same count."""
+    def end(self, op: Op, results: list[Any]) -> list[Any]:
+        """Waits for the chief, and takes its values for what is fetched after a write.
+
+        So all workers stop at the same count.
+        """
         news = None
         if op.group.is_chief:
             news = self.writes.names, {name: results[i] for i, name in self._reads.items() if name}
@@ -159,10 +160,12 @@ class _Step:
         said, batches = zip(*gather_from_active(op.group, own, _KIND, (_KIND, op.record.place)))
         first_batches.refuse_equal(op.group, batches)
         for names, values in filter(None, said):
-            for name in sorted(self.writes.names - names):
+            own_writes = self.writes.names - names
+            if own_writes:
                 raise MismatchError(
-                    f"this worker changes {name} in a synchronous step, and the chief does not. "
-                    "Only the chief changes a ps in such a step: do it in a Session.run of its own."
+                    f"this worker changes {min(own_writes)} in a synchronous step, and the chief "
+                    "does not. Only the chief changes a ps in such a step: do it in a Session.run "
+                    "of its own."
                 )
             for index, name in self._reads.items():
                 results[index] = values.get(name, results[index])
@@ -197,13 +200,13 @@ class _Loaded:
             self._copies = copies.Copies(self._sess, *given)
             containers.note_resources(observer.state, self._copies.variables)
 
-    def run(self, may_use_copies: bool, feeds: Any, options: Any) -> list[Any]:
-        run_options = compat.run_options(options)
+    def run(self, may_use_copies: bool, call: RunCall) -> list[Any]:
+        run_options = call.run_options()
         uses_copies = may_use_copies and self._are_copies_current()
         key = run_options.SerializeToString(), uses_copies
         if key not in self._callables:
             self._callables[key] = self._make_callable(run_options, uses_copies)
-        return self._callables[key](*feeds.values())
+        return self._callables[key](*call.feeds.values())
 
     def _are_copies_current(self) -> bool:
         try:
@@ -211,7 +214,7 @@ class _Loaded:
         except (tf.errors.FailedPreconditionError, tf.errors.NotFoundError):
             return False  # A variable has no value on the ps, as the step itself will say.
 
-    def _make_callable(self, run_options: tf.RunOptions, uses_copies: bool) -> Any:
+    def _make_callable(self, run_options: tf.RunOptions, uses_copies: bool) -> SessionCallable:
         step, stand_ins = self._step, dict(self._stand_ins)
         fed, fetched, targets = (
             [step.name_here(end.name) for end in ends]

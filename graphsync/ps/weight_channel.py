@@ -1,10 +1,12 @@
-"""WeightChannel."""
+"""Carries the newest weights from one task to others, through the state server."""
 
 from __future__ import annotations
 
 import time
 import weakref
 from typing import Any, Iterable
+
+import numpy as np
 
 from graphsync.analysis import provenance
 from graphsync.compat import BaseSession, Operation, Tensor, Variable, tf
@@ -84,15 +86,16 @@ class WeightChannel:
                 raise PeerFinishedError(
                     f"every other task has finished, so nobody will publish {what}"
                 )
-            deadline.check(what.__str__)
+            deadline.check(what)
             time.sleep(min(0.05, 0.001 + deadline.waited / 10))
         holder = sess or tf.get_default_session()
         same_place = holder is (self._loaded_into and self._loaded_into())
         if version and not (version == self._loaded and same_place):
-            version, *values = store.get()
+            newest, *values = store.get()
+            version = int(newest)
             variables.write(sess, self._variables, values)
-            self._remember(int(version), sess)
-        return int(version)
+            self._remember(version, sess)
+        return version
 
     def _remember(self, version: int, sess: BaseSession | None) -> None:
         holder = sess or tf.get_default_session()
@@ -152,8 +155,8 @@ class _Store:
     def version(self) -> int:
         return int(self._remote.run(self._version))
 
-    def put(self, values: list[Any]) -> int:
+    def put(self, values: list[np.ndarray]) -> int:
         return int(self._remote.run(self._put, dict(zip(self._fed, values))))
 
-    def get(self) -> list[Any]:
+    def get(self) -> list[np.ndarray]:
         return self._remote.run(self._get)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import enum
-from typing import Any, Mapping, Sequence
+from typing import Any, Mapping, Sequence, Set, Union
 
 from graphsync import compat
 from graphsync.analysis import ancestry, provenance
@@ -17,13 +17,17 @@ _PLAIN_ASSIGNMENTS = ("Assign", "AssignVariableOp")
 class _Source(enum.Enum):
     """What a value in a function is computed from, besides variables."""
 
-    OWN_DATA, REDUCED = range(2)
+    OWN_DATA = "this worker's input"
+    REDUCED = "the result of a collective"
+
+
+_Sources = Set[Union[str, _Source]]  # A string is the name of a variable on a ps.
 
 
 class SingleWrites:
     """The writes to a ps among the `ops` of one step that only the chief makes.
 
-    A worker's own rows that are added to a total are none.
+    A write that adds a worker's own rows to a total is not one of them.
     """
 
     def __init__(self, ops: set[Operation], on_ps: set[Operation]) -> None:
@@ -58,7 +62,7 @@ class SingleWrites:
         if not self._functions:
             library = compat.graph_def_as_built(op.graph).library
             self._functions = {each.signature.name: each for each in library.function}
-        sources: list[set[Any]] = []
+        sources: list[_Sources] = []
         for tensor, found in zip(op.inputs, provenance.of(list(op.inputs))):
             if tensor.dtype == tf.resource and ancestry.origin(tensor) in on_ps:
                 sources.append({ancestry.origin(tensor).name})
@@ -70,11 +74,8 @@ class SingleWrites:
         if self._edit_call(node, sources):
             self._callers[op] = node
 
-    def _edit_call(self, node: tf.NodeDef, sources: Sequence[set[Any]]) -> bool:
-        """Has it call functions without the writes. Returns whether there were any.
-
-        For each of its inputs, `sources` has names of variables on a ps, and `_Source`s.
-        """
+    def _edit_call(self, node: tf.NodeDef, sources: Sequence[_Sources]) -> bool:
+        """Has the node call functions without the writes. Returns whether there were any."""
         called = [f for attr in node.attr.values() for f in [attr.func, *attr.list.func] if f.name]
         has_changed = False
         for each in called:
@@ -90,7 +91,7 @@ class SingleWrites:
                 has_changed = True
         return has_changed
 
-    def _edit_function(self, function: Any, arguments: Mapping[str, set[Any]]) -> bool:
+    def _edit_function(self, function: Any, arguments: Mapping[str, _Sources]) -> bool:
         known, has_changed = dict(arguments), False
         for node in function.node_def:  # They are in the order of building.
             inputs = [name.partition(":")[0] for name in node.input if not name.startswith("^")]
@@ -102,7 +103,7 @@ class SingleWrites:
             elif ancestry.calls_functions(node.op):
                 has_changed |= self._edit_call(node, sources)
             elif ancestry.is_write_type(node.op) and _is_single(node.op, sources):
-                self.names.update(sources[0])
+                self.names.update(map(str, sources[0]))
                 waits = [_as_control(name) for name in node.input]
                 node.op, node.input[:] = "NoOp", [w for w in waits if w[1:] not in arguments]
                 node.ClearField("attr")
@@ -114,7 +115,7 @@ def _as_control(name: str) -> str:
     return "^" + name.lstrip("^").partition(":")[0]
 
 
-def _is_single(op_type: str, sources: Sequence[set[Any]]) -> bool:
+def _is_single(op_type: str, sources: Sequence[_Sources]) -> bool:
     """For a write in a function, the counterpart of `_adding_own_data`."""
     variable, values = sources[0], set().union(*sources[1:])
     if len(variable) != 1 or variable & set(_Source):

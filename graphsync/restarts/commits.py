@@ -110,8 +110,9 @@ class Commits:
         return Agreement(here == self._group.size(), is_ending, bool(is_due), note)
 
     def commit(self, read: Callable[[], Iterable[Any]], is_new: bool = True) -> None:
-        """All workers call it together, and the chief reads.
+        """Has the chief `read` the state, and gives that to every host.
 
+        All workers call it together.
         Unless it `is_new`, it only spreads the state that this launch starts from.
         """
         began = time.monotonic()
@@ -154,7 +155,7 @@ def _describe_imports() -> None:
 
 
 def _new_file() -> IO[bytes]:
-    """/dev/shm would do as well, but has only 64 MB in a container."""
+    """A file in memory, with no name. /dev/shm would do, but has only 64 MB in a container."""
     libc, close_on_exec = ctypes.CDLL(None, use_errno=True), 1
     file = libc.syscall(_MEMFD_CREATE[platform.machine()], b"graphsync-commit", close_on_exec)
     if file < 0:

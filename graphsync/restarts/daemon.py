@@ -54,7 +54,7 @@ class Daemon:
         _in_background(self._wait_for_tasks, launch)
 
     def _wait_for_tasks(self, launch: int) -> None:
-        """Until then they hold their memory, that of the GPUs too."""
+        """Reports when a launch's tasks have gone. Until then they hold memory, on the GPUs too."""
         with self._changed:
             self._changed.wait_for(
                 lambda: all(number > launch for number in self._tasks.values()), _ENDING_SECS
@@ -119,25 +119,25 @@ class Daemon:
             del self._tasks[channel]
             self._changed.notify_all()
 
-    def _on_report(self, launch: int, how: str, status: int) -> tuple[Any, Sequence[int]]:
+    def _on_report(self, launch: int, how: str, status: int) -> tuple[bool, Sequence[int]]:
         self._tell("report", launch, how, status)
         return True, ()
 
-    def _on_imports(self, launch: int, imports: dict[str, Any]) -> tuple[Any, Sequence[int]]:
+    def _on_imports(self, launch: int, imports: dict[str, Any]) -> tuple[bool, Sequence[int]]:
         self._tell("imports", imports)
         return True, ()
 
-    def _on_is_resized(self, launch: int) -> tuple[Any, Sequence[int]]:
+    def _on_is_resized(self, launch: int) -> tuple[bool, Sequence[int]]:
         return launch == self._resized, ()
 
-    def _on_get(self, launch: int, key: int) -> tuple[Any, Sequence[int]]:
+    def _on_get(self, launch: int, key: int) -> tuple[object, Sequence[int]]:
         version, file = self._commits.get(key, (None, None))
         return version, [] if file is None else [file]
 
     def _on_put(
         self, launch: int, key: int, count: int, is_new: bool, file: int
-    ) -> tuple[Any, Sequence[int]]:
-        """The file is whole by now, and takes the place of the last in one step."""
+    ) -> tuple[bool, Sequence[int]]:
+        """Keeps a commit. The file is whole by now, and takes the place of the last in one step."""
         if key in self._commits:
             os.close(self._commits[key][1])
         self._commits[key] = (launch, count), file
@@ -147,7 +147,7 @@ class Daemon:
         return True, ()
 
 
-def _in_background(function: Callable[..., Any], *arguments: Any) -> None:
+def _in_background(function: Callable[..., None], *arguments: object) -> None:
     threading.Thread(target=function, args=arguments, daemon=True).start()
 
 
@@ -157,7 +157,7 @@ def main() -> None:
     writing = threading.Lock()
     orders: queue.SimpleQueue[str] = queue.SimpleQueue()
 
-    def tell(*news: Any) -> None:
+    def tell(*news: object) -> None:
         with writing, contextlib.suppress(OSError):
             print(MARK + json.dumps(news), flush=True)
 

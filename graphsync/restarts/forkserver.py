@@ -64,7 +64,7 @@ def _preload(imports: dict[str, Any]) -> None:
 
 
 def _serve(listener: socket.socket, orders: int) -> tuple[Request, list[int]]:
-    """It returns only in a new task."""
+    """Forks a task for each request. It returns only in such a task."""
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     while orders not in select.select([listener.fileno(), orders], [], [])[0]:
         with contextlib.suppress(OSError):
@@ -77,7 +77,10 @@ def _serve(listener: socket.socket, orders: int) -> tuple[Request, list[int]]:
 
 
 def _fork_task(channel: Channel) -> tuple[Request, list[int]]:
-    """This process stays, to report the task's status, and to kill it if nobody waits for that."""
+    """Forks the task, and returns in it.
+
+    This process stays, to report the task's status, and to kill it if nobody waits for that.
+    """
     task = None
     try:
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)

@@ -5,11 +5,13 @@ from __future__ import annotations
 import collections
 import contextlib
 import threading
-from typing import Any, NamedTuple, Sequence
+from typing import NamedTuple, Sequence
+
+import numpy as np
 
 from graphsync import compat
 from graphsync.analysis import ancestry, provenance
-from graphsync.compat import BaseSession, Graph, Operation, Tensor, tf
+from graphsync.compat import BaseSession, Graph, Operation, RunCall, Tensor, tf
 from graphsync.ops.lowering import runs
 from graphsync.ops.lowering.graph_state import GraphState
 from graphsync.runtime.group import Group
@@ -50,7 +52,10 @@ class Iterators(runs.Observer):
         return Positions({name: taken[name] * rows for name in taken}, _skips(self.state.graph))
 
     def resume(self, positions: Positions) -> None:
-        """A script whose `skip` differs from launch to launch finds its place by itself."""
+        """Has the iterators skip to these positions, when they are next used.
+
+        A script whose own `skip` differs from launch to launch finds its place by itself.
+        """
         if positions.skips is not None and positions.skips == _skips(self.state.graph):
             rows = self._rows_of_a_step()
             wanted = {name: count // rows for name, count in positions.rows.items()}
@@ -58,7 +63,7 @@ class Iterators(runs.Observer):
             self._were_reset = set()
 
     def _rows_of_a_step(self) -> int:
-        """The batch size.
+        """The rows that all workers together take in a step.
 
         Only its ratio between two launches matters, so any of the script's datasets will do.
         """
@@ -81,17 +86,19 @@ class Iterators(runs.Observer):
         resets = [op.inputs[1].op.name for op in ops if op.type == "MakeIterator"]
         return _Use(takes, resets, trains)
 
-    def before(self, sess: BaseSession, ends: Sequence[Operation | Tensor], feeds: Any) -> None:
+    def before(self, call: RunCall) -> None:
         if not self._to_skip or vars(self._skipping):
             return
-        use = self._uses.get(ends)
+        use = self._uses.get(call.ends)
         for op in use.takes:
             name = _iterator_of(op)
             count = self._to_skip.pop(name, 0)
             if name not in self._were_reset or (self.goes_on_after_reset and use.trains):
-                self._skip(sess, op, count, compat.feeds_by_name(feeds))
+                self._skip(call.sess, op, count, call.feeds_by_name())
 
-    def _skip(self, sess: BaseSession, op: Operation, count: int, feeds: dict[str, Any]) -> None:
+    def _skip(
+        self, sess: BaseSession, op: Operation, count: int, feeds: dict[str, np.ndarray]
+    ) -> None:
         handles = {t.name for each in ancestry.ancestors([op]) for t in each.inputs}
         own_feeds = {name: value for name, value in feeds.items() if name in handles}
         self._skipping.is_on = True
@@ -102,10 +109,8 @@ class Iterators(runs.Observer):
         finally:
             del self._skipping.is_on
 
-    def after(
-        self, sess: BaseSession, ends: Sequence[Operation | Tensor], has_failed: bool
-    ) -> None:
-        use = self._uses.get(ends)
+    def after(self, call: RunCall, has_failed: bool) -> None:
+        use = self._uses.get(call.ends)
         for name in use.resets:
             self._taken.pop(name, None)
             self._were_reset.add(name)

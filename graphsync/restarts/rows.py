@@ -46,5 +46,5 @@ class RowSampler:
         return order[1][first : first + self._batch_size].copy()
 
     def rows(self, step: int) -> np.ndarray:
-        """This worker's."""
+        """This worker's part of the step's batch."""
         return np.array_split(self.batch(step), api.size())[api.rank()]

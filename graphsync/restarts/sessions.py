@@ -10,7 +10,7 @@ from typing import Any, Callable, Iterator, Sequence
 from graphsync import compat
 from graphsync.analysis import ancestry, provenance
 from graphsync.cluster import host_daemon
-from graphsync.compat import BaseSession, Graph, Operation, Tensor, tf
+from graphsync.compat import BaseSession, Graph, Operation, RunCall, Tensor, tf
 from graphsync.ops import variables
 from graphsync.ops.allgather import gather_objects
 from graphsync.ops.broadcast import send_object
@@ -35,7 +35,7 @@ def install() -> None:
         compat.wrap_monitored_hooks(_with_commits)
 
 
-def _with_commits(hooks: list[Any]) -> list[Any]:
+def _with_commits(hooks: list[tf.train.SessionRunHook]) -> list[tf.train.SessionRunHook]:
     ours = [hook for hook in hooks if isinstance(hook, StopTogetherHook)]
     if not ours or not commits.are_kept(api.current()):
         return hooks
@@ -58,14 +58,12 @@ class _Steps(runs.Observer):
     def _is_step(self, ends: Sequence[Operation | Tensor]) -> bool:
         return threading.get_ident() == self._thread and self._known.get(ends)
 
-    def before(self, sess: BaseSession, ends: Sequence[Operation | Tensor], feeds: Any) -> None:
-        if self.before_next is not None and self._is_step(ends):
+    def before(self, call: RunCall) -> None:
+        if self.before_next is not None and self._is_step(call.ends):
             self.before_next()
 
-    def after(
-        self, sess: BaseSession, ends: Sequence[Operation | Tensor], has_failed: bool
-    ) -> None:
-        if not has_failed and self._is_step(ends):
+    def after(self, call: RunCall, has_failed: bool) -> None:
+        if not has_failed and self._is_step(call.ends):
             self.count += 1
 
 
@@ -82,7 +80,7 @@ class _RestoreHook(tf.train.SessionRunHook):
 class _CommitHook(StopTogetherHook):
     """Goes last, but ends before the chief's save, which may take longer than a host has left."""
 
-    def __init__(self, others: Sequence[Any], first: StopTogetherHook) -> None:
+    def __init__(self, others: Sequence[tf.train.SessionRunHook], first: StopTogetherHook) -> None:
         self._stoppers = [hook for hook in others if isinstance(hook, tf.train.StopAtStepHook)]
         self._first, self._is_training = first, False
 
@@ -119,22 +117,23 @@ class _CommitHook(StopTogetherHook):
         marked = provenance.reductions_by_op(graph)
         reduces = {op for op, each in marked.items() if each.ops and each.group is group}
         updates = {op for op, variable in targets.items() if variable in saved}
-        updates.update(getattr(op, "op", op) for op in graph.get_collection(tf.GraphKeys.TRAIN_OP))
+        updates.update(ancestry.op_of(op) for op in graph.get_collection(tf.GraphKeys.TRAIN_OP))
         if group.size() == 1:
             reduces = updates
-        moving, reducing, training = map(
-            all,
-            zip(*gather_objects(group, (bool(moves), bool(reduces), bool(updates)), commits.KIND)),
-        )
-        self._steps.count_runs_of(moves if moving else reduces)
-        return reducing and training  # Workers that never meet have no one state.
+        answers = gather_objects(group, (bool(moves), bool(reduces), bool(updates)), commits.KIND)
+        all_move, all_reduce, all_update = map(all, zip(*answers))
+        self._steps.count_runs_of(moves if all_move else reduces)
+        return all_reduce and all_update  # Workers that never meet have no one state.
 
     def _read_step(self) -> int | None:
         found = self._global_step
         return None if found is None else int(variables.read(self._session, [found])[0])
 
-    def _load(self, records: Iterator[Any]) -> tuple[bool, Any]:
-        """The session may have restored a checkpoint that is newer."""
+    def _load(self, records: Iterator[Any]) -> tuple[bool, list[int | None]]:
+        """Restores a commit, unless the session has restored a newer checkpoint.
+
+        Returns whether it has, and the last steps that the StopAtStepHooks had at the commit.
+        """
         (step, last_steps), saved = next(records), self._read_step()
         if step is not None and saved is not None and saved > step:
             return False, last_steps

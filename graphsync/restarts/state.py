@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import io
 import pickle
-from typing import Any, Callable, Iterator, TypeVar
+from typing import Any, Callable, Iterator, NoReturn, TypeVar
 
 from graphsync import compat
 from graphsync.compat import BaseSession, Variable, tf
@@ -27,7 +27,7 @@ class Resumable:
     _has_started = False
 
     def _prepare(self) -> None:
-        """All workers call it together, before the chief reads."""
+        """Makes the state readable on the chief. All workers call it together."""
 
     def _read(self) -> Iterator[Any]:
         """The records of a commit, on the chief."""
@@ -127,7 +127,7 @@ class State(Resumable):
                 raise ValueError(f"{name} is a name of State's own: call that value something else")
         vars(self).update(values)
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> NoReturn:
         raise AttributeError(f"this State has no {name}: give it one, as in State({name}=0)")
 
     def commit(self, only_if_due: bool = False) -> None:
@@ -156,8 +156,8 @@ class State(Resumable):
     def _items(self) -> list[tuple[str, Any]]:
         return [(name, value) for name, value in sorted(vars(self).items()) if name[0] != "_"]
 
-    def _sessions(self) -> list[Any]:
-        """With none given, the default one, lest the step be committed without the weights."""
+    def _sessions(self) -> list[BaseSession]:
+        """Its Sessions. If it has no variables at all, the default one has the weights."""
         given = [value for _, value in self._items()]
         found = [value for value in given if _is_session(value)]
         if not found and not any(map(_variables_of, given)):
@@ -184,8 +184,10 @@ class State(Resumable):
             if var_list is not None:
                 yield from values.read(self._session_for(getattr(self, name)), var_list)
 
-    def _session_for(self, value: Any) -> Any:
-        return compat.session_of_keras() if _is_model(value) else [*self._sessions(), None][0]
+    def _session_for(self, value: object) -> BaseSession | None:
+        if _is_model(value):
+            return compat.session_of_keras()
+        return next(iter(self._sessions()), None)
 
     def _start(self, records: Iterator[Any] | None) -> None:
         self._check()
@@ -213,9 +215,10 @@ class State(Resumable):
         sessions = self._sessions()
         for sess in sessions:
             everything = sess.graph.get_collection(tf.GraphKeys.GLOBAL_VARIABLES)
-            for variable in variables.uninitialized(sess, everything):
+            missing = variables.uninitialized(sess, everything)
+            if missing:
                 raise SetupError(
-                    f"{variables.name_of(variable)} has no value yet, and initialising it later "
+                    f"{variables.name_of(missing[0])} has no value yet, and initialising it later "
                     "would undo a restore. Call graphsync.initialize(sess) before the function "
                     "that has @graphsync.elastic."
                 )
@@ -230,11 +233,11 @@ class State(Resumable):
             )
 
 
-def _check_plain(name: str, value: Any) -> None:
-    """A pickled variable would come back as a copy, which nothing trains."""
+def _check_plain(name: str, value: object) -> None:
+    """Raises unless the value can be pickled. A variable in it would come back as a mere copy."""
 
     class Checker(pickle.Pickler):
-        def persistent_id(self, part: Any) -> None:
+        def persistent_id(self, part: object) -> None:
             if compat.is_variable(compat.unwrapped(part)) or _is_model(part) or _is_session(part):
                 raise TypeError(f"it holds {part!r}, which State has to be given by itself")
 
@@ -248,12 +251,12 @@ def _is_session(value: Any) -> bool:
     return isinstance(compat.raw_session(value), BaseSession)
 
 
-def _is_model(value: Any) -> bool:
+def _is_model(value: object) -> bool:
     return hasattr(type(value), "train_on_batch")
 
 
 def _variables_of(value: Any) -> list[Variable] | None:
-    """None for a value that is to be pickled."""
+    """The variables that a value stands for, or None if it is to be pickled."""
     if _is_model(value):
         return values.of_keras(value, getattr(value, "optimizer", None))
     if hasattr(value, "apply_gradients"):

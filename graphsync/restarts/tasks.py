@@ -26,6 +26,8 @@ def watched() -> Watched | None:
 
 
 class Watched:
+    """This task's connection to its host's daemon, which may end it."""
+
     def __init__(self, launch: host_daemon.LaunchSpec) -> None:
         self.was_ended = False  # By the daemon.
         self.has_made_way = False  # For a launch of another size.
@@ -39,7 +41,10 @@ class Watched:
     def start(self, program: Sequence[str], output: Any, start_afresh: Callable[[], Any]) -> Any:
         script, words = None, program[1:]
         # --auto has to see TensorFlow being imported, and a fork cannot take Python's own flags.
-        is_plain = words[1:2] != ["graphsync.auto"] if words[0] == "-m" else words[0][0] != "-"
+        if words[0] == "-m":
+            is_plain = words[1:2] != ["graphsync.auto"]
+        else:
+            is_plain = not words[0].startswith("-")
         if self._forkserver and is_plain:
             with contextlib.suppress(OSError):
                 script = _Forked(self._forkserver, words, output)
@@ -54,7 +59,10 @@ class Watched:
             script.send_signal(signal.SIGKILL)
 
     def report(self, returncode: int) -> bool:
-        """Returns whether the task has ended for a reason of its own."""
+        """Tells the daemon how the task has ended.
+
+        Returns whether that was for a reason of its own.
+        """
         self.has_made_way = returncode == host_daemon.RESIZED
         is_own = not (self.was_ended or self.has_made_way)
         with contextlib.suppress(OSError):
@@ -115,5 +123,6 @@ def _inheritable() -> list[int]:
     found = []
     for number in map(int, os.listdir("/proc/self/fd")):
         with contextlib.suppress(OSError):  # That of the listing itself has been closed.
-            found += [number] * os.get_inheritable(number)
+            if os.get_inheritable(number):
+                found.append(number)
     return found

@@ -23,14 +23,17 @@ _ADVICE = (
 )
 
 
-def read(sess: BaseSession, var_list: Sequence[Variable]) -> Iterator[Any]:
+def read(sess: BaseSession | None, var_list: Sequence[Variable]) -> Iterator[Any]:
     yield list(map(variables.name_of, var_list))
     for batch in variables.batches(var_list):
         yield variables.read(sess, batch)
 
 
 def write(
-    sess: BaseSession, var_list: Sequence[Variable], names: Sequence[str], records: Any
+    sess: BaseSession | None,
+    var_list: Sequence[Variable],
+    names: Sequence[str],
+    records: Iterator[Any],
 ) -> None:
     """Sets variables from records by their order, as eager ones have no names of their own.
 
@@ -77,7 +80,7 @@ class SessionValues:
         return sorted((s for s in found if not saveables.is_iterator(s)), key=lambda s: s.name)
 
     def prepare(self) -> None:
-        """All workers call it together, before the chief reads."""
+        """Makes the values readable on the chief. All workers call it together."""
         runs.observer(Iterators, self._group, self._sess.graph)  # From now on it counts.
         sharded = slots.of(self._sess.graph)
         if sharded is not None:
@@ -109,6 +112,6 @@ def of_keras(model: Any, optimizer: Any) -> list[Variable]:
 
 
 def build_slots(model: Any, optimizer: Any, count: int) -> None:
-    """An optimizer makes them at its first step, and a commit with `count` variables has them."""
+    """Makes the slots before the first step would, if a commit with `count` variables has them."""
     if optimizer is not None and len(of_keras(model, optimizer)) < count:
         compat.build_model_slots(model, optimizer)

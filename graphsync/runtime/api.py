@@ -37,7 +37,7 @@ def current() -> Job:
     return _job
 
 
-def group_of(given: Any) -> Group:
+def group_of(given: Group | None) -> Group:
     """The Group that a `group=` argument stands for."""
     if given is None:
         return current().group
@@ -128,7 +128,8 @@ def enter(options: Options, key: Key | None = None) -> None:
         logger.warning(
             "graphsync: TensorFlow %s is untested; the tested versions are %s. "
             "`graphsync doctor` runs a small job to check it.",
-            *(tf.__version__, tested),
+            tf.__version__,
+            tested,
         )
     job = join(options, key)
     _job, _owner = job, os.getpid()
@@ -256,7 +257,7 @@ def backend() -> str:
         gs.init(backend="mpi")
         assert gs.backend() == "mpi"
     """
-    return current().group.backend
+    return current().group.connection.backend
 
 
 def cluster_spec() -> tf.train.ClusterSpec:

@@ -64,7 +64,10 @@ held: dict[int, _Held] = {}  # Each for as long as TensorFlow keeps the tensor w
 
 
 def hold(tensors: Sequence[Tensor], rows: Tensor) -> Tensor:
-    """The results get the shapes of the tensors; or, unless `rows` is empty, that many rows."""
+    """Holds the tensors, and gives a handle.
+
+    The results get their shapes, or else so many `rows`.
+    """
     return _hold_with_room(rows, *tensors)[0]
 
 
@@ -75,7 +78,10 @@ def hold_now(tensors: Sequence[Tensor], rows: Tensor) -> list[Tensor]:
 
 @functools.lru_cache(maxsize=256)
 def _holder(*dtypes: tf.DType) -> Any:
-    """An eager op cannot choose a kernel by its label, and a function's can."""
+    """A function that holds tensors.
+
+    An eager op cannot choose a kernel by its label, and this can.
+    """
     specs = [tf.TensorSpec(None, dtype) for dtype in (tf.int32, *dtypes)]
     return tf.function(_hold_with_room, autograph=False).get_concrete_function(*specs)
 
@@ -127,7 +133,10 @@ def describe_gpus() -> list[str]:
 
 
 def _mark_ready(gpu: cuda.Gpu, context: int) -> cuda.Event | None:
-    """A GPU op returns once its work is queued, so the inputs may not have been computed yet."""
+    """An event for when the inputs have been computed, or None if it has waited for that.
+
+    A GPU op returns once its work is queued.
+    """
     find = _stream_finder()
     if gpu not in _uses_events:
         _uses_events[gpu] = find is not None and gpu.owns(find(context))

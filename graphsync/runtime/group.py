@@ -1,4 +1,4 @@
-"""Group."""
+"""A group of workers: the handle that every collective is given."""
 
 from __future__ import annotations
 
@@ -16,40 +16,67 @@ from graphsync.native.path import NativePath
 from graphsync.util import errors
 
 
+class Connection:
+    """What carries one group's collectives. A task outside the group has no engine."""
+
+    def __init__(self) -> None:
+        self.engine: Engine | None = None
+        self.hosts = 1  # How many the members are on.
+        self.host_backend = "local"
+        self.gpu_router: GpuRouter | None = None  # Only where NCCL may carry tensors.
+        self.obstacle_at_start: str | None = 'the job\'s backend is not "auto" or "nccl"'
+
+    @property
+    def nccl_obstacle(self) -> str | None:
+        """Why NCCL does not carry the tensors, as far as is known by now."""
+        return self.obstacle_at_start if self.gpu_router is None else self.gpu_router.obstacle
+
+    @property
+    def backend(self) -> str:
+        return self.host_backend if self.nccl_obstacle else "nccl"
+
+
+class Pairing:
+    """What tells which of one group's collectives pair. See ops/lowering/identity.py."""
+
+    def __init__(self) -> None:
+        self.graphs: weakref.WeakSet[Any] = weakref.WeakSet()  # Its GroupPart of each graph.
+        self.graph_numbers = itertools.count()
+        self.graph_serials = itertools.count()
+        self.racing_threads: set[str] = set()
+
+
+class JobWide:
+    """What all the groups of a job share."""
+
+    checks_drift = True
+
+    def __init__(self) -> None:
+        self.subgroups: dict[tuple[int, ...], Group] = {}
+        self.stalls: Stalls | None = None  # Once there are subgroups.
+        self.joins = 0  # How often all workers have called `join`.
+        self.mismatch_type = errors.MismatchError  # Horovod's scripts expect another.
+
+
 class Group:
     """Workers that run collectives together. `graphsync.group` makes one.
 
-    `ranks`, `size`, `rank` and `included` are public. The rest is graphsync's own: a group owns an
-    engine, and through it the transports, and whatever communicates is given one.
+    `ranks`, `size`, `rank` and `included` are public. The rest is graphsync's own.
 
     Example:
         first = gs.group([0])
         assert (first.ranks, first.size(), first.included()) == ([0], 1, gs.rank() == 0)
     """
 
-    checks_drift = True
-
     def __init__(
         self, ranks: Sequence[int], layout: Layout, task_server: TaskServer, job_group: Group | None
     ) -> None:
         self._ranks, self._layout, self.task_server = tuple(ranks), layout, task_server
-        self.job_group = job_group or self  # That of all workers. A ps has it too, from outside.
-        self.subgroups: dict[tuple[int, ...], Group] = {}
         self.place = self._ranks.index(layout.rank) if layout.rank in self._ranks else None
-        self.host_backend = "local"
-        self.hosts = 1  # How many its members are on.
-        self.nccl_obstacle: str | None = (
-            'the job\'s backend is not "auto" or "nccl"'  # At the start.
-        )
-        self.gpu_router: GpuRouter | None = None  # Only where NCCL may carry tensors.
-        self.graphs: weakref.WeakSet[Any] = weakref.WeakSet()  # Its part of each that it serves.
-        self.graph_numbers = itertools.count()
-        self.graph_serials = itertools.count()
-        self.mismatch_type = errors.MismatchError  # Horovod's scripts expect another.
-        self.joins = 0  # How often all have called `join`.
-        self.racing_threads: set[str] = set()
-        self.stalls: Stalls | None = None  # Once there are subgroups.
-        self._engine: Engine | None = None
+        self.job_group = job_group or self  # That of all workers. A ps has it too, from outside.
+        self.job_wide: JobWide = JobWide() if job_group is None else job_group.job_wide
+        self.connection = Connection()
+        self.pairing = Pairing()
 
     @property
     def ranks(self) -> list[int]:
@@ -73,7 +100,7 @@ class Group:
     def __repr__(self) -> str:
         return f"graphsync.group({self.ranks})"
 
-    def __deepcopy__(self, memo: Any) -> Group:
+    def __deepcopy__(self, memo: object) -> Group:
         return self
 
     @property
@@ -82,22 +109,14 @@ class Group:
 
     @property
     def engine(self) -> Engine:
-        if self._engine is None:
+        if self.connection.engine is None:
             raise self.not_a_member()
-        return self._engine
-
-    @engine.setter
-    def engine(self, engine: Engine) -> None:
-        self._engine = engine
+        return self.connection.engine
 
     @property
     def native_path(self) -> NativePath | None:
-        return None if self._engine is None else self._engine.transport.native_path
-
-    @property
-    def backend(self) -> str:
-        obstacle = self.nccl_obstacle if self.gpu_router is None else self.gpu_router.obstacle
-        return self.host_backend if obstacle else "nccl"
+        engine = self.connection.engine
+        return None if engine is None else engine.transport.native_path
 
     @property
     def device(self) -> str:
@@ -111,25 +130,20 @@ class Group:
         """A group of this worker only, for building. It has no engine, and needs none."""
         return Group([self.job_group.rank()], self._layout, self.task_server, self.job_group)
 
-    def with_subgroups(self) -> list[Group]:
-        """This group and its subgroups, as far as this worker is in them."""
-        return [group for group in (self, *list(self.subgroups.values())) if group._engine]
+    def own_groups(self) -> list[Group]:
+        """The groups of the job that this worker is in, beginning with that of all workers."""
+        groups = [self.job_group, *list(self.job_wide.subgroups.values())]
+        return [group for group in groups if group.connection.engine is not None]
 
     def to_raise(self, error: errors.RunError) -> errors.RunError:
+        """A fresh copy of the error, of the type that the script expects."""
         is_mismatch = type(error) is errors.MismatchError
-        return self.job_group.mismatch_type(*error.args) if is_mismatch else error.again()
+        return self.job_wide.mismatch_type(*error.args) if is_mismatch else error.again()
 
-    def fail(self, error: errors.RunError) -> None:
-        for group in self.with_subgroups():
+    def fail_job(self, error: errors.RunError) -> None:
+        """Makes every pending and later collective of this worker raise, in all its groups."""
+        for group in self.own_groups():
             group.engine.fail(error)
-
-    def leave(self, error: errors.RunError | None) -> None:
-        for group in self.with_subgroups():
-            if group.gpu_router is not None:
-                group.gpu_router.close(error)
-            group.engine.leave(error)
-        if self.stalls is not None:
-            self.stalls.engine.leave()
 
     def not_a_member(self) -> errors.NotAMemberError:
         if self._layout.rank is not None:

@@ -8,7 +8,7 @@ import re
 import sys
 import threading
 import time
-from typing import Any, Callable, NoReturn, Sequence
+from typing import Any, NoReturn, Sequence
 
 from graphsync.cluster import host_daemon
 from graphsync.cluster.host import HostInfo
@@ -21,6 +21,7 @@ from graphsync.cluster.world import World, abort_launch
 from graphsync.compat import Graph, tf
 from graphsync.engine.engine import Engine
 from graphsync.engine.reports import Members
+from graphsync.engine.request import ShareObject
 from graphsync.process import watchdog
 from graphsync.process.exits import exit_now
 from graphsync.process.liveness import LivenessMonitor
@@ -38,6 +39,8 @@ _PEER_ERRORS = re.compile("PeerFailedError|WaitTimeoutError")  # TensorFlow's er
 
 
 class Job:
+    """This process's part in one job."""
+
     task_server: TaskServer
     group: Group  # Of all workers.
 
@@ -72,10 +75,15 @@ class Job:
     def start_engine(self, group: Group, transport: Transport) -> None:
         members = self.members(group)
         engine = Engine(transport, members, self.options.timeout_secs, self.options.deadlock_secs)
-        group.hosts = len({self.infos[rank].host for rank in group.ranks})
-        group.engine, engine.on_failure = engine, self._on_engine_failure
+        group.connection.hosts = len({self.infos[rank].host for rank in group.ranks})
+        group.connection.engine = engine
+        engine.on_failure = self._on_engine_failure
         engine.on_stop = self.hear_of_stop
-        engine.on_stall = lambda: self.group.stalls.report() if self.group.stalls else None
+        engine.on_stall = self._on_stall
+
+    def _on_stall(self) -> None:
+        if self.group.job_wide.stalls is not None:
+            self.group.job_wide.stalls.report()
 
     @property
     def is_alone(self) -> bool:
@@ -84,7 +92,9 @@ class Job:
     def session_target(self) -> str:
         return self.task_server.target() if self.task_server.runs_sessions else ""
 
-    def session_config(self, config: tf.ConfigProto, graph: Graph | None = None) -> Any:
+    def session_config(
+        self, config: tf.ConfigProto | None, graph: Graph | None = None
+    ) -> tf.ConfigProto:
         if config is not None and not isinstance(config, tf.ConfigProto):
             raise TypeError(f"config must be a tf.ConfigProto, not {type(config).__name__}")
         result, layout = tf.ConfigProto(), self.layout
@@ -122,7 +132,7 @@ class Job:
             self.stop = Stop.decode(reason)
 
     def exit_stopped(self) -> NoReturn:
-        """What follows the training loop is meant for a model that is trained."""
+        """Exits after a signal, as what follows the training loop is meant for a trained model."""
         assert self.stop is not None
         if self.layout.rank == 0 or not self.launched:
             message = f"graphsync: training has stopped before its end, as {self.stop}"
@@ -167,13 +177,21 @@ class Job:
         if not self.has_left:
             self.has_left = True
             self.failure = self.failure or failure
-            self.group.leave(failure)
+            self._leave_groups(failure)
             if self.tracing is not None:
                 self.tracing.hand_in()
                 if self.is_alone:
                     self.tracing.stop(lambda events: [events])
             if self.liveness is not None:
                 self.liveness.leave(self.failure)
+
+    def _leave_groups(self, failure: errors.RunError | None) -> None:
+        for group in self.group.own_groups():
+            if group.connection.gpu_router is not None:
+                group.connection.gpu_router.close(failure)
+            group.engine.leave(failure)
+        if self.group.job_wide.stalls is not None:
+            self.group.job_wide.stalls.engine.leave()
 
     def abort(self, message: str) -> errors.RunError:
         """Ends the process if a launcher started it; otherwise returns the error to raise."""
@@ -201,14 +219,14 @@ class Job:
 
     def _on_engine_failure(self, error: errors.RunError) -> None:
         self.failure = self.failure or error
-        self.group.fail(error)
+        self.group.fail_job(error)
         if self.liveness is not None:
             self.liveness.leave(error)
 
     def on_peer_failure(self, error: errors.PeerFailedError) -> None:
         """Another task has failed. Runs on the mailbox's thread."""
         self.failure = self.failure or error
-        self.group.fail(error)
+        self.group.fail_job(error)
         if self.queues is not None:
             self.queues.close_all()
         if not self.has_left:
@@ -232,7 +250,7 @@ class Job:
         if self.world is not None:
             self.world.wait_for_all(None, self._after_all_have_ended)
 
-    def _after_all_have_ended(self, allgather: Callable[[Any], list[Any]]) -> None:
+    def _after_all_have_ended(self, allgather: ShareObject) -> None:
         if self.tracing is not None:
             self.tracing.gather(allgather)
 
@@ -258,7 +276,7 @@ class Job:
             self.mailbox.close()
 
     def _host_until_the_end(self, liveness: LivenessMonitor) -> None:
-        """Others may still use the variables and queues on this task's server."""
+        """Waits for the tasks that may still use the variables and queues on this task's server."""
         if self.layout.me in self.layout.ps:
             self.check()
             liveness.wait_for_everyone()

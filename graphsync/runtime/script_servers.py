@@ -6,11 +6,11 @@ and a server of TensorFlow's own would be open to everybody.
 
 from __future__ import annotations
 
-from typing import Any, Callable
+from typing import Any
 
 from graphsync import compat
 from graphsync.cluster.layout import split_address
-from graphsync.compat import tf
+from graphsync.compat import Method, tf
 from graphsync.runtime.job import Job
 
 _jobs: list[Job] = []
@@ -41,11 +41,11 @@ def stand_in_for(job: Job) -> None:
 
 
 def _initialize(
-    original: Callable[..., Any],
+    original: Method,
     self: Any,
     server_or_cluster_def: Any,
-    job_name: Any = None,
-    task_index: Any = None,
+    job_name: str | None = None,
+    task_index: int | None = None,
     *args: Any,
     **kwargs: Any,
 ) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
+import socket
 from typing import Any, Callable, NamedTuple, Sequence
 
 from graphsync.cluster import addresses, description, gpus, host, keys, launcher, world
@@ -14,6 +15,7 @@ from graphsync.cluster.options import Options
 from graphsync.cluster.queues import QueueCloser
 from graphsync.engine import gpu, reports, timeline
 from graphsync.engine.engine import Engine
+from graphsync.engine.request import ShareObject
 from graphsync.engine.stalls import Stalls
 from graphsync.process.exits import ExitWatch
 from graphsync.process.liveness import LivenessMonitor
@@ -37,7 +39,10 @@ class _Handshake(NamedTuple):
 
 
 def join(options: Options, key: keys.Key | None = None) -> Job:
-    """`key` is for a cluster whose tasks have been handed one."""
+    """Joins the job that the options and the environment describe.
+
+    `key` is for a cluster whose tasks have been handed one.
+    """
     job = Job(options)
     inherited = launcher.environment_is_claimed()
     found = described = None
@@ -158,7 +163,7 @@ def _refuse_backend(job: Job, name: str, reason: str) -> None:
         raise errors.SetupError(f'backend="{name}" cannot run: {reason}. Use backend="auto".')
 
 
-def _shake_hands(job: Job, allgather: Callable[[Any], list[Any]]) -> list[_Handshake]:
+def _shake_hands(job: Job, allgather: ShareObject) -> list[_Handshake]:
     options = job.options
     settings = f"backend={options.backend!r}"
     if job.launched:
@@ -190,9 +195,7 @@ def _listen(job: Job, key: keys.Key) -> LivenessMonitor:
     return job.liveness
 
 
-def _connect(
-    job: Job, infos: Sequence[host.HostInfo], allgather: Callable[[Any], list[Any]]
-) -> None:
+def _connect(job: Job, infos: Sequence[host.HostInfo], allgather: ShareObject) -> None:
     options, layout, size = job.options, job.layout, job.group.size()
     job.infos = infos
     job.task_server.place_among(infos)
@@ -206,36 +209,39 @@ def _connect(
     if path is not None:
         job.tracing = Tracing(path, layout, job.group.engine if transport else None, job.mailbox)
         allgather(None)
-    job.group.host_backend = carrier
+    job.group.connection.host_backend = carrier
     if options.backend in ("auto", "nccl"):
         _prepare_nccl(job, infos[:size], allgather)
     if layout.rank == 0 and size == 1 and options.backend not in ("auto", "host", "local"):
         logger.warning('graphsync: with one worker, backend="%s" is unused', options.backend)
 
 
-def add_group(job: Job, ranks: Sequence[int], allgather: Callable[[Any], list[Any]]) -> Group:
-    """All workers call it together, those outside the new group too."""
-    group, router = Group(ranks, job.layout, job.task_server, job.group), job.group.gpu_router
+def add_group(job: Job, ranks: Sequence[int], allgather: ShareObject) -> Group:
+    """Connects a new group. All workers call it together, those outside the group too."""
+    group, router = (
+        Group(ranks, job.layout, job.task_server, job.group),
+        job.group.connection.gpu_router,
+    )
     secs = job.options.deadlock_secs
-    if job.group.stalls is None and secs is not None:
+    if job.group.job_wide.stalls is None and secs is not None:
         transport = _connect_group(job, job.group, allgather, "stalls")
         assert transport is not None
         engine = Engine(transport, job.members(job.group), None, None)
-        job.group.stalls = Stalls(
-            engine, lambda: [g.engine for g in job.group.with_subgroups()], secs
+        job.group.job_wide.stalls = Stalls(
+            engine, lambda: [g.engine for g in job.group.own_groups()], secs
         )
-    transport = _connect_group(job, group, allgather, f"group-{len(job.group.subgroups)}")
+    transport = _connect_group(job, group, allgather, f"group-{len(job.group.job_wide.subgroups)}")
     if transport is not None:
         job.start_engine(group, transport)
     if router is not None and group.included() and group.size() > 1:
-        group.gpu_router = router.like(group.engine)
-    job.group.subgroups[tuple(ranks)] = group
+        group.connection.gpu_router = router.like(group.engine)
+    job.group.job_wide.subgroups[tuple(ranks)] = group
     allgather(None)  # Nobody may use a transport before all have built theirs.
     return group
 
 
 def _connect_group(
-    job: Job, group: Group, allgather: Callable[[Any], list[Any]], channel: str
+    job: Job, group: Group, allgather: ShareObject, channel: str
 ) -> Transport | None:
     ranks, layout, backend = group.ranks, job.layout, job.options.backend
 
@@ -259,10 +265,11 @@ def _connect_group(
     return connector.connect("auto" if backend in ("host", "nccl") else backend, crowded)
 
 
-def _prepare_nccl(
-    job: Job, infos: Sequence[host.HostInfo], allgather: Callable[[Any], list[Any]]
-) -> None:
-    """NCCL itself connects at the first step, when the GPUs are known."""
+def _prepare_nccl(job: Job, infos: Sequence[host.HostInfo], allgather: ShareObject) -> None:
+    """Finds out whether NCCL may be used.
+
+    It connects at the first step, when the GPUs are known.
+    """
     options, views, hosts = job.options, [s.gpus for s in infos], [s.host for s in infos]
     obstacle = gpus.lack(views, hosts)
     if obstacle is None and job.group.size() > 1:
@@ -275,13 +282,17 @@ def _prepare_nccl(
         raise errors.SetupError(gpu.refusal(expected))
     if job.group.size() == 1:
         return
-    job.group.nccl_obstacle = expected
+    job.group.connection.obstacle_at_start = expected
     if obstacle is None and job.layout.rank is not None:
         addresses.tell_nccl()
         limits = list(filter(None, [options.deadlock_secs, options.timeout_secs]))
-        job.group.gpu_router = gpu.GpuRouter(
-            *(job.group.engine, min(versions), options.backend == "nccl", expected),
-            *(options.timeout_secs, min(limits, default=None)),
+        job.group.connection.gpu_router = gpu.GpuRouter(
+            job.group.engine,
+            version=min(versions),
+            is_required=options.backend == "nccl",
+            obstacle=expected,
+            timeout_secs=options.timeout_secs,
+            stall_secs=min(limits, default=None),
         )
     elif obstacle and job.layout.rank == 0 and any(views):
         gpu.warn_of_host(obstacle)
@@ -299,13 +310,13 @@ def _uses_mpi(job: Job) -> bool:
     return job.world is not None and job.options.backend != "grpc"
 
 
-def _sockets(job: Job, ranks: Sequence[int]) -> list[Any]:
+def _sockets(job: Job, ranks: Sequence[int]) -> Sequence[socket.socket | None]:
     assert job.mailbox is not None
     deadline = Deadline(job.options.timeout_secs)
 
     def tick() -> None:
         job.check()
-        deadline.check("the other workers to connect".__str__)
+        deadline.check("the other workers to connect")
 
     return job.mailbox.open_streams([job.layout.workers[rank] for rank in ranks], tick)
 

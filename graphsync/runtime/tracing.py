@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import pickle
-from typing import Any, Callable
+from typing import Any
 
 from graphsync.cluster.layout import Layout, Task
 from graphsync.cluster.mailbox import Mailbox
 from graphsync.engine import timeline
 from graphsync.engine.engine import Engine
+from graphsync.engine.request import ShareObject
 
 
 class Tracing:
@@ -38,12 +39,12 @@ class Tracing:
         if len(self._parts) == len(self._layout.workers):
             timeline.write(self._path, [self._parts[task] for task in self._layout.workers])
 
-    def gather(self, allgather: Callable[[Any], list[Any]]) -> None:
+    def gather(self, allgather: ShareObject) -> None:
         """Collects the workers' events at the end of the job. All its tasks call it."""
         if self._mailbox is None:
             self.stop(allgather)
 
-    def stop(self, allgather: Callable[[Any], list[Any]]) -> None:
+    def stop(self, allgather: ShareObject) -> None:
         events = self._recorder.events()
         if self._engine is not None:
             self._engine.recorder = None

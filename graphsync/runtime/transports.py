@@ -8,6 +8,7 @@ from typing import Any, Callable, Sequence
 import numpy as np
 
 from graphsync.cluster.host import HostInfo
+from graphsync.engine.request import ShareObject
 from graphsync.native import kernels, loader, network, path
 from graphsync.transport import segment, shm
 from graphsync.transport.base import Transport
@@ -18,13 +19,16 @@ from graphsync.util.log import logger
 
 
 class Connector:
-    """All tasks use it together. One that is not in the group, such as a ps, has no rank."""
+    """Connects one group.
+
+    All tasks use it together: one outside the group, as a ps, has no rank.
+    """
 
     def __init__(
         self,
         rank: int | None,
         infos: Sequence[HostInfo],
-        allgather: Callable[[Any], list[Any]],
+        allgather: ShareObject,
         new_transport: Callable[[Sequence[int]], Transport],
         new_comm: Callable[[Sequence[int]], Any] | None,
     ) -> None:
@@ -45,7 +49,10 @@ class Connector:
         return next((ranks for ranks in self._hosts if self._rank in ranks), [])
 
     def connect(self, wanted: str, crowded: bool) -> Transport | None:
-        """`wanted` is "auto", "shm" or the network's name. A `crowded` host has too few cores."""
+        """This worker's transport, or None outside the group.
+
+        `wanted` is "auto", "shm" or the network's name. A `crowded` host has too few cores.
+        """
         rank, memory = self._rank, None
         if wanted == "shm" and len(self._hosts) > 1:
             names = ", ".join(host.split()[0] for host in self._by_host)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import re
 import uuid
-from typing import Any
 
 from graphsync import compat
 from graphsync.cluster import server
@@ -19,7 +18,7 @@ _NUMBERED = re.compile(r"(.*-(\d+))\.index")
 
 
 def find_newest(directory: str) -> str | None:
-    """None if the folder has no checkpoint yet.
+    """The path of the newest checkpoint, or None if the folder has none yet.
 
     `tf.train.latest_checkpoint` answers None to damage too, and training would start afresh.
     """
@@ -70,7 +69,7 @@ def check_tensorflow_finds(directory: str, newest: str) -> None:
 def restore_newest(
     layout: Layout, sess: BaseSession, directory: str, saver: tf.train.Saver
 ) -> str | None:
-    """Returns its path, or None if the folder has no checkpoint yet."""
+    """Restores the newest checkpoint and returns its path, or None if the folder has none yet."""
     path = find_newest(directory)
     _check_ps_sees(layout, directory, os.path.join(directory, "checkpoint"))
     if path is None:
@@ -97,7 +96,7 @@ def _advice(directory: str) -> str:
     return f"To resume from an older checkpoint, name it in the first line of {index}"
 
 
-def _read_index(directory: str) -> Any:
+def _read_index(directory: str) -> tf.train.CheckpointState:
     try:
         state = tf.train.get_checkpoint_state(directory)
     except ValueError:
@@ -116,7 +115,10 @@ def _checkpoints_in(directory: str) -> list[str]:
 
 
 def _locate(directory: str, recorded: str) -> str | None:
-    """The index holds absolute paths, which go stale when the folder is moved or copied."""
+    """Where a checkpoint lies now.
+
+    The index's paths go stale when the folder is moved or copied.
+    """
     nearby = os.path.join(directory, os.path.basename(recorded))
     is_inside = os.path.realpath(recorded).startswith(os.path.join(os.path.realpath(directory), ""))
     paths = [recorded, nearby] if is_inside else [nearby]
@@ -134,7 +136,7 @@ class _Savers(dict):
     """The Savers that have been added to a graph, by how many variables it then had."""
 
 
-def default_saver(graph: Graph) -> Any:
+def default_saver(graph: Graph) -> tf.train.Saver:
     savers = graph.get_collection(tf.GraphKeys.SAVERS)
     if savers:
         return savers[0]
@@ -147,7 +149,7 @@ def default_saver(graph: Graph) -> Any:
 
 
 def _check_ps_sees(layout: Layout, directory: str, index: str) -> None:
-    """A Saver reads and writes on the tasks that hold the variables."""
+    """Raises unless each ps sees the chief's folder: a Saver works where the variables are."""
     if not layout.ps:
         return
     probe = index

@@ -10,13 +10,14 @@ import contextlib
 import functools
 import os
 import tempfile
+import types
 import uuid
-from typing import Any, Callable, Iterator
+from typing import Iterable, Iterator, Sequence
 
 import wrapt
 
 from graphsync import compat
-from graphsync.compat import tf
+from graphsync.compat import Method, tf
 from graphsync.engine.request import END_OF_TRAINING
 from graphsync.ops.allgather import gather_objects
 from graphsync.ops.barrier import Barrier
@@ -33,24 +34,24 @@ _NAME, _END = "the start of Estimator.train", "the end of Estimator.train"
 
 @functools.lru_cache(maxsize=None)
 def install() -> None:
-    """It must come before the script looks `train` up, and so before the hook is made."""
+    """Wraps `Estimator.train`. That must precede the script's look-up of it, and so its hooks."""
 
-    def wrap(module: Any) -> None:
+    def wrap(module: types.ModuleType) -> None:
         module.Estimator.train = _following_the_chief(module.Estimator.train)
 
     wrapt.register_post_import_hook(wrap, compat.ESTIMATOR_MODULE)
 
 
-def _following_the_chief(original: Callable[..., Any]) -> Callable[..., Any]:
+def _following_the_chief(original: Method) -> Method:
     @functools.wraps(original)
     def train(
-        self: Any,
-        input_fn: Any,
-        hooks: Any = None,
-        steps: Any = None,
-        max_steps: Any = None,
-        saving_listeners: Any = None,
-    ) -> Any:
+        self: tf.estimator.Estimator,
+        input_fn: Method,
+        hooks: Iterable[tf.train.SessionRunHook] | None = None,
+        steps: int | None = None,
+        max_steps: int | None = None,
+        saving_listeners: Sequence[tf.train.CheckpointSaverListener] | None = None,
+    ) -> tf.estimator.Estimator:
         hooks = list(hooks or ())
         if not any(isinstance(hook, StopTogetherHook) for hook in hooks):
             return original(self, input_fn, hooks, steps, max_steps, saving_listeners)
@@ -92,7 +93,7 @@ def _meet(job: Job, folder: str) -> tuple[int, list[int]]:
 
 
 @contextlib.contextmanager
-def _configured(job: Job, estimator: Any, is_silent: bool) -> Iterator[None]:
+def _configured(job: Job, estimator: tf.estimator.Estimator, is_silent: bool) -> Iterator[None]:
     """With no ps, each worker initialises its own variables, as only TensorFlow's chief does."""
     with contextlib.ExitStack() as undo:
         if not job.layout.ps:

@@ -26,8 +26,9 @@ def refuse_recovery(job: Job) -> errors.RunError:
 
 
 def chief_trains(group: Group, coord: tf.train.Coordinator) -> bool:
-    """An Estimator whose own folder is at `max_steps` returns at once, and calls no hook.
+    """Whether the chief takes part in this call of `Estimator.train`.
 
+    An Estimator whose own folder is at `max_steps` returns at once, and calls no hook.
     If the chief's has, this stops the worker's too. It is for a hook that `model_fn` makes, which
     `train` cannot see.
     """

@@ -10,7 +10,7 @@ from typing import Any, Callable, Iterable, Sequence
 import numpy as np
 
 from graphsync import compat
-from graphsync.compat import BaseSession, Variable, tf
+from graphsync.compat import BaseSession, Operation, Variable, tf
 from graphsync.ops import variables
 from graphsync.ops.allgather import gather_objects
 from graphsync.ops.allreduce import Allreduce
@@ -31,7 +31,7 @@ def initialize(
     sess: BaseSession,
     *,
     var_list: Iterable[Variable] | None = None,
-    init_op: Any = None,
+    init_op: Operation | None = None,
     checkpoint_dir: str | os.PathLike[str] | None = None,
     saver: tf.train.Saver | None = None,
 ) -> str | None:
@@ -42,7 +42,7 @@ def initialize(
     values of `var_list`, and initialises its other variables and its static tables.
 
     Args:
-        sess: BaseSession Session.
+        sess: Any kind of Session.
         var_list: The variables to copy from the chief. By default, the global variables, mutable
             tables and whatever else the Saver restores.
         init_op: What the chief runs if there is no checkpoint.
@@ -82,11 +82,11 @@ def initialize(
 def prepare(
     job: Job,
     sess: BaseSession,
-    checkpoint_dir: Any,
+    checkpoint_dir: str | os.PathLike[str] | None,
     saver: tf.train.Saver,
     fresh_start: Callable[[], None],
 ) -> str | None:
-    """The chief's part."""
+    """Restores or initialises the chief's variables. Returns the checkpoint's path, if any."""
     path = None
     if checkpoint_dir:
         path = checkpoints.restore_newest(job.layout, sess, os.fspath(checkpoint_dir), saver)
@@ -117,7 +117,7 @@ def copy_from_chief(
     sess: BaseSession,
     chief_part: Callable[[], str | None] = lambda: None,
     var_list: Iterable[Variable] | None = None,
-    saver: Any = None,
+    saver: tf.train.Saver | None = None,
     timeout_secs: float | None = None,
 ) -> str | None:
     """Waits for the chief's part, and then copies the chief's state to the other workers."""
@@ -148,8 +148,8 @@ def copy_from_chief(
     if group.device:
         _free_earlier_graphs(api.current(), sess, unused)
     # The workers now know that they hold the same graph, whatever others each has built.
-    state.record.number = int(_largest(group, np.int64(next(group.graph_numbers))))
-    group.graph_numbers = itertools.count(state.record.number + 1)
+    state.record.number = int(_largest(group, np.int64(next(group.pairing.graph_numbers))))
+    group.pairing.graph_numbers = itertools.count(state.record.number + 1)
     if group.size() > 1:
         copy_variables(group, sess, var_list, saver if path else None)
         if var_list is None:
@@ -157,14 +157,16 @@ def copy_from_chief(
     return path
 
 
-def _free_earlier_graphs(job: Job, sess: BaseSession, unused_by_chief: Sequence[Any]) -> None:
+def _free_earlier_graphs(
+    job: Job, sess: BaseSession, unused_by_chief: Sequence[containers.Key]
+) -> None:
     are_used: Any = containers.are_used(job, unused_by_chief)
     if are_used:
         are_used = _largest(job.group, np.array(are_used, np.uint8))
     containers.free(job, sess, [key for key, used in zip(unused_by_chief, are_used) if not used])
 
 
-def _largest(group: Group, values: Any) -> np.ndarray:
+def _largest(group: Group, values: np.ndarray | np.int64) -> np.ndarray:
     return lower.now(Allreduce(group, "max", None, "initialize"), [np.asarray(values)])[0]
 
 
@@ -180,7 +182,8 @@ def _match(
     if is_wrong or names is None:  # Only now does each worker look at all the others' tables.
         matching.match(gather_objects(group, table, "initialize"))
         names = matching.match([chiefs, table])[1]
-    return {n: item for (n, item), w in zip(chiefs.items(), wanted) if w and not item.place}, names
+    needed = {name: item for (name, item), is_wanted in zip(chiefs.items(), wanted) if is_wanted}
+    return {name: item for name, item in needed.items() if not item.place}, names
 
 
 def _place(device: str) -> str:
@@ -189,7 +192,11 @@ def _place(device: str) -> str:
 
 
 def copy_variables(
-    group: Group, sess: BaseSession, var_list: Any = None, restored_by: Any = None, root: int = 0
+    group: Group,
+    sess: BaseSession,
+    var_list: Iterable[Variable] | None = None,
+    restored_by: tf.train.Saver | None = None,
+    root: int = 0,
 ) -> None:
     is_root = group.rank() == root
     chosen = everything = sess.graph.get_collection(tf.GraphKeys.GLOBAL_VARIABLES)
@@ -229,11 +236,12 @@ def copy_saveables(
 ) -> None:
     found = saveables.listed(sess.graph, saver)
     iterators = [each.name for each in found if was_restored and saveables.is_iterator(each)]
-    for name in send_object(group, iterators):
+    iterators = send_object(group, iterators)
+    if iterators:
         raise errors.SetupError(
-            f"the checkpoint has only the chief's position in the iterator {name}, so every worker "
-            "would resume with the chief's rows. Leave the iterator out of the Saver and of "
-            "SAVEABLE_OBJECTS, and skip the rows that have been read, by the global step."
+            f"the checkpoint has only the chief's position in the iterator {iterators[0]}, so "
+            "every worker would resume with the chief's rows. Leave the iterator out of the Saver "
+            "and of SAVEABLE_OBJECTS, and skip the rows that have been read, by the global step."
         )
     mine = {each.name: each for each in found if not saveables.is_iterator(each)}
     table = {}

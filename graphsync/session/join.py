@@ -1,4 +1,4 @@
-"""join."""
+"""Lets the workers that still have data train on, when others have none."""
 
 from __future__ import annotations
 

@@ -68,9 +68,8 @@ def _match_one(chiefs: Table, mine: Table, rank: int) -> dict[str, str]:
     for side, table in enumerate((chiefs, mine)):
         for name in table:
             # One name is in one family, even if only one worker has taken it for counted.
-            families[min((t[name].family for t in (chiefs, mine) if name in t), key=len)][
-                side
-            ].append(name)
+            family = min((each[name].family for each in (chiefs, mine) if name in each), key=len)
+            families[family][side].append(name)
     result = {}
     for theirs, ours in families.values():
         pairs = _match_family(chiefs, theirs, mine, ours)
@@ -88,6 +87,7 @@ def _match_one(chiefs: Table, mine: Table, rank: int) -> dict[str, str]:
 def _match_family(
     chiefs: Table, theirs: list[str], mine: Table, ours: list[str]
 ) -> dict[str, str] | None:
+    """This worker's name for each of the chief's in one family, or None if that is unclear."""
     if sorted(theirs) == sorted(ours) and theirs != ours:
         return dict(zip(theirs, theirs))  # Counters would have come in order, so these are names.
     by_line: dict[int, tuple[list[str], list[str]]] = collections.defaultdict(lambda: ([], []))

@@ -1,4 +1,4 @@
-"""MonitoredTrainingSession."""
+"""TensorFlow's MonitoredTrainingSession, set up for this job."""
 
 from __future__ import annotations
 
@@ -63,10 +63,7 @@ def MonitoredTrainingSession(
     job = api.current()
     check_seconds("recovery_wait_secs", 0 if recovery_wait_secs is None else recovery_wait_secs)
     check_seconds("max_wait_secs", max_wait_secs)
-    if (
-        master
-        and (master.decode() if isinstance(master, bytes) else master) != job.session_target()
-    ):
+    if master and tf.compat.as_str(master) != job.session_target():
         raise ValueError(f"master={master!r} is not this task's server: leave it out")
     if is_chief is not None and bool(is_chief) != job.group.is_chief and job.layout.ps:
         raise ValueError(f"is_chief={is_chief} is wrong for {job.layout.me}: leave it out")
@@ -101,27 +98,30 @@ def MonitoredTrainingSession(
     creator = _Creator(
         job, scaffold, config, checkpoint_dir, init_barrier, recovery_wait_secs, max_wait_secs
     )
-    return _MonitoredSession(
-        creator, hooks + [FirstStepHook(job.group)] * init_barrier, stop_grace_period_secs
-    )
+    if init_barrier:
+        hooks.append(FirstStepHook(job.group))
+    return _MonitoredSession(creator, hooks, stop_grace_period_secs)
 
 
-def _period(steps: Any, secs: Any, default: dict[str, Any]) -> dict[str, Any]:
+def _period(steps: int | None, secs: float | None, default: dict[str, Any]) -> dict[str, Any]:
+    """The keywords that tell a hook how often to save. There are none for never."""
     if steps is _DEFAULT and secs is _DEFAULT:
         return default
     given = {"save_steps": steps, "save_secs": secs}
     return {
-        key: value for key, value in given.items() if value not in (_DEFAULT, None) and value > 0
+        key: value for key, value in given.items() if value is not _DEFAULT and value and value > 0
     }
 
 
 class _MonitoredSession(tf.train.MonitoredSession):
-    def __init__(self, creator: _Creator, hooks: list[Any], stop_grace_period_secs: float) -> None:
+    def __init__(
+        self, creator: _Creator, hooks: list[tf.train.SessionRunHook], stop_grace_period_secs: float
+    ) -> None:
         first = StopTogetherHook()
         first.always_ends_together = True
         super().__init__(creator, [first, *hooks], stop_grace_period_secs)
 
-    def __exit__(self, kind: Any, error: Any, trace: Any) -> Any:
+    def __exit__(self, kind: type | None, error: BaseException | None, trace: object) -> bool:
         if isinstance(error, tf.errors.OutOfRangeError):
             kind = tf.errors.OutOfRangeError  # TensorFlow stops cleanly on this exact class only.
         return super().__exit__(kind, error, trace)
@@ -133,7 +133,7 @@ class _Creator(tf.train.SessionCreator):
         job: Job,
         scaffold: tf.train.Scaffold,
         config: tf.ConfigProto | None,
-        checkpoint_dir: Any,
+        checkpoint_dir: str | os.PathLike[str] | None,
         init_barrier: bool,
         recovery_wait_secs: float,
         max_wait_secs: float | None,
@@ -181,6 +181,6 @@ class _Creator(tf.train.SessionCreator):
             missing = variables.uninitialized(sess, missing)
             if not missing:
                 return
-            deadline.check(f"the chief to initialize {variables.name_of(missing[0])}".__str__)
+            deadline.check(f"the chief to initialize {variables.name_of(missing[0])}")
             left = (self._max_wait_secs or float("inf")) - deadline.waited
             time.sleep(max(0, min(self._recovery_wait_secs, left)))

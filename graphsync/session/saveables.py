@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from typing import Any, Sequence
 
+import numpy as np
+
 from graphsync import compat
-from graphsync.compat import BaseSession, Graph, Tensor, tf
+from graphsync.compat import BaseSession, Graph, Operation, Tensor, tf
 from graphsync.ops.lowering.graph_state import state_of
 
 
-def listed(graph: Graph, saver: Any = None) -> list[Any]:
+def listed(graph: Graph, saver: tf.train.Saver | None = None) -> list[Any]:
     """The saveable objects of the graph, and those that only the `saver` has been given."""
     given = [item for item in compat.saved_by(saver) if hasattr(item, "specs")]
     found = {
@@ -18,21 +20,21 @@ def listed(graph: Graph, saver: Any = None) -> list[Any]:
     return list(found.values())
 
 
-def op_of(graph: Graph, saveable: Any) -> Any:
+def op_of(graph: Graph, saveable: Any) -> Operation:
     """The op of its resource, or else of what it saves."""
     op = _built(graph, saveable)[0][0].op
     return op.inputs[0].op if op.inputs else op
 
 
-def is_iterator(saveable: Any) -> bool:
+def is_iterator(saveable: object) -> bool:
     return "Iterator" in type(saveable).__name__ or "iterator_ops" in type(saveable).__module__
 
 
-def read(sess: BaseSession, saveable: Any) -> Any:
+def read(sess: BaseSession, saveable: Any) -> list[np.ndarray]:
     return sess.run(_built(sess.graph, saveable)[0])
 
 
-def write(sess: BaseSession, saveable: Any, values: Sequence[Any]) -> None:
+def write(sess: BaseSession, saveable: Any, values: Sequence[np.ndarray]) -> None:
     _, feeds, restore = _built(sess.graph, saveable)
     sess.run(restore, dict(zip(feeds, values)))
 
@@ -41,7 +43,7 @@ class _AccessOps(dict):
     """For the id of each saveable object of a graph: its tensors, feeds and restoring op."""
 
 
-def _built(graph: Graph, saveable: Any) -> tuple[list[Tensor], list[Tensor], Any]:
+def _built(graph: Graph, saveable: Any) -> tuple[list[Tensor], list[Tensor], Operation]:
     built, key = state_of(graph).extra(_AccessOps), id(saveable)
     if key not in built:
         with compat.unfinalized(graph), tf.name_scope("graphsync_saveable"):

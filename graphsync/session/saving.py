@@ -5,11 +5,11 @@ from __future__ import annotations
 import contextlib
 import functools
 import threading
-from typing import Any, Callable, Sequence
+from typing import Any, Sequence
 
 from graphsync import compat
 from graphsync.analysis import ancestry
-from graphsync.compat import BaseSession, Operation, tf
+from graphsync.compat import BaseSession, Method, Operation, RunCall, tf
 from graphsync.ops import variables
 from graphsync.ops.lowering import runs
 from graphsync.ops.lowering.graph_state import GraphState, state_of
@@ -27,7 +27,7 @@ _thread = _Thread()
 
 
 def passes_pending(sess: BaseSession) -> int:
-    """How many have been accumulated since the last update."""
+    """How many passes have been accumulated since the last update."""
     return max((passes for _, passes in _pending(sess)), default=0)
 
 
@@ -58,12 +58,14 @@ class SaveChecks(runs.Observer):
     def reroute(self, run: compat.Run) -> compat.Run:
         return functools.partial(self._run, run) if self.state.pass_counts else run
 
-    def _run(self, run: compat.Run, sess: BaseSession, handle: Any, *given: Any) -> Any:
-        """If the step counts every pass, it is saved as of the last update, like the weights.
+    def _run(self, run: compat.Run, call: RunCall) -> list[Any]:
+        """Refuses a save in the middle of an accumulation, unless the step counts every pass.
 
-        A job that resumes then makes those passes again.
+        Such a step is saved as of the last update, like the weights. A job that resumes then makes
+        those passes again.
         """
-        is_save = any(getattr(end, "op", end) in self._saves for end in [*given[0], *given[1]])
+        sess = call.sess
+        is_save = any(ancestry.op_of(end) in self._saves for end in call.ends)
         pending = _pending(sess) if is_save and not _thread.is_ending else []
         for count, passes in pending:
             if not count.may_be_saved:
@@ -78,7 +80,7 @@ class SaveChecks(runs.Observer):
                 value = variables.read(sess, [step])[0].copy()
                 variables.write(sess, [step], [value - passes])
                 afterwards.callback(variables.write, sess, [step], [value])
-            return run(sess, handle, *given)
+            return run(call)
 
 
 runs.STANDARD.append(SaveChecks)
@@ -103,8 +105,13 @@ def _reductions(sess: BaseSession) -> int:
     return sum(watch.op.record.posts for watch in state_of(sess.graph).watches.values())
 
 
-def _before(original: Callable[..., Any], hook: Any, context: Any) -> Any:
-    """It asks for a check for drift in the step after which it will save."""
+def _before(
+    original: Method, hook: tf.train.CheckpointSaverHook, context: tf.train.SessionRunContext
+) -> tf.train.SessionRunArgs:
+    """Wraps a saver hook's `before_run`.
+
+    It asks for a check for drift in the step before a save.
+    """
     save = vars(hook).setdefault("_graphsync_save", _NextSave())
     if save.step is None or compat.is_save_due(hook, save.step + 1):
         for watch in state_of(context.session.graph).watches.values():
@@ -116,7 +123,13 @@ def _before(original: Callable[..., Any], hook: Any, context: Any) -> Any:
     return original(hook, context)
 
 
-def _after(original: Callable[..., Any], hook: Any, context: Any, values: Any) -> None:
+def _after(
+    original: Method,
+    hook: tf.train.CheckpointSaverHook,
+    context: tf.train.SessionRunContext,
+    values: tf.train.SessionRunValues,
+) -> None:
+    """Wraps a saver hook's `after_run`: it puts a save off until the variables are fit for one."""
     sess, save = context.session, vars(hook).setdefault("_graphsync_save", _NextSave())
     save.step = step = values.results
     sharded = slots.of(sess.graph)
@@ -133,7 +146,7 @@ def _after(original: Callable[..., Any], hook: Any, context: Any, values: Any) -
         save.asked_at = save.due_at = float("inf")
 
 
-def _end(original: Callable[..., Any], hook: Any, session: BaseSession) -> None:
+def _end(original: Method, hook: tf.train.CheckpointSaverHook, session: BaseSession) -> None:
     _thread.is_ending = True
     try:
         original(hook, session)

@@ -1,4 +1,4 @@
-"""Session."""
+"""A Session that knows its task."""
 
 from __future__ import annotations
 

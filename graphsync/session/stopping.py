@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import sys
-from typing import Any, Callable, Sequence
+from typing import Callable, Sequence
 
 import numpy as np
 
@@ -24,7 +24,7 @@ from graphsync.util import errors
 
 
 class _Ending(Barrier):
-    """It turns the next step of those who still train into an OutOfRangeError."""
+    """A barrier that turns the next step of those who still train into an OutOfRangeError."""
 
     def __init__(self, group: Group, stop: Stop | None) -> None:
         super().__init__(group, None, "the end of the session")
@@ -85,11 +85,15 @@ def _check_for_drift(session: BaseSession) -> None:
 
 @functools.lru_cache(maxsize=None)
 def _watch_closing() -> None:
-    """No hook is told of an error, or runs after the chief's have saved."""
+    """Wraps the closing of sessions: no hook is told of an error, or runs after the last save."""
     compat.wrap_monitored_close(_close)
 
 
-def _close(close: Callable[[Any], None], hooks: list[Any], error_type: Any) -> None:
+def _close(
+    close: Callable[[type | None], None],
+    hooks: list[tf.train.SessionRunHook],
+    error_type: type | None,
+) -> None:
     ours = [hook for hook in hooks if isinstance(hook, StopTogetherHook)]
     if not ours:
         return close(error_type)

@@ -19,7 +19,10 @@ from graphsync.util.checks import check_seconds, check_whole
 
 
 class TestCase(parameterized.TestCase):
-    """For a `multiprocess` method, `setUp` and `tearDown` run in each task, after `init`."""
+    """An absltest case whose methods may run in several processes.
+
+    For a `multiprocess` method, `setUp` and `tearDown` run in each task, after `init`.
+    """
 
     @classmethod
     def setUpClass(cls) -> None:
@@ -67,8 +70,9 @@ def multiprocess(
     check_whole("workers", workers, 1)
     check_whole("ps", ps, 0)
     check_seconds("timeout_secs", timeout_secs)
-    for name in {"num_ps", "comm", "cluster", "job_name", "task_index"} & set(init_options):
-        raise TypeError(f"multiprocess sets {name} itself, from workers= and ps=")
+    for name in ("num_ps", "comm", "cluster", "job_name", "task_index"):
+        if name in init_options:
+            raise TypeError(f"multiprocess sets {name} itself, from workers= and ps=")
     options: dict[str, Any] = dict(init_options, num_ps=ps, timeout_secs=job_timeout_secs)
     Options(**options)
 

@@ -9,7 +9,7 @@ DUMP_STACKS = signal.SIGPROF  # A monitored session takes SIGUSR2 for itself.
 
 
 class Order(NamedTuple):
-    """Run this test."""
+    """Tells a task to run this test."""
 
     module: str
     path: str

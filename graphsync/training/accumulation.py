@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-from typing import Any, Callable, List, NamedTuple, Sequence
+from typing import Callable, Hashable, List, NamedTuple, Optional, Sequence
 
 from graphsync import compat
 from graphsync.analysis.provenance import Reduction
-from graphsync.compat import Tensor, Variable, tf
+from graphsync.compat import IndexedSlices, Tensor, Variable, tf
 from graphsync.ops import variables
 from graphsync.ops.lowering.graph_state import state_of
 from graphsync.runtime.group import Group
 from graphsync.training import weights
-from graphsync.training.gradients import reductions_of, stamp
+from graphsync.training.gradients import Gradient, reductions_of, stamp
 
 # From the totals, and the sum of their weights if they have any, to what is to be applied.
-Reduce = Callable[[Sequence[Any], Any], List[Any]]
+Reduce = Callable[[Sequence[Gradient], Optional[Tensor]], List[Gradient]]
 
 
 class PassCount(NamedTuple):
@@ -35,17 +35,19 @@ def note_step(step: Variable, is_due: Tensor | None) -> None:
 
 
 class Accumulated(NamedTuple):
-    gradients: list[Any]  # On the last pass the reduced totals, and on the others the pass's own.
+    gradients: list[
+        Gradient
+    ]  # On the last pass the reduced totals, and on the others the pass's own.
     is_due: Tensor  # Whether this pass is the last.
     passes: Variable  # It counts them.
 
 
 class Accumulator:
-    """Its variables are local ones, on this worker, so no checkpoint holds them."""
+    """Keeps the totals, in local variables on this worker, so that no checkpoint holds them."""
 
     def __init__(self, passes: int) -> None:
         self._passes = passes
-        self._stores: dict[Any, Any] = {}
+        self._stores: dict[Hashable, tuple[Variable, Variable, list[_Total]]] = {}
 
     def variables(self) -> list[Variable]:
         return [
@@ -57,10 +59,10 @@ class Accumulator:
     def add(
         self,
         group: Group,
-        gradients: Sequence[Any],
+        gradients: Sequence[Gradient],
         owners: Sequence[Variable],
         reduce: Reduce,
-        weight: Any = None,
+        weight: Tensor | None = None,
     ) -> Accumulated:
         if tf.distribute.has_strategy():
             raise ValueError(
@@ -75,10 +77,11 @@ class Accumulator:
         )
         if key not in self._stores:
             with tf.init_scope(), compat.placed_on(group.device), tf.name_scope("aggregation"):
-                totals = [_Total(g, owners[index]) for g, index in zip(given, present)]
-                self._stores[key] = _zeros([], tf.int64), _zeros([], tf.float64), totals
+                stores = [_Total(g, owners[index]) for g, index in zip(given, present)]
+                self._stores[key] = _zeros([], tf.int64), _zeros([], tf.float64), stores
         count, weight_total, stores = self._stores[key]
-        added, sums = given, []
+        added: Sequence[Gradient] = given
+        sums = []
         if weight is not None:
             weight = weights.as_weight(weight)
             weights.note_in_backward_pass(group, given, weight)
@@ -115,41 +118,47 @@ class Accumulator:
         results = {}
         for index, like in zip(present, given):
             result = next(chosen)
-            if isinstance(like, tf.IndexedSlices):
-                result = tf.IndexedSlices(result, next(chosen), like.dense_shape)
+            if isinstance(like, IndexedSlices):
+                result = IndexedSlices(result, next(chosen), like.dense_shape)
             results[index] = stamp(result, reduction)
         return Accumulated(list(map(results.get, range(len(gradients)))), reduction.is_due, count)
 
 
 class _Total:
-    """A sparse gradient stays sparse: its rows are collected."""
+    """The total of one gradient. A sparse one stays sparse: its rows are collected."""
 
-    def __init__(self, like: Any, owner: Variable) -> None:
+    def __init__(self, like: Tensor | IndexedSlices, owner: Variable) -> None:
         shape = tf.TensorShape(owner.shape).as_list()
-        if isinstance(like, tf.IndexedSlices):
+        if isinstance(like, IndexedSlices):
             rows = [([None, *shape[1:]], like.dtype), ([None], like.indices.dtype)]
             self.parts = [_zeros(*part) for part in rows]
         else:
             self.parts = [_zeros(shape, variables.dtype_of(owner))]
 
-    def add(self, gradient: Any) -> Any:
-        if not isinstance(gradient, tf.IndexedSlices):
+    def add(self, gradient: Gradient) -> Tensor | IndexedSlices:
+        if not isinstance(gradient, IndexedSlices):
             return self.parts[0].assign_add(gradient) + 0
         longer = [tf.concat([part, new], 0) for part, new in zip(self.parts, _flat([gradient]))]
         with tf.control_dependencies([part.assign(new) for part, new in zip(self.parts, longer)]):
-            return tf.IndexedSlices(*map(tf.identity, longer), gradient.dense_shape)
+            values, indices = map(tf.identity, longer)
+            return IndexedSlices(values, indices, gradient.dense_shape)
 
-    def clear(self) -> list[Any]:
+    def clear(self) -> list[Tensor]:
         return [part.assign(_empty(part.shape.as_list(), part.dtype)) for part in self.parts]
 
 
-def _converted(gradient: Any) -> Any:
-    return gradient if isinstance(gradient, tf.IndexedSlices) else tf.convert_to_tensor(gradient)
+def _converted(gradient: Gradient) -> Tensor | IndexedSlices:
+    return gradient if isinstance(gradient, IndexedSlices) else tf.convert_to_tensor(gradient)
 
 
-def _flat(gradients: Sequence[Any]) -> list[Tensor]:
-    parts = [[g.values, g.indices] if isinstance(g, tf.IndexedSlices) else [g] for g in gradients]
-    return [tensor for some in parts for tensor in some]
+def _flat(gradients: Sequence[Gradient]) -> list[Tensor]:
+    tensors = []
+    for gradient in gradients:
+        if isinstance(gradient, IndexedSlices):
+            tensors += [gradient.values, gradient.indices]
+        elif gradient is not None:
+            tensors.append(gradient)
+    return tensors
 
 
 def _empty(shape: Sequence[int | None], dtype: tf.DType) -> Tensor:

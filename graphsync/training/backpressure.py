@@ -45,7 +45,11 @@ class _Scope:
 
 @contextlib.contextmanager
 def holding_back(own_ops_after: tuple[int, int] | None) -> Iterator[None]:
-    """The ops after a version of the graph, unless it gains summaries; or none."""
+    """Says which ops a reduction inside may hold back. With None, it may hold back none.
+
+    `own_ops_after` is a version of the graph, and its number of summaries then. The ops after that
+    version may be held back, unless the graph has gained summaries.
+    """
     scope = state_of().extra(_Scope)
     around, scope.own_ops_after = scope.own_ops_after, own_ops_after
     try:
@@ -70,7 +74,10 @@ class Backpressure:
 
     @contextlib.contextmanager
     def next_bucket(self, tensors: Sequence[Tensor]) -> Iterator[OnBuilt]:
-        """Build its collective inside. With no gradients in `tensors`, it only takes its turn."""
+        """A context for building a bucket's collective.
+
+        With no `tensors`, it only takes its turn.
+        """
         self._buckets.append(tensors)
         self._sizes.append(sum(map(variables.size_of, tensors)))
         with tf.control_dependencies([stages.waited for stages in self._stages[-1:]]):
@@ -106,11 +113,16 @@ class Backpressure:
                     held.add(op)
 
     def _gates(self, number: int) -> list[Operation]:
+        """The ops that the work for a bucket has to wait for."""
         last = self._stages[number - 1]
         # Within a host a worker does its own summing, so one core has nothing to overlap.
         # Left free, workers would compute two buckets in different orders, and idle in turn.
         group = self._group
-        in_step = last.posted is not None and group.hosts == 1 and group.task_server.has_one_core
+        in_step = (
+            last.posted is not None
+            and group.connection.hosts == 1
+            and group.task_server.has_one_core
+        )
         if in_step or sum(self._sizes[number - 1 : number + 1]) > _OVERLAP_BYTES:
             gates = [last.ended]
         else:

@@ -36,18 +36,19 @@ def reduce_dense(
     if native.takes(new_allreduce(), list(on_host.values())):
         bucket_bytes, fuse_bytes = _native_bytes(group), 0
     backpressure, planned = Backpressure(group), plan(group, _sizes(on_host), bucket_bytes)
+    has_several = len(planned) > 1
     for bucket in planned:
         with compat.placed_on(group.cpu_device):
             fused = Fused([tensors[index] for index in bucket], below_bytes=fuse_bytes)
         with backpressure.next_bucket(fused.tensors) as on_built:
-            reduced = lower.lower(new_allreduce(), fused.tensors, on_built if planned[1:] else None)
+            reduced = lower.lower(new_allreduce(), fused.tensors, on_built if has_several else None)
         results.update(zip(bucket, fused.split(reduced)))
     backpressure.hold_back()
     return [results[index] for index in range(len(tensors))]
 
 
 def usual_bytes(group: Group) -> int:
-    return GPU_BUCKET_BYTES if group.gpu_router is not None else _native_bytes(group)
+    return GPU_BUCKET_BYTES if group.connection.gpu_router is not None else _native_bytes(group)
 
 
 def _native_bytes(group: Group) -> int:
@@ -56,8 +57,8 @@ def _native_bytes(group: Group) -> int:
 
 
 def plan(group: Group, sizes: dict[int, int], usual_bytes: int) -> list[list[int]]:
-    """Their keys, last first: the backward pass reaches the last layers first."""
-    limit = max(usual_bytes, network.least_bucket_bytes(group.hosts))
+    """The keys in each bucket, last first: the backward pass reaches the last layers first."""
+    limit = max(usual_bytes, network.least_bucket_bytes(group.connection.hosts))
     return variables.batches(list(sizes)[::-1], sizes.__getitem__, limit)
 
 

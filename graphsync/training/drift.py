@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import time
-from typing import Any, Iterable, NoReturn, Sequence
+from typing import Dict, Hashable, Iterable, NamedTuple, NoReturn, Sequence, Tuple
 
 import numpy as np
 
@@ -17,6 +17,7 @@ from graphsync.ops.allgather import gather_from_active
 from graphsync.ops.allreduce import Allreduce
 from graphsync.ops.lowering import lower
 from graphsync.ops.lowering.graph_state import state_of
+from graphsync.ops.lowering.identity import Op
 from graphsync.ps import first_batches
 from graphsync.runtime import api
 from graphsync.runtime.group import Group
@@ -27,6 +28,14 @@ _FIRST_STEP = 2  # Scripts for Horovod broadcast their variables after the first
 _LAST_EARLY_STEP, _EARLY_SECS, _SHARE = 8, 0.25, 0.001
 # Of a variable's largest value. Hosts with different numbers of threads round a norm differently.
 _ROUNDING = 1e-5
+
+# Each variable's name and checksum, under a key that is the same on all workers.
+Checksums = Dict[Hashable, Tuple[str, str]]
+
+
+class Difference(NamedTuple):
+    name: str  # Of the variable.
+    views: list[str]  # Each worker's checksum of it.
 
 
 def allow_drift(var_list: Iterable[Variable]) -> None:
@@ -45,7 +54,7 @@ def allow_drift(var_list: Iterable[Variable]) -> None:
         provenance.allow_drift(variable)
 
 
-def is_compared(variable: Any) -> bool:
+def is_compared(variable: Variable) -> bool:
     return compat.is_variable(variable) and not (
         provenance.may_drift(variable) or variables.is_on_ps(variable)
     )
@@ -82,27 +91,32 @@ def assert_in_sync(
         )
 
 
-def checksums(sess: BaseSession | None, chosen: Sequence[Variable]) -> dict[Any, tuple[str, str]]:
-    """Each one's name and checksum, under a key that is the same on all workers."""
+def checksums(sess: BaseSession | None, chosen: Sequence[Variable]) -> Checksums:
     names = list(map(variables.name_of, chosen))
     are_eager = not any(map(compat.is_graph_value, chosen))  # Their names need not be unique.
     keys = range(len(names)) if are_eager else variables.steady_names(names)
     return dict(zip(keys, zip(names, variables.checksums(sess, chosen))))
 
 
-def differing(tables: Sequence[dict[Any, Any]], absent: str | None = None) -> dict[Any, Any]:
-    """Their names, and each worker's view. By default, one that some worker lacks is left out."""
+def differing(tables: Sequence[Checksums], absent: str | None = None) -> dict[Hashable, Difference]:
+    """The variables whose checksums are not the same in all workers' tables.
+
+    `absent` stands for the checksum that a worker lacks. Without it, such a variable is left out.
+    """
+    names = {key: name for table in reversed(tables) for key, (name, _) in table.items()}
     found = {}
-    for key, (name, _) in {k: v for table in reversed(tables) for k, v in table.items()}.items():
-        views = [table[key][1] if key in table else absent for table in tables]
-        if len(set(views)) > 1 and None not in views:
-            found[key] = name, views
+    for key, name in names.items():
+        if absent is None and not all(key in table for table in tables):
+            continue
+        views = [table[key][1] if key in table else str(absent) for table in tables]
+        if len(set(views)) > 1:
+            found[key] = Difference(name, views)
     return found
 
 
 def _tables(
-    group: Group, own: dict[Any, Any], key: Any, updates: int = 0, batches: int | None = None
-) -> list[dict[Any, Any]]:
+    group: Group, own: Checksums, key: Hashable, updates: int = 0, batches: int | None = None
+) -> list[Checksums]:
     """All workers' tables of checksums, unless a digest shows that they are equal.
 
     If the workers have applied different numbers of `updates`, their next reduction will say why.
@@ -117,7 +131,7 @@ def _tables(
 
 
 class Schedule:
-    """Checks come at steps 2, 4, 8 and on while that is cheap, and then in a share of the time."""
+    """When to check: at steps 2, 4, 8 and on while it is cheap, then in a share of the time."""
 
     def __init__(self, now: float) -> None:
         self.next_step, self._step, self._time, self._spent = _FIRST_STEP, 0, now, 0.0
@@ -137,17 +151,21 @@ class Watch:
     the same step, and the steps between two checks pay nothing.
     """
 
-    def __init__(self, op: Any) -> None:
-        self.op, self.variables = op, {}  # type: Any, dict[int, Variable]
+    def __init__(self, op: Op) -> None:
+        self.op = op
+        self.variables: dict[int, Variable] = {}  # By their ids.
         self._schedule, self._is_chief = Schedule(time.monotonic()), op.group.is_chief
-        self._joins = op.group.job_group.joins
+        self._joins = op.group.job_wide.joins
         op.is_watched, self.has_checked = True, False
 
     def ask(self) -> None:
         self.op.record.asks_for_check = self._is_chief
 
     def poll(self) -> bool:
-        """Call it after a run. Returns whether a check is due."""
+        """Whether a check is due, after a run.
+
+        The chief also asks for the next, when it is time.
+        """
         if self._is_chief and self.op.record.posts + 1 >= self._schedule.next_step:
             if not self.op.is_check_due:
                 self._schedule.next_step = 2 * self.op.record.posts + _FIRST_STEP + 1
@@ -156,13 +174,16 @@ class Watch:
 
     @property
     def has_seen_a_join(self) -> bool:
-        """Since the last check. A worker that has joined has missed updates."""
-        return self._joins != self.op.group.job_group.joins
+        """Whether the workers have joined since the last check, and so some have missed updates."""
+        return self._joins != self.op.group.job_wide.joins
 
     def check(self, sess: BaseSession, abstains: bool = False) -> None:
-        """All workers call it together."""
+        """Compares the variables.
+
+        All workers call it together, and one that `abstains` has none.
+        """
         op, began, chosen = self.op, time.monotonic(), list(self.variables.values())
-        op.is_check_due, self.has_checked, self._joins = False, True, op.group.job_group.joins
+        op.is_check_due, self.has_checked, self._joins = False, True, op.group.job_wide.joins
         _compare(
             op.group,
             sess,
@@ -175,7 +196,7 @@ class Watch:
 
 
 class _EagerWatch:
-    """Immediate calls are in step, so the workers count them, and agree on the next check."""
+    """Compares eager variables. The workers count their updates, and agree on the next check."""
 
     def __init__(self, joins: int) -> None:
         self.joins, self._steps, self._schedule = joins, -1, Schedule(time.monotonic())
@@ -193,15 +214,15 @@ class _EagerWatch:
 def watch(
     group: Group,
     reductions: Sequence[provenance.Reduction],
-    trained: Sequence[Any],
+    trained: Sequence[Variable],
     graph: Graph | None = None,
 ) -> None:
     """Has variables checked for drift, which are updated from these reductions' results."""
     chosen = list(filter(is_compared, trained))
-    if not chosen or group.size() == 1 or not (group.included() and group.job_group.checks_drift):
+    if not chosen or group.size() == 1 or not (group.included() and group.job_wide.checks_drift):
         return
     if graph is None and tf.executing_eagerly():
-        joins, state = group.job_group.joins, vars(chosen[0])
+        joins, state = group.job_wide.joins, vars(chosen[0])
         key = f"_graphsync_watch_{id(group)}"
         if key not in state or state[key].joins != joins:
             state[key] = _EagerWatch(joins)
@@ -214,7 +235,9 @@ def watch(
             if key not in watches:
                 watches[key] = Watch(reduction.ops[0])
             watches[key].variables.update((id(variable), variable) for variable in chosen)
-            return _poll_after_function_calls() if compat.is_eager_outside() else None
+            if compat.is_eager_outside():
+                _poll_after_function_calls()
+            return
 
 
 @functools.lru_cache(maxsize=None)
@@ -232,7 +255,11 @@ def _poll_after_function_calls() -> None:
 
 
 def _compare(
-    group: Group, sess: BaseSession | None, trained: Sequence[Variable], key: Any, updates: int = 0
+    group: Group,
+    sess: BaseSession | None,
+    trained: Sequence[Variable],
+    key: Hashable,
+    updates: int = 0,
 ) -> None:
     chosen = list(filter(is_compared, trained))
     try:
@@ -248,7 +275,7 @@ def _compare(
 
 
 def stop_job(group: Group, name: str) -> NoReturn:
-    """A script that catches the error would train on."""
+    """Fails the whole job for a variable that differs, as a script might catch a mere error."""
     error = MismatchError(
         f"the workers train on different weights: {name} differs. Call graphsync.initialize(sess) "
         "in place of the initializer, or give graphsync.InitBarrierHook() to the Estimator or "
@@ -256,12 +283,12 @@ def stop_job(group: Group, name: str) -> NoReturn:
         "After that, restore or change them on all workers alike. If they are meant to differ, "
         "call graphsync.allow_drift(variables)."
     )
-    group.job_group.fail(error)
+    group.fail_job(error)
     raise group.to_raise(error)
 
 
-def _even_out(group: Group, sess: BaseSession | None, variable: Variable, key: Any) -> bool:
-    """If they differ by rounding alone, it gives all workers one value, and says so."""
+def _even_out(group: Group, sess: BaseSession | None, variable: Variable, key: Hashable) -> bool:
+    """Gives all workers one value, if theirs differ by rounding alone. Returns whether it has."""
     if not variables.dtype_of(variable).is_floating:
         return False
     values = variables.read(sess, [variable])

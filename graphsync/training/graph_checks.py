@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import re
-from typing import Any, Sequence
+from typing import NamedTuple, Sequence
 
 from graphsync import compat
 from graphsync.analysis import ancestry, provenance, races
-from graphsync.compat import BaseSession, Graph, Operation, Tensor, Variable, tf
+from graphsync.compat import BaseSession, Graph, Operation, RunCall, Tensor, Variable, tf
 from graphsync.ops import variables
 from graphsync.ops.lowering import runs
 from graphsync.ops.lowering.graph_state import GraphState
@@ -18,12 +18,20 @@ from graphsync.util.base_errors import SetupError
 _GRADIENT = re.compile(r"_grad/|(^|/)gradient_tape/")
 
 
+class Update(NamedTuple):
+    """One value that an op writes to a trainable variable."""
+
+    variable: Variable
+    op: Operation
+    provenance: provenance.Provenance
+
+
 def trainable_by_op(graph: Graph) -> dict[Operation, Variable]:
     trainable = variables.listed(graph.get_collection(tf.GraphKeys.TRAINABLE_VARIABLES))
     return {copy.op: v for v in trainable for copy in compat.components(v)}
 
 
-def trace_updates(graph: Graph, ops: Sequence[Operation]) -> list[tuple[Variable, Operation, Any]]:
+def trace_updates(graph: Graph, ops: Sequence[Operation]) -> list[Update]:
     """The ops that update a trainable variable, with the provenance of each value taken."""
     owners = trainable_by_op(graph)
     writes = [op for op in ops if ancestry.is_write(op) and ancestry.written_by(op) in owners]
@@ -31,10 +39,12 @@ def trace_updates(graph: Graph, ops: Sequence[Operation]) -> list[tuple[Variable
         (op, t) for op in filter(ancestry.is_relative, writes) for t in ancestry.values_written(op)
     ]
     found = provenance.of([tensor for _, tensor in given])
-    return [(owners[ancestry.written_by(op)], op, each) for (op, _), each in zip(given, found)]
+    return [
+        Update(owners[ancestry.written_by(op)], op, each) for (op, _), each in zip(given, found)
+    ]
 
 
-def unaveraged(updates: Sequence[tuple[Variable, Operation, Any]]) -> dict[Operation, Variable]:
+def unaveraged(updates: Sequence[Update]) -> dict[Operation, Variable]:
     """An optimizer's ops that apply a worker's own gradient to a variable that is to be shared."""
     shared = {id(variable) for variable, _, found in updates if found.reductions}
     own = {
@@ -77,23 +87,24 @@ class UpdateChecks(runs.Observer):
                     "replicas, and a plain optimizer would sum it over them again. Under a "
                     "strategy, wrap the optimizer in DistributedOptimizer."
                 )
-            for reduction in found.synced[:1] or found.reductions[:1]:
-                drift.watch(reduction.group, [reduction], [variable], graph)
+            reductions = found.synced or found.reductions
+            if reductions:
+                drift.watch(reductions[0].group, reductions[:1], [variable], graph)
         marked = provenance.reductions_by_op(graph) if writes else {}
         holders = [op for op in marked if op.type.endswith("If")]
         reduced = [op for _, op, found in updates if found.reductions]
         self._counters.note_updates([*reduced, *holders], marked)
         self._counters.order(writes)
-        fresh = unaveraged(updates) if self.group.checks_drift else {}
+        fresh = unaveraged(updates) if self.group.job_wide.checks_drift else {}
         self._unaveraged.update(fresh)
         self._suspects = ancestry.descendants([*self._suspects, *fresh], ops)
 
-    def before(self, sess: BaseSession, ends: Sequence[Operation | Tensor], feeds: Any) -> None:
+    def before(self, call: RunCall) -> None:
         if not (self._suspects and self.state.shares_variables):
             return
-        suspects = self._suspects.intersection(getattr(end, "op", end) for end in ends)
+        suspects = self._suspects.intersection(ancestry.op_of(end) for end in call.ends)
         needed = ancestry.ancestors(suspects)
-        if not _may_average_by_itself(needed, feeds):
+        if not _may_average_by_itself(needed, call.fed):
             for op in needed & set(self._unaveraged):
                 if drift.is_compared(self._unaveraged[op]):
                     name = variables.name_of(self._unaveraged[op])
@@ -105,27 +116,24 @@ class UpdateChecks(runs.Observer):
                     )
         self._suspects -= suspects
 
-    def after(
-        self, sess: BaseSession, ends: Sequence[Operation | Tensor], has_failed: bool
-    ) -> None:
+    def after(self, call: RunCall, has_failed: bool) -> None:
         for watch in self.state.watches.values():
             if watch.poll():
-                return self._check(sess, ends, has_failed)
+                return self._check(call, has_failed)
 
-    def _check(
-        self, sess: BaseSession, ends: Sequence[Operation | Tensor], has_failed: bool
-    ) -> None:
+    def _check(self, call: RunCall, has_failed: bool) -> None:
         # A run of another thread, such as a queue runner's, may end in the middle of a step.
         marked = provenance.reductions_by_op(self.state.graph)
-        ran = {each for op in ancestry.ancestors(ends) & set(marked) for each in marked[op].ops}
+        ops = ancestry.ancestors(call.ends).intersection(marked)
+        ran = {collective for op in ops for collective in marked[op].ops}
         due = [watch for watch in self.state.watches.values() if watch.poll() and watch.op in ran]
         for watch in sorted(due, key=lambda watch: watch.op.record.place):
-            watch.check(sess, abstains=has_failed)
+            watch.check(call.sess, abstains=has_failed)
 
 
-def _may_average_by_itself(ops: set[Operation], feeds: Any) -> bool:
+def _may_average_by_itself(ops: set[Operation], fed: Sequence[Tensor]) -> bool:
     """A script may feed a gradient's tensor, or pass it through Python of its own."""
-    if not ops or any("Placeholder" not in compat.fed_tensor(key).op.type for key in feeds):
+    if not ops or any("Placeholder" not in tensor.op.type for tensor in fed):
         return True
     given = [tensor for op in ops if "PyFunc" in op.type for tensor in op.inputs]
     return any(found.is_from_model for found in provenance.of(given))

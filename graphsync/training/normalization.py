@@ -1,11 +1,10 @@
-"""moments and batch_normalization."""
+"""Moments and batch normalization over the rows of all workers."""
 
 from __future__ import annotations
 
-import numbers
-from typing import Any, Sequence
+from typing import Callable, Iterable, Sequence
 
-from graphsync.compat import Tensor, tf
+from graphsync.compat import Tensor, Variable, tf
 from graphsync.ops import variables
 from graphsync.ops.allreduce import allreduce
 from graphsync.ops.lowering.gradient import weighted, with_gradient
@@ -16,7 +15,7 @@ _LEAST_FUSED_EPSILON = 1.001e-5  # cuDNN's, which tf.layers applies on CPUs too.
 
 
 def moments(
-    x: Any, axes: Any, *, keepdims: bool = False, group: Group | None = None
+    x: Tensor, axes: int | Sequence[int], *, keepdims: bool = False, group: Group | None = None
 ) -> tuple[Tensor, Tensor]:
     """`tf.nn.moments` over the rows of all workers, however many each has. It is differentiable.
 
@@ -31,12 +30,15 @@ def moments(
     return tf.cast(results[0], x.dtype.base_dtype), tf.cast(results[1], x.dtype.base_dtype)
 
 
-def _listed(axes: Any) -> list[int]:
-    return [int(axes)] if isinstance(axes, numbers.Integral) else list(axes)
+def _listed(axes: int | Sequence[int]) -> list[int]:
+    return list(axes) if isinstance(axes, Iterable) else [int(axes)]
 
 
 def _sum(values: Sequence[Tensor], group: Group, enabled: Tensor | None) -> list[Tensor]:
-    """The gradient is attached outside the cond, where a `weight=` can reach it."""
+    """The sums over the workers; or unless that is `enabled`, this worker's own values.
+
+    The gradient is attached outside the cond, where a `weight=` can reach it.
+    """
     if enabled is None:
         return allreduce(values, "sum", group=group)
     own = list(map(tf.stop_gradient, values))
@@ -44,7 +46,9 @@ def _sum(values: Sequence[Tensor], group: Group, enabled: Tensor | None) -> list
     return with_gradient(values, totals, weighted(lambda _, given: _sum(given, group, enabled)))
 
 
-def _moments(x: Tensor, axes: Any, group: Group, enabled: Tensor | None = None) -> list[Tensor]:
+def _moments(
+    x: Tensor, axes: int | Sequence[int], group: Group, enabled: Tensor | None = None
+) -> list[Tensor]:
     """The mean, the variance and the count.
 
     Two rounds, as a mean of squares loses a small variance to rounding.
@@ -63,31 +67,35 @@ def _moments(x: Tensor, axes: Any, group: Group, enabled: Tensor | None = None) 
         return [total / count, spread / count, count]
 
 
+Initializer = Callable[..., Tensor]
+OnWeight = Callable[[Tensor], Tensor]  # A regularizer or a constraint.
+
+
 def batch_normalization(
-    inputs: Any,
-    axis: Any = -1,
+    inputs: Tensor,
+    axis: int | Sequence[int] = -1,
     momentum: float = 0.99,
     epsilon: float = 1e-3,
     center: bool = True,
     scale: bool = True,
-    beta_initializer: Any = None,
-    gamma_initializer: Any = None,
-    moving_mean_initializer: Any = None,
-    moving_variance_initializer: Any = None,
-    beta_regularizer: Any = None,
-    gamma_regularizer: Any = None,
-    beta_constraint: Any = None,
-    gamma_constraint: Any = None,
-    training: Any = False,
+    beta_initializer: Initializer | None = None,
+    gamma_initializer: Initializer | None = None,
+    moving_mean_initializer: Initializer | None = None,
+    moving_variance_initializer: Initializer | None = None,
+    beta_regularizer: OnWeight | None = None,
+    gamma_regularizer: OnWeight | None = None,
+    beta_constraint: OnWeight | None = None,
+    gamma_constraint: OnWeight | None = None,
+    training: bool | Tensor = False,
     trainable: bool = True,
     name: str | None = None,
-    reuse: Any = None,
+    reuse: object = None,
     renorm: bool = False,
-    renorm_clipping: Any = None,
+    renorm_clipping: object = None,
     renorm_momentum: float = 0.99,
     fused: bool | None = None,
     virtual_batch_size: int | None = None,
-    adjustment: Any = None,
+    adjustment: object = None,
     *,
     group: Group | None = None,
 ) -> Tensor:
@@ -107,8 +115,9 @@ def batch_normalization(
         "virtual_batch_size": virtual_batch_size,
         "adjustment": adjustment,
     }
-    for option in filter(unsupported.get, unsupported):
-        raise ValueError(f"batch_normalization has no {option}: use tf.layers for that layer")
+    for option, value in unsupported.items():
+        if value:
+            raise ValueError(f"batch_normalization has no {option}: use tf.layers for that layer")
     inputs, group = tf.convert_to_tensor(inputs), api.group_of(group)
     lengths = [] if inputs.shape.ndims is None else inputs.shape.as_list()
     kept = [each % len(lengths) for each in _listed(axis) if -len(lengths) <= each < len(lengths)]
@@ -120,9 +129,17 @@ def batch_normalization(
     # For these tf.layers takes a fused op, whose moving variance has Bessel's correction.
     is_fused = fused is not False and len(lengths) == 4 and kept in ([1], [3])
 
-    def variable(name: str, initializer: Any, is_trained: bool, *more: Any) -> Any:
-        options = dict(zip(("regularizer", "constraint"), more), trainable=is_trained and trainable)
-        return tf.get_variable(name, shape, dtype, initializer, **options)
+    def variable(
+        name: str,
+        initializer: Initializer,
+        is_trained: bool,
+        regularizer: OnWeight | None = None,
+        constraint: OnWeight | None = None,
+    ) -> Variable:
+        is_trainable = is_trained and trainable
+        return tf.get_variable(
+            name, shape, dtype, initializer, regularizer, is_trainable, constraint=constraint
+        )
 
     default, zeros, ones = "batch_normalization", tf.zeros_initializer(), tf.ones_initializer()
     with tf.variable_scope(name or (default if reuse else None), default, reuse=reuse):

@@ -1,21 +1,20 @@
-"""DistributedOptimizer."""
+"""The wrapper that makes an optimizer train on the gradients of all workers."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
 import inspect
-from typing import Any, Callable, Iterable
+from typing import Any, Iterable
 
 from graphsync import compat
 from graphsync.analysis import provenance
-from graphsync.compat import Operation, Variable, tf
+from graphsync.compat import IndexedSlices, Method, Operation, Variable, tf
 from graphsync.ops import variables
 from graphsync.training import backpressure, updates, wrapping
-from graphsync.training.gradients import scaled
-from graphsync.training.sync import GradientSync, options_of
-
-Method = Callable[..., Any]
+from graphsync.training.gradients import Gradient, scaled
+from graphsync.training.options import options_of
+from graphsync.training.sync import GradientSync
 
 # Each of these is a way of distributing training by itself.
 _RIVALS = (
@@ -68,10 +67,11 @@ class DistributedOptimizer(compat.CrossReplicaOptimizer):
                 "With another kind, pass the gradients through reduce_gradients."
             )
         inside = wrapping.inner_optimizers(optimizer)
-        for name in {cls.__name__ for each in inside for cls in type(each).__mro__} & set(_RIVALS):
+        rivals = {cls.__name__ for each in inside for cls in type(each).__mro__} & set(_RIVALS)
+        if rivals:
             raise TypeError(
-                f"DistributedOptimizer replaces {name}: wrap the optimizer that you gave to it, "
-                "and drop its hook"
+                f"DistributedOptimizer replaces {min(rivals)}: wrap the optimizer that you gave to "
+                "it, and drop its hook"
             )
         ours = [each for each in inside if isinstance(each, DistributedOptimizer)]
         if sync.options.op == "sum" and any(each._sync.options.op != "sum" for each in ours):
@@ -97,12 +97,15 @@ class DistributedOptimizer(compat.CrossReplicaOptimizer):
         is_own_method = inspect.ismethod(value) and not name.startswith("_")
         return functools.partial(self._call_own, name) if is_own_method else value
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         is_theirs = name not in vars(self) and name in vars(self._core())
         is_theirs = is_theirs and not hasattr(DistributedOptimizer, name)
-        setattr(self._wrapped, name, value) if is_theirs else super().__setattr__(name, value)
+        if is_theirs:
+            setattr(self._wrapped, name, value)
+        else:
+            super().__setattr__(name, value)
 
-    def _core(self) -> Any:
+    def _core(self) -> tf.train.Optimizer:
         """The first optimizer inside that is not one of ours."""
         core = vars(self).get("_wrapped", self)
         return core._core() if isinstance(core, DistributedOptimizer) and core is not self else core
@@ -135,13 +138,13 @@ class DistributedOptimizer(compat.CrossReplicaOptimizer):
             return self._wrapped.minimize(*args, **kwargs)
         return self._call_own("minimize", *args, **kwargs)
 
-    def compute_gradients(self, *args: Any, **kwargs: Any) -> list[tuple[Any, Variable]]:
+    def compute_gradients(self, *args: Any, **kwargs: Any) -> list[tuple[Gradient, Variable]]:
         """The wrapped optimizer's gradients, reduced. Clipping them clips the whole batch's."""
         return self._compute(self._wrapped.compute_gradients, *args, **kwargs)
 
     def apply_gradients(
         self,
-        grads_and_vars: Iterable[tuple[Any, Variable]],
+        grads_and_vars: Iterable[tuple[Gradient, Variable]],
         global_step: Variable | None = None,
         name: str | None = None,
         *args: Any,
@@ -172,7 +175,9 @@ class DistributedOptimizer(compat.CrossReplicaOptimizer):
         is_plain = tuple(getattr(method, "__func__", None) for method in methods) == own
         return is_plain and compat.sums_repeated_rows_first(self._wrapped)
 
-    def _compute(self, compute: Method, *args: Any, **kwargs: Any) -> list[tuple[Any, Variable]]:
+    def _compute(
+        self, compute: Method, *args: Any, **kwargs: Any
+    ) -> list[tuple[Gradient, Variable]]:
         self._adopt_caller()
         own = backpressure.own_gradients(self._sync.group, args, kwargs)
         # A sharded update does not run the all-reduces that the gradients would wait for.
@@ -182,14 +187,15 @@ class DistributedOptimizer(compat.CrossReplicaOptimizer):
                 return pairs
             # Under an Estimator, the loss has been divided by the replicas already.
             is_divided = self._is_innermost and compat.loss_was_divided_by_replicas()
-            gradients = [scaled(g, 1 / _replicas() if is_divided else 1) for g, _ in pairs]
+            divisor = 1 / _replicas() if is_divided else 1
+            gradients = [scaled(gradient, divisor) for gradient, _ in pairs]
             owners = [owner for _, owner in pairs]
             return list(zip(self._sync.reduce(gradients, owners), owners))
 
     def _apply(
         self,
         apply: Method,
-        grads_and_vars: Any,
+        grads_and_vars: Iterable[tuple[Gradient, Variable]],
         *args: Any,
         reduced: bool | None = None,
         **kwargs: Any,
@@ -199,13 +205,14 @@ class DistributedOptimizer(compat.CrossReplicaOptimizer):
         if all(gradient is None for gradient, _ in pairs):
             return apply(pairs, *args, **kwargs)  # It has the usual complaint.
 
-        def in_replica(gradients: list[Any]) -> Operation:
+        def in_replica(gradients: list[Gradient]) -> Operation:
             # Under a strategy apply_gradients sums over the replicas, so each hands in its share.
-            shares = [scaled(g, _replicas() if self._is_innermost else 1) for g in gradients]
+            divisor = _replicas() if self._is_innermost else 1
+            shares = [scaled(gradient, divisor) for gradient in gradients]
             with self._sync.entered():
                 return apply(list(zip(shares, owners)), *args, **kwargs)
 
-        def update(gradients: list[Any]) -> Operation:
+        def update(gradients: list[Gradient]) -> Operation:
             if not (tf.distribute.has_strategy() and tf.distribute.in_cross_replica_context()):
                 return in_replica(gradients)
             strategy = tf.distribute.get_strategy()
@@ -272,8 +279,8 @@ def _replicas() -> int:
     return tf.distribute.get_strategy().num_replicas_in_sync
 
 
-def _as_gradient(gradient: Any, variable: Variable) -> Any:
+def _as_gradient(gradient: Gradient, variable: Variable) -> Gradient:
     first = compat.components(gradient)[0]
-    if first is not gradient or gradient is None or isinstance(gradient, tf.IndexedSlices):
+    if first is not gradient or gradient is None or isinstance(gradient, IndexedSlices):
         return gradient
     return tf.convert_to_tensor(gradient, dtype_hint=variables.dtype_of(variable))

@@ -2,33 +2,37 @@
 
 from __future__ import annotations
 
-from typing import Any, Sequence
+from typing import Any, Sequence, cast
 
 from graphsync import compat
 from graphsync.analysis import provenance
-from graphsync.compat import Variable, tf
+from graphsync.compat import IndexedSlices, Tensor, Variable, tf
 from graphsync.ops.allreduce import check_dtype
 from graphsync.runtime.group import Group
 from graphsync.training import weights, workers
-from graphsync.training.gradients import scaled, stamp, values_of
+from graphsync.training.gradients import Gradient, scaled, stamp, values_of
+from graphsync.training.options import Options
 
 
 def reduce(
-    group: Group, gradients: Sequence[Any], owners: Sequence[Variable], options: Any
-) -> list[Any]:
+    group: Group, gradients: Sequence[Gradient], owners: Sequence[Variable], options: Options
+) -> list[Gradient]:
     # With no strategy, in_cross_replica_context() is still true inside a merge_call.
     if tf.distribute.has_strategy() and not tf.distribute.in_cross_replica_context():
         return _reduce_in_replica(group, gradients, owners, options)
-    # A mirrored value is the same on all replicas, and counts as this worker's one value.
-    columns = [compat.components(g)[: None if compat.is_per_replica(g) else 1] for g in gradients]
-    weight = options.weight
-    given = compat.components(weight)[: None if compat.is_per_replica(weight) else 1]
-    return _reduce_columns(group, columns, owners, options, given)
+    columns = list(map(_column_of, gradients))
+    return _reduce_columns(group, columns, owners, options, _column_of(options.weight))
+
+
+def _column_of(value: object) -> Sequence[Any]:
+    """Each replica's part of a value. A mirrored one is the same on all, and counts once."""
+    parts = compat.components(value)
+    return parts if compat.is_per_replica(value) else parts[:1]
 
 
 def _reduce_in_replica(
-    group: Group, gradients: Sequence[Any], owners: Sequence[Variable], options: Any
-) -> list[Any]:
+    group: Group, gradients: Sequence[Gradient], owners: Sequence[Variable], options: Options
+) -> list[Gradient]:
     # TensorFlow 1.15 can list each replica's copy of a variable, with a gradient for our own only.
     container = tf.distribute.get_strategy().extended.value_container
     places: dict[Any, list[int]] = {}
@@ -37,7 +41,7 @@ def _reduce_in_replica(
         places.setdefault(("copy", id(container(owner))) if is_copy else index, []).append(index)
     chosen = [next((i for i in at if gradients[i] is not None), at[0]) for at in places.values()]
 
-    def merge(_: Any, boxes: Any) -> _Box:
+    def merge(_: tf.distribute.Strategy, boxes: object) -> _Box:
         given, *columns = zip(*(box.items for box in compat.components(boxes)))
         return _Box(_reduce_columns(group, columns, [owners[i] for i in chosen], options, given))
 
@@ -58,12 +62,15 @@ class _Box:
 
 def _reduce_columns(
     group: Group,
-    columns: Sequence[Sequence[Any]],
+    columns: Sequence[Sequence[Gradient]],
     owners: Sequence[Variable],
-    options: Any,
+    options: Options,
     given_weights: Sequence[Any],
-) -> list[Any]:
-    """Each column holds one gradient from each replica, or one for all. So do the weights."""
+) -> list[Gradient]:
+    """Reduces over the replicas, and then over the workers.
+
+    Each column holds one gradient from each replica, or one for all. So do the weights.
+    """
     reduction = provenance.Reduction(group)
     reduction.awaits_sync = tf.distribute.get_strategy().num_replicas_in_sync > 1
     with compat.placed_on(group.device), tf.name_scope("reduce_gradients"):
@@ -83,7 +90,7 @@ def _reduce_columns(
         if reduction.ops:
             reduction.options = options
             reduction.sources = {
-                result.op: gradient
+                cast(Tensor, result).op: gradient
                 for result, gradient in zip(results, own)
                 if isinstance(gradient, tf.Tensor) and gradient.shape.is_fully_defined()
             }
@@ -91,8 +98,8 @@ def _reduce_columns(
 
 
 def _weighted(
-    group: Group, columns: Sequence[Sequence[Any]], given: Sequence[Any], options: Any
-) -> list[Sequence[Any]]:
+    group: Group, columns: Sequence[Sequence[Gradient]], given: Sequence[Any], options: Options
+) -> list[Sequence[Gradient]]:
     own = list(map(weights.as_weight, given))
     for place, weight in enumerate(own):
         theirs = [column if len(own) == 1 else column[place : place + 1] for column in columns]
@@ -109,15 +116,19 @@ def _weighted(
     return results
 
 
-def _over_replicas(group: Group, column: Sequence[Any], owner: Variable, options: Any) -> Any:
+def _over_replicas(
+    group: Group, column: Sequence[Gradient], owner: Variable, options: Options
+) -> Gradient:
     present = [gradient for gradient in column if gradient is not None]
     if not present:
         return None
-    if not options.sparse_as_dense and all(isinstance(g, tf.IndexedSlices) for g in present):
-        total = present[0]
-        if len(present) > 1:
-            values, indices = zip(*((g.values, g.indices) for g in present))
-            total = tf.IndexedSlices(tf.concat(values, 0), tf.concat(indices, 0), total.dense_shape)
+    sparse = [gradient for gradient in present if isinstance(gradient, IndexedSlices)]
+    total: Tensor | IndexedSlices
+    if len(sparse) == len(present) and not options.sparse_as_dense:
+        total = sparse[0]
+        if len(sparse) > 1:
+            values, indices = zip(*((g.values, g.indices) for g in sparse))
+            total = IndexedSlices(tf.concat(values, 0), tf.concat(indices, 0), total.dense_shape)
     else:
         tensors = [_to_dense(group, gradient, owner) for gradient in present]
         total = tensors[0] if len(tensors) == 1 else tf.add_n(tensors)
@@ -125,12 +136,10 @@ def _over_replicas(group: Group, column: Sequence[Any], owner: Variable, options
     return scaled(total, len(column)) if options.op == "mean" else total
 
 
-def _to_dense(group: Group, gradient: Any, owner: Variable) -> Any:
+def _to_dense(group: Group, gradient: Gradient, owner: Variable) -> Tensor:
     known = owner is not None and tf.TensorShape(owner.shape).is_fully_defined()
-    if isinstance(gradient, tf.IndexedSlices) and gradient.dense_shape is None and known:
-        gradient = tf.IndexedSlices(
-            gradient.values, gradient.indices, tf.constant(list(owner.shape))
-        )
+    if isinstance(gradient, IndexedSlices) and gradient.dense_shape is None and known:
+        gradient = IndexedSlices(gradient.values, gradient.indices, tf.constant(list(owner.shape)))
     tensor = tf.convert_to_tensor(gradient)
     if known and not tensor.shape.is_fully_defined():
         with compat.placed_on(workers.device_of(group, tensor)):

@@ -3,29 +3,34 @@
 reduce-scatter the gradients ─► clip and update a share ─► all-gather the weights
 
 The optimizer has built its ops as for one process, and those never run. A copy of an elementwise
-op works on flat shares. A sum of all elements is finished by an all-reduce, and any other op gets
-its inputs all-gathered, which is slow and always right.
+op works on flat shares. A reduction of all elements is finished by an all-reduce, and any other
+op gets its inputs all-gathered, which is slow and always right.
 """
 
 from __future__ import annotations
 
-from typing import Any, Sequence
+from typing import Optional, Sequence, Tuple
 
 from graphsync import compat
-from graphsync.analysis import ancestry, op_types, provenance
+from graphsync.analysis import ancestry, op_types, provenance, share_rules
 from graphsync.compat import Operation, Tensor, Variable, tf
 from graphsync.ops import variables
 from graphsync.ops.allgather import Allgather
 from graphsync.ops.allreduce import Allreduce
 from graphsync.ops.lowering import lower, runs
+from graphsync.ops.lowering.collective import Collective
 from graphsync.ops.lowering.graph_state import state_of
+from graphsync.ops.lowering.identity import Op
 from graphsync.ops.reducescatter import Reducescatter
 from graphsync.runtime.group import Group
 from graphsync.training import buckets, drift, slots
 from graphsync.training.backpressure import Backpressure
 
-_ELEMENTWISE = {*op_types.ELEMENTWISE, "Select", "ReadVariableOp"}
+_ELEMENTWISE = share_rules.ELEMENTWISE | {"ReadVariableOp"}
 _KIND = "sharded_update"
+
+# A tensor's op and port. With no port, the new value of the variable that the op updates.
+_Key = Tuple[Operation, Optional[int]]
 
 
 def check(group: Group, owners: Sequence[Variable]) -> None:
@@ -38,8 +43,9 @@ def check(group: Group, owners: Sequence[Variable]) -> None:
             tf.executing_eagerly() or not compat.is_at_top_level()
         ),
     }
-    for obstacle in filter(obstacles.get, obstacles):
-        raise ValueError(f"shard=True cannot go with {obstacle}: leave it out")
+    for obstacle, is_present in obstacles.items():
+        if is_present:
+            raise ValueError(f"shard=True cannot go with {obstacle}: leave it out")
 
 
 class ShardedUpdate:
@@ -66,18 +72,18 @@ class ShardedUpdate:
         self._gradients = [op for op in self._origins if op in needed]
         writes = [op for op in ops if self._is_new(op) and ancestry.is_write(op)]
         # By the tensor that each stands for. One of a resource variable is its handle.
-        self._shares: dict[Any, Tensor] = self._shard_slots(writes)
-        self._wholes: dict[Any, Tensor] = {}
+        self._shares: dict[_Key, Tensor] = self._shard_slots(writes)
+        self._wholes: dict[_Key, Tensor] = {}
         self._copies: dict[Operation, Operation] = {}
         users = [op for op in ops if any(_key(t) in self._shares for t in op.inputs)]
         changed = ancestry.descendants([*self._gradients, *users, *writes], ops) & ops
         self._todo = sorted(changed, key=compat.serial_number)
         self._sources = {op: ancestry.sources_of(op) for op in changed}
-        self._to_gather: dict[Any, Tensor] = {}
-        self._to_sum: dict[Any, Tensor] = {}
+        self._to_gather: dict[_Key, Tensor] = {}
+        self._to_reduce: dict[_Key, Tensor] = {}
         self._buffers: dict[Operation, Variable] = {}
         self._order = Backpressure(group)
-        self._gather: Any = None
+        self._gather: Op | None = None  # The last all-gather.
         self.reductions: list[provenance.Reduction] = []  # The reduce-scatters.
 
     def _is_new(self, op: Operation) -> bool:
@@ -87,8 +93,11 @@ class ShardedUpdate:
         """Whether each worker gets some of its elements. A smaller weight is updated whole."""
         return (shape.num_elements() or 0) >= self._group.size()
 
-    def _shard_slots(self, writes: Sequence[Operation]) -> dict[Any, Tensor]:
-        """A slot is what the optimizer has made in a weight's shape, and changes densely."""
+    def _shard_slots(self, writes: Sequence[Operation]) -> dict[_Key, Tensor]:
+        """Gives each slot a share, and returns those.
+
+        A slot is a variable that the optimizer has made in a weight's shape, and changes densely.
+        """
         shapes = {variables.shape_of(v) for v in self._trained if self._is_shared_out(v.shape)}
         known = self._observer.slots
         found = {
@@ -115,10 +124,10 @@ class ShardedUpdate:
         with tf.name_scope("graphsync_" + _KIND):
             self._scatter()
             while self._copy_what_is_ready():
-                self._sum_parts()
+                self._reduce_parts()
                 self._gather_shares()
             self._order.hold_back()
-            return tf.group(self._controls([getattr(end, "op", end) for end in self._ends]))
+            return tf.group(self._controls([ancestry.op_of(end) for end in self._ends]))
 
     def watch(self, train_op: Operation, counted: Sequence[provenance.Reduction]) -> None:
         if self._gather is not None:
@@ -127,7 +136,10 @@ class ShardedUpdate:
     # The collectives, in one order on all workers.
 
     def _scatter(self) -> None:
-        """A bucket's weights are gathered before the next bucket starts, while it is in cache."""
+        """Reduce-scatters the gradients.
+
+        Each bucket is updated and gathered while it is in cache.
+        """
         for origin in dict.fromkeys(map(self._origins.__getitem__, self._gradients)):
             self.reductions.append(provenance.Reduction(self._group))
             self.reductions[-1].variables = origin.variables
@@ -151,12 +163,17 @@ class ShardedUpdate:
             self._copies[op] = share.op
             provenance.mark([share], reduction)
 
-    def _sum_parts(self) -> None:
-        parts, self._to_sum = self._to_sum, {}
-        if parts:
-            totals = self._lower(Allreduce(self._group, "sum", None, _KIND), [*parts.values()])
-            for key, total in zip(parts, totals):
-                self._wholes[key] = tf.reshape(total, _tensor(key).shape)
+    def _reduce_parts(self) -> None:
+        """Combines what each worker has found in its share, with one all-reduce for each way."""
+        parts, self._to_reduce = self._to_reduce, {}
+        ways = {key: share_rules.REDUCTIONS[key[0].type] for key in parts}
+        for way in sorted(set(ways.values())):
+            keys = [key for key in parts if ways[key] == way]
+            sent = [tf.cast(parts[k], share_rules.dtype_to_send(parts[k].dtype)) for k in keys]
+            totals = self._lower(Allreduce(self._group, way, None, _KIND), sent)
+            for key, total in zip(keys, totals):
+                whole = _tensor(key)
+                self._wholes[key] = tf.reshape(tf.cast(total, whole.dtype), whole.shape)
 
     def _gather_shares(self) -> None:
         shares, self._to_gather = list(self._to_gather.items()), {}
@@ -171,14 +188,14 @@ class ShardedUpdate:
         sizes = {i: 4 * _shape(whole).num_elements() for i, whole in enumerate(wholes)}
         return buckets.plan(self._group, sizes, buckets.usual_bytes(self._group))
 
-    def _lower(self, collective: Any, tensors: Sequence[Tensor]) -> list[Tensor]:
+    def _lower(self, collective: Collective, tensors: Sequence[Tensor]) -> list[Tensor]:
         with self._order.next_bucket(tensors if collective.reduction else []) as on_built:
             return lower.lower(collective, tensors, on_built)
 
     # The ops.
 
     def _copy_what_is_ready(self) -> bool:
-        """Returns whether any is left."""
+        """Copies the ops that wait for no collective. Returns whether any op is left."""
         waiting = {op for op in self._gradients if op not in self._copies}
         for op in self._todo:
             if not waiting.isdisjoint(self._sources[op]) or not self._copy(op):
@@ -187,7 +204,7 @@ class ShardedUpdate:
         return bool(self._todo)
 
     def _copy(self, op: Operation) -> bool:
-        """Returns whether it is done, or else has to wait for a collective."""
+        """Copies one op, unless it has to wait for a collective. Returns whether it is done."""
         is_flow = compat.is_in_control_flow(op) or op.type.endswith(ancestry.CONTROL_FLOW)
         is_pure = not op.op_def.is_stateful or op.type == "CheckNumerics"
         is_read = op.type == "ReadVariableOp"
@@ -202,8 +219,8 @@ class ShardedUpdate:
             if has_share and self._stays_sharded(op):
                 self._note(op, self._clone(op, list(map(self._share, op.inputs))), self._shares)
                 return True
-            if has_share and _sums_all(op) and _key(op.inputs[0]) in self._shares:
-                return self._sum(op)
+            if has_share and _reduces_all(op) and _key(op.inputs[0]) in self._shares:
+                return self._reduce(op)
             wholes = [self._whole(op, tensor) for tensor in op.inputs]
             inputs = [tensor for tensor in wholes if tensor is not None]
             if len(inputs) == len(wholes):
@@ -213,26 +230,46 @@ class ShardedUpdate:
     def _updates_shares(self, op: Operation) -> bool:
         own_slots = filter(_is_link, list(op.inputs)[1:])
         are_sharded = all(_key(slot) in self._shares for slot in own_slots)
-        return are_sharded and _is_elementwise(op) and self._is_shared_out(_shape(op.inputs[0]))
+        return (
+            are_sharded and self._is_elementwise(op) and self._is_shared_out(_shape(op.inputs[0]))
+        )
 
     def _stays_sharded(self, op: Operation) -> bool:
         if op.type in op_types.ASSIGNMENTS:
-            return _key(op.inputs[0]) in self._shares and _is_elementwise(op)
-        return op.type in _ELEMENTWISE and _is_elementwise(op)
+            return _key(op.inputs[0]) in self._shares and self._is_elementwise(op)
+        return op.type in _ELEMENTWISE and self._is_elementwise(op)
 
-    def _sum(self, op: Operation) -> bool:
+    def _is_elementwise(self, op: Operation) -> bool:
+        """Whether each input has the shape of the op's result or variable, or is a whole scalar."""
+        result = _shape(op.inputs[0] if op.type in share_rules.DENSE_WRITES else op.outputs[0])
+        if not result.is_fully_defined() or share_rules.is_single(result.as_list()):
+            return False
+        in_shares = share_rules.inputs_in_shares(list(map(_dims, op.inputs)), result.as_list())
+        if in_shares is None:
+            return False
+        singles = [tensor for tensor, is_share in zip(op.inputs, in_shares) if not is_share]
+        return not any(_key(tensor) in self._shares for tensor in singles)
+
+    def _reduce(self, op: Operation) -> bool:
+        """Reduces this worker's share. It is done once `_reduce_parts` has combined the results."""
         if (op, 0) in self._wholes:
             self._copies[op] = self._wholes[op, 0].op
             return True
-        if (op, 0) in self._to_sum:
+        if (op, 0) in self._to_reduce:
             return False
+        share = self._shares[_key(op.inputs[0])]
         with tf.control_dependencies(self._controls(op.control_inputs)):
-            add_up = tf.nn.l2_loss if op.type == "L2Loss" else tf.reduce_sum
-            self._to_sum[op, 0] = add_up(self._shares[_key(op.inputs[0])])
+            if op.type == "L2Loss":
+                self._to_reduce[op, 0] = tf.nn.l2_loss(share)
+            else:
+                self._to_reduce[op, 0] = getattr(tf.raw_ops, op.type)(input=share, axis=0)
         return False
 
     def _update(self, op: Operation) -> bool:
-        """Its kernel changes a variable in place, so the weight's share passes through one."""
+        """Runs an optimizer's kernel on the shares. It is done once the new weight is gathered.
+
+        The kernel changes a variable in place, so the weight's share passes through one.
+        """
         link, variable = self._wholes.get(_key(op.inputs[0]), op.inputs[0]), ancestry.written_by(op)
         dtype, key = variable.get_attr("dtype"), (op, None)
         if key in self._wholes:
@@ -263,7 +300,9 @@ class ShardedUpdate:
         if key in self._shares:
             return self._shares[key]
         whole = self._wholes.get(key, tensor)
-        return whole if _shape(tensor).ndims == 0 else slots.own_part(self._group, whole, length)
+        if not share_rules.is_single(_dims(tensor)):
+            return slots.own_part(self._group, whole, length)
+        return whole if _shape(tensor).ndims == 0 else tf.reshape(whole, [])
 
     def _whole(self, user: Operation, tensor: Tensor) -> Tensor | None:
         key = _key(tensor)
@@ -286,17 +325,16 @@ class ShardedUpdate:
                 op.type, list(inputs), dtypes, name=name, attrs=attrs
             )
 
-    def _note(self, op: Operation, copy: Operation, table: dict[Any, Tensor]) -> None:
+    def _note(self, op: Operation, copy: Operation, table: dict[_Key, Tensor]) -> None:
         self._copies[op] = copy
         table.update(zip(map(_key, op.outputs), copy.outputs))
 
 
-def _key(tensor: Tensor) -> tuple[Operation, int]:
+def _key(tensor: Tensor) -> _Key:
     return tensor.op, tensor.value_index
 
 
-def _tensor(key: tuple[Operation, int | None]) -> Tensor:
-    """With no port, the variable that the op changes."""
+def _tensor(key: _Key) -> Tensor:
     op, port = key
     return op.inputs[0] if port is None else op.outputs[port]
 
@@ -306,7 +344,7 @@ def _is_link(tensor: Tensor) -> bool:
 
 
 def _is_here(op: Operation) -> bool:
-    """A v2 cond is a graph of its own, and has waited for the ops outside."""
+    """Whether the op is in the graph that is being built. A v2 cond has waited for any other."""
     return op.graph is tf.get_default_graph()
 
 
@@ -316,6 +354,11 @@ def _shape(tensor: Tensor) -> tf.TensorShape:
     return tensor.shape
 
 
+def _dims(tensor: Tensor) -> share_rules.Dims:
+    shape = _shape(tensor)
+    return None if shape.ndims is None else shape.as_list()
+
+
 def _read(link: Tensor, dtype: tf.DType) -> Tensor:
     is_resource = link.dtype == tf.resource
     return (
@@ -323,14 +366,8 @@ def _read(link: Tensor, dtype: tf.DType) -> Tensor:
     )
 
 
-def _is_elementwise(op: Operation) -> bool:
-    shapes = [shape for shape in map(_shape, op.inputs) if shape.ndims != 0]
-    return bool(shapes) and all(s.is_fully_defined() and s == shapes[0] for s in shapes)
-
-
-def _sums_all(op: Operation) -> bool:
-    shape = op.outputs[0].shape if op.type in ("L2Loss", "Sum") else tf.TensorShape(None)
-    return shape.num_elements() == 1
+def _reduces_all(op: Operation) -> bool:
+    return op.type in share_rules.REDUCTIONS and share_rules.is_single(_dims(op.outputs[0]))
 
 
 def _refusal(op: Operation, what: str) -> ValueError:

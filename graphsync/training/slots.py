@@ -9,26 +9,26 @@ from __future__ import annotations
 import enum
 import functools
 import threading
-from typing import Any, NamedTuple, Sequence
+from typing import Any, Callable, NamedTuple, Sequence
 
 import numpy as np
 
 from graphsync import compat
 from graphsync.analysis import ancestry
 from graphsync.analysis.provenance import Reduction
-from graphsync.compat import BaseSession, Graph, Operation, Tensor, Variable, tf
+from graphsync.compat import BaseSession, Graph, Operation, RunCall, Tensor, Variable, tf
 from graphsync.ops import variables
 from graphsync.ops.allgather import Allgather, gather_from_active
 from graphsync.ops.broadcast import Broadcast, blank, send_object
 from graphsync.ops.lowering import lower, runs
 from graphsync.ops.lowering.graph_state import GraphState, state_of
+from graphsync.ops.lowering.identity import Op
 from graphsync.ops.reducescatter import bounds
 from graphsync.runtime.group import Group
 from graphsync.training import drift
 from graphsync.util.base_errors import SetupError
 
 _KIND = "gather_slots"
-_MOST_RUNS = 256  # Some scripts build a new op for every run.
 
 
 def gather_slots(sess: BaseSession) -> None:
@@ -56,12 +56,13 @@ def of(graph: Graph) -> ShardedSlots | None:
 
 
 def own_part(group: Group, tensor: Tensor | Variable, length: int) -> Tensor:
+    """This worker's share of the tensor's `length` elements, in one line."""
     first, end = bounds(length, group.rank(), group.size())
     return tf.slice(tf.reshape(tensor, [-1]), [first], [end - first])
 
 
 def variable_like(op: Operation, value: Tensor, **options: Any) -> Variable:
-    """A new variable of that one's kind, which is in no collection."""
+    """A new variable of the same kind as the variable `op`, which is in no collection."""
     name, is_resource = f"{op.name}/share", op.type == "VarHandleOp"
     with tf.name_scope(None), compat.placed_on(op.device):
         return tf.Variable(
@@ -70,7 +71,7 @@ def variable_like(op: Operation, value: Tensor, **options: Any) -> Variable:
 
 
 def link_of(variable: Variable) -> Tensor:
-    """What an op that changes it takes."""
+    """The handle or the reference that an op takes to change the variable."""
     return variable.op.outputs[0]
 
 
@@ -82,12 +83,11 @@ def replace(link: Tensor, value: Tensor) -> Operation:
 
 
 class Slot:
+    """One of an optimizer's variables, this worker's share of it, and the ops between the two."""
+
     def __init__(self, group: Group, whole: Variable) -> None:
-        self.whole, self.dtype, length = (
-            whole,
-            variables.dtype_of(whole),
-            whole.shape.num_elements(),
-        )
+        self.whole, self.dtype = whole, variables.dtype_of(whole)
+        length = whole.shape.num_elements()
         first, end = bounds(length, group.rank(), group.size())
         filling = _filling(whole.initial_value)
         with compat.placed_on(whole.device):
@@ -113,9 +113,12 @@ def _filling(value: Tensor) -> Tensor | None:
 
 
 class _Where(enum.Enum):
-    """A slot's value is."""
+    """Where a Session has the value of a slot."""
 
-    IN_SHARES, IN_INITIALIZER, IN_WHOLE, IN_BOTH = range(4)
+    IN_SHARES = "each worker has its share, and the optimizer's variable is empty"
+    IN_INITIALIZER = "the shares have just been initialized, and the optimizer's variable has not"
+    IN_WHOLE = "the optimizer's variable has been written, and the shares are stale"
+    IN_BOTH = "the optimizer's variable and the shares agree"
 
 
 _WHOLE = (_Where.IN_WHOLE, _Where.IN_BOTH)
@@ -124,37 +127,41 @@ _WHOLE = (_Where.IN_WHOLE, _Where.IN_BOTH)
 class _Use(NamedTuple):
     """What a kind of run does."""
 
-    ends: Sequence[Operation | Tensor]  # Kept, so that their ids stay theirs.
     reads: list[Slot]
     writes: list[Slot]
     initializes: list[Slot]
-    gathers: list[Any]  # For each sharded update in it, an all-gather.
-    sets_weights: bool
-    adjusts_weights: bool
+    gathers: list[Op]  # For each sharded update in it, an all-gather.
+    sets_weights: bool  # Outside a sharded update, as an initializer or a restore does.
+    adjusts_weights: bool  # Outside a sharded update, and starting from their old values.
+
+
+class _Thread(threading.local):
+    makes_own_run = False  # One that moves values between the slots and their shares.
 
 
 class _Values:
     """What one Session holds."""
 
     def __init__(self) -> None:
-        self.places: dict[Slot, _Where] = {}  # Those that it lacks are in shares.
-        self.may_differ = True  # The weights have been set since the last step,
-        self.checksums: dict[Any, Any] = {}  # and had these before.
+        self.places: dict[Slot, _Where] = {}  # A slot that is not here is IN_SHARES.
+        self.may_differ = True  # Whether the weights have been set since the last step.
+        self.checksums: drift.Checksums = {}  # Of the weights, before they were set.
 
 
 class ShardedSlots(runs.Observer):
     def __init__(self, group: Group, state: GraphState) -> None:
         super().__init__(group, state)
         self.slots: dict[Operation, Slot] = {}
-        self._gathers: dict[Operation, Any] = {}  # By an op of each update.
+        self._gathers: dict[Operation, Op] = {}  # By an op of each update.
         self._weights: dict[Operation, Variable] = {}
         self._reductions: list[Reduction] = []
-        self._uses: dict[tuple[int, ...], _Use] = {}
+        self._uses = runs.Cache(self._look_at)
+        self._thread = _Thread()
         self._is_wanted = False
         self._lock = threading.RLock()  # A step must not empty what another thread is saving.
 
     def add_update(
-        self, end: Operation, gather: Any, weights: Sequence[Variable], counted: Sequence[Reduction]
+        self, end: Operation, gather: Op, weights: Sequence[Variable], counted: Sequence[Reduction]
     ) -> None:
         """Registers a sharded update.
 
@@ -163,17 +170,17 @@ class ShardedSlots(runs.Observer):
         self._gathers[end], gather.is_watched = gather, True
         self._weights.update((weight.op, weight) for weight in weights)
         self._reductions += counted
-        self._uses.clear()
+        self._uses = runs.Cache(self._look_at)
 
     def ask(self) -> None:
-        """The chief has whole slots after the next step."""
+        """Asks for whole slots on this worker after the next step."""
         self._is_wanted = True
 
     def are_whole(self, sess: BaseSession) -> bool:
         return len(self._values(sess).places) == len(self.slots)
 
     def gather(self, sess: BaseSession, keeps: bool) -> None:
-        """All workers call it together."""
+        """Makes the slots whole on each worker that `keeps` them. All call it together."""
         places = self._values(sess).places
         with self._lock:
             self._split(sess, [slot for slot in places if places[slot] is _Where.IN_WHOLE])
@@ -186,7 +193,7 @@ class ShardedSlots(runs.Observer):
                     places.update(dict.fromkeys(batch, _Where.IN_BOTH))
 
     def copy_from(self, root: int, sess: BaseSession, chosen: Sequence[Variable]) -> None:
-        """All workers call it together."""
+        """Gives the `chosen` slots the root's values. All workers call it together."""
         group, places, wanted = self.group, self._values(sess).places, {v.op for v in chosen}
         slots = [slot for op, slot in self.slots.items() if op in wanted]
         theirs = send_object(group, list(map(places.get, slots)), root, _KIND)
@@ -206,19 +213,20 @@ class ShardedSlots(runs.Observer):
                 self._empty(sess, batch)
 
     def reroute(self, run: compat.Run) -> compat.Run:
-        return functools.partial(self._run, run)
+        return run if self._thread.makes_own_run else functools.partial(self._run, run)
 
-    def _run(self, run: compat.Run, sess: BaseSession, handle: Any, *given: Any) -> Any:
-        use, values = self._use([*given[0], *given[1]]), self._values(sess)
+    def _run(self, run: compat.Run, call: RunCall) -> list[Any]:
+        sess = call.sess
+        use, values = self._uses.get(call.ends), self._values(sess)
         if use.sets_weights and not values.may_differ:
             values.may_differ, values.checksums = True, self._checksums(sess)
         if use.adjusts_weights:
             for reduction in self._reductions:
                 reduction.updates.value += 1  # The next reduction compares that count.
         if use.gathers:
-            return self._step(use, sess, functools.partial(run, sess, handle, *given))
+            return self._step(use, sess, functools.partial(run, call))
         if not (use.reads or use.writes or use.initializes):
-            return run(sess, handle, *given)
+            return run(call)
         with self._lock:
             for slot in use.reads:
                 if slot not in values.places:
@@ -233,15 +241,16 @@ class ShardedSlots(runs.Observer):
             self._assign(sess, list(unsized), list(unsized.values()))
             self._run_own(sess, [slot.initialize_whole for slot in fresh])
             values.places.update(dict.fromkeys(fresh, _Where.IN_BOTH))
-            results = run(sess, handle, *given)
+            results = run(call)
             self._empty(sess, use.initializes)
             values.places.update(dict.fromkeys(use.initializes, _Where.IN_INITIALIZER))
             values.places.update(dict.fromkeys(use.writes, _Where.IN_WHOLE))
             return results
 
-    def _step(self, use: _Use, sess: BaseSession, run: Any) -> Any:
-        for slot in use.reads + use.writes:
-            raise _refusal(slot)
+    def _step(self, use: _Use, sess: BaseSession, run: Callable[[], list[Any]]) -> list[Any]:
+        """Makes a run that has a sharded update."""
+        if use.reads or use.writes:
+            raise _refusal([*use.reads, *use.writes][0])
         values, changed = self._values(sess), {}
         if values.places:
             with self._lock:
@@ -252,9 +261,8 @@ class ShardedSlots(runs.Observer):
             changed = {key: now[key] for key in now if now[key] != values.checksums.get(key)}
         if changed or self._is_wanted:
             for gather in use.gathers:
-                gather.record.asks_for_check = (
-                    1 + self.group.rank()
-                )  # Only a difference is noticed.
+                # The workers notice only a difference, so each asks with a number of its own.
+                gather.record.asks_for_check = 1 + self.group.rank()
         results = run()
         if any(gather.is_check_due for gather in use.gathers):
             self._meet(sess, changed)
@@ -263,14 +271,18 @@ class ShardedSlots(runs.Observer):
         values.may_differ = False
         return results
 
-    def _meet(self, sess: BaseSession, changed: dict[Any, Any]) -> None:
+    def _meet(self, sess: BaseSession, changed: drift.Checksums) -> None:
+        """Compares the weights that were set before the step.
+
+        It gathers the slots if any worker asks.
+        """
         for gather in self._gathers.values():
             gather.is_check_due, gather.record.asks_for_check = False, 0
         is_wanted, self._is_wanted = self._is_wanted, False
         wishes, tables = zip(*gather_from_active(self.group, (is_wanted, changed), _KIND, _KIND))
-        for name, _ in drift.differing(tables, "as it was").values():
-            if self.group.checks_drift:
-                drift.stop_job(self.group, name)
+        differing = drift.differing(tables, "as it was")
+        if differing and self.group.job_wide.checks_drift:
+            drift.stop_job(self.group, next(iter(differing.values())).name)
         if any(wishes):
             self.gather(sess, is_wanted)
 
@@ -280,16 +292,21 @@ class ShardedSlots(runs.Observer):
             holder._graphsync_slots = _Values()
         return holder._graphsync_slots
 
-    def _checksums(self, sess: BaseSession) -> dict[Any, Any]:
+    def _checksums(self, sess: BaseSession) -> drift.Checksums:
         return drift.checksums(sess, list(self._weights.values()))
 
-    def _run_own(self, sess: BaseSession, ops: Sequence[Operation], feeds: Any = None) -> None:
+    def _run_own(
+        self,
+        sess: BaseSession,
+        ops: Sequence[Operation],
+        feeds: dict[str, np.ndarray] | None = None,
+    ) -> None:
         if ops:
-            self._uses[tuple(map(id, ops))] = _Use(ops, [], [], [], [], False, False)
+            self._thread.makes_own_run = True
             try:
                 sess.run(ops, feeds)
             finally:
-                self._uses.pop(tuple(map(id, ops)), None)
+                self._thread.makes_own_run = False
 
     def _assign(
         self, sess: BaseSession, slots: Sequence[Slot], values: Sequence[np.ndarray]
@@ -306,33 +323,20 @@ class ShardedSlots(runs.Observer):
             self._values(sess).places.pop(slot, None)
         self._assign(sess, slots, [np.empty(0, slot.dtype.as_numpy_dtype) for slot in slots])
 
-    def _use(self, ends: Sequence[Operation | Tensor]) -> _Use:
-        key = tuple(map(id, ends))
-        use = self._uses.get(key)
-        if use is None:
-            if len(self._uses) > _MOST_RUNS:
-                with self._lock:
-                    self._uses.clear()
-            use = self._uses[key] = self._look_at(ends)
-        return use
-
     def _look_at(self, ends: Sequence[Operation | Tensor]) -> _Use:
         ops = ancestry.ancestors(ends)
         written = [(op, ancestry.written_by(op)) for op in ops if ancestry.is_write(op)]
         targets = {variable for _, variable in written}
         fetched = {end.op for end in ends if isinstance(end, tf.Tensor)}
         gathers = [gather for end, gather in self._gathers.items() if end in ops]
-        kinds = {
-            ancestry.is_relative(op) for op, to in written if to in self._weights and not gathers
-        }
+        changes = [] if gathers else [op for op, variable in written if variable in self._weights]
         return _Use(
-            ends,
-            [s for op, s in self.slots.items() if op in fetched or ops & _readers(op)],
-            [s for op, s in self.slots.items() if op in targets],
-            [s for s in self.slots.values() if s.share.initializer in ops],
-            gathers,
-            False in kinds,
-            True in kinds,
+            reads=[slot for op, slot in self.slots.items() if op in fetched or ops & _readers(op)],
+            writes=[slot for op, slot in self.slots.items() if op in targets],
+            initializes=[slot for slot in self.slots.values() if slot.share.initializer in ops],
+            gathers=gathers,
+            sets_weights=not all(map(ancestry.is_relative, changes)),
+            adjusts_weights=any(map(ancestry.is_relative, changes)),
         )
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Callable, Sequence
 
 from graphsync import compat
-from graphsync.compat import Tensor, tf
+from graphsync.compat import IndexedSlices, Tensor, tf
 from graphsync.native import kernels
 from graphsync.ops.allgather import Allgather
 from graphsync.ops.allreduce import Allreduce
@@ -17,11 +17,11 @@ from graphsync.training.gradients import scaled
 
 def join_rows(
     new_allgather: Callable[[], Allgather],
-    slices: Sequence[tf.IndexedSlices],
+    slices: Sequence[IndexedSlices],
     divisor: int,
     wire_dtype: Callable[[tf.DType], tf.DType],
-) -> list[tf.IndexedSlices]:
-    """Gives the rows that one process would have, with their repeats."""
+) -> list[IndexedSlices]:
+    """Gathers all workers' rows, with their repeats, as one process would have them."""
     allgather = new_allgather()
     group, allgather.feeds_a_mean = allgather.group, divisor > 1
     with compat.placed_on(group.cpu_device):
@@ -39,18 +39,18 @@ def join_rows(
     for gradient, places, rows in zip(slices, indices, values):
         with compat.placed_on(group.cpu_device):
             places = tf.cast(places, gradient.indices.dtype)
-        joined = tf.IndexedSlices(tf.cast(rows, gradient.dtype), places, gradient.dense_shape)
+        joined = IndexedSlices(tf.cast(rows, gradient.dtype), places, gradient.dense_shape)
         results.append(scaled(joined, divisor))
     return results
 
 
 def reduce_sparse(
     allgather: Allgather,
-    slices: Sequence[tf.IndexedSlices],
+    slices: Sequence[IndexedSlices],
     divisor: int,
     wire_dtype: Callable[[tf.DType], tf.DType],
-) -> list[tf.IndexedSlices]:
-    """Sends each of a worker's rows once. Build it on the CPU, where sums have a fixed order."""
+) -> list[IndexedSlices]:
+    """Sums each id's rows, before and after gathering. Only on the CPU have sums a fixed order."""
     sent, group, allgather.feeds_a_mean = [], allgather.group, divisor > 1
     for gradient in slices:
         indices, values = _sum_repeats(group, tf.cast(gradient.indices, tf.int64), gradient.values)
@@ -59,16 +59,16 @@ def reduce_sparse(
     for gradient, indices, values in zip(slices, gathered[::2], gathered[1::2]):
         indices, values = _sum_repeats(group, indices, tf.cast(values, gradient.dtype), divisor)
         indices = tf.cast(indices, gradient.indices.dtype)
-        results.append(tf.IndexedSlices(values, indices, gradient.dense_shape))
+        results.append(IndexedSlices(values, indices, gradient.dense_shape))
     return results
 
 
 def reduce_on_gpu(
     allgather: Allgather,
     allreduce: Allreduce,
-    slices: Sequence[tf.IndexedSlices],
+    slices: Sequence[IndexedSlices],
     wire_dtype: Callable[[tf.DType], tf.DType],
-) -> list[tf.IndexedSlices]:
+) -> list[IndexedSlices]:
     """Reduces sparse gradients, of which only the indices go through the host.
 
     NCCL reduces a table of the rows that any worker has.
@@ -92,7 +92,7 @@ def reduce_on_gpu(
     totals = [tf.cast(t, g.dtype) for t, g in zip(lower.differentiable(allreduce, tables), slices)]
     with compat.placed_on(group.cpu_device):
         unions = [tf.cast(union, gradient.indices.dtype) for union, gradient in zip(unions, slices)]
-    return list(map(tf.IndexedSlices, totals, unions, [g.dense_shape for g in slices]))
+    return list(map(IndexedSlices, totals, unions, [g.dense_shape for g in slices]))
 
 
 def _sum_repeats(

@@ -12,18 +12,19 @@ from typing import Any, NamedTuple, Sequence
 
 from graphsync import compat
 from graphsync.analysis import ancestry, provenance, statistics
-from graphsync.compat import BaseSession, Operation, Tensor, tf
+from graphsync.compat import BaseSession, Operation, RunCall, Tensor, tf
 from graphsync.ops import variables
 from graphsync.ops.averaging import Average
 from graphsync.ops.lowering import runs
 from graphsync.ops.lowering.graph_state import GraphState
+from graphsync.ops.lowering.identity import Op
 from graphsync.runtime.group import Group
 
 
 class _Wanted(NamedTuple):
     """Variables that are averaged after each run in which the collective has communicated."""
 
-    collective: Any
+    collective: Op
     variables: tuple[Operation, ...]
 
 
@@ -54,13 +55,13 @@ class MovingStatistics(runs.Observer):
     def reroute(self, run: compat.Run) -> compat.Run:
         return functools.partial(self._run, run) if self._sources else run
 
-    def _run(self, run: compat.Run, sess: BaseSession, handle: Any, *given: Any) -> Any:
-        wanted = self._steps.get([*given[0], *given[1]])
+    def _run(self, run: compat.Run, call: RunCall) -> list[Any]:
+        wanted = self._steps.get(call.ends)
         posts = [each.collective.record.posts for each in wanted]
-        results = run(sess, handle, *given)
+        results = run(call)
         for each, before in zip(wanted, posts):
             if each.collective.record.posts != before:
-                _average_for(sess, each).run()
+                _average_for(call.sess, each).run()
         return results
 
 

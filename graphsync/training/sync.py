@@ -7,13 +7,13 @@ from __future__ import annotations
 
 import contextlib
 import threading
-from typing import Any, Callable, Iterable, Iterator, NamedTuple, Sequence
+from typing import Any, Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 
 from graphsync import compat
 from graphsync.analysis.provenance import REDUCED, Provenance
-from graphsync.compat import Tensor, Variable, tf
+from graphsync.compat import Operation, Tensor, Variable, tf
 from graphsync.ops import variables
 from graphsync.ops.lowering import runs
 from graphsync.ops.lowering.gradient import forget_unweighable
@@ -30,43 +30,8 @@ from graphsync.training import (
     workers,
 )
 from graphsync.training.accumulation import Accumulator, PassCount, note_step
-from graphsync.training.gradients import provenances, reductions_of, restamped, scaled
-from graphsync.util.checks import check_choice, check_name, check_whole
-
-_COMPRESSION = {None: None, "fp16": tf.float16, "bf16": tf.bfloat16}
-_NO_KEYWORDS = ("sums_repeats", "averages_statistics")
-
-
-class Options(NamedTuple):
-    """The keywords of `DistributedOptimizer` and of `reduce_gradients`."""
-
-    op: str = "mean"
-    compression: str | None = None
-    sparse_as_dense: bool = False
-    weight: Any = None
-    accumulate: int = 1
-    group: Group | None = None
-    name: str | None = None
-    shard: bool = False
-    # These are no keywords.
-    sums_repeats: bool = False  # See `GradientSync.summing_repeats`.
-    averages_statistics: bool = True  # See statistics.py.
-
-    def check(self) -> None:
-        if self.weight is not None and self.op != "mean":
-            raise ValueError('weight= makes a weighted mean, and so cannot go with op="sum"')
-        check_choice("op", self.op, ("mean", "sum"))
-        check_choice("compression", self.compression, list(_COMPRESSION))
-        check_whole("accumulate", self.accumulate, 1)
-        if self.shard not in (False, True):
-            raise TypeError(f"shard must be True or False, not {self.shard!r}")
-        check_name(self.name)
-        if self.group is not None:
-            api.group_of(self.group)
-
-    def wire_dtype(self, dtype: tf.DType) -> tf.DType:
-        wide = dtype.base_dtype in (tf.float32, tf.float64)
-        return _COMPRESSION[self.compression] if wide and self.compression else dtype.base_dtype
+from graphsync.training.gradients import Gradient, provenances, reductions_of, restamped, scaled
+from graphsync.training.options import Options, options_of
 
 
 class _Thread(threading.local):
@@ -89,7 +54,7 @@ class GradientSync:
 
     @property
     def group(self) -> Group:
-        """Looked up late, as a script may wrap its optimizer before `init`."""
+        """The group, which is looked up late, as a script may wrap its optimizer before `init`."""
         return api.group_of(self.options.group)
 
     @property
@@ -123,8 +88,11 @@ class GradientSync:
 
     # What has just been computed.
 
-    def reduce(self, gradients: Sequence[Any], owners: Sequence[Variable]) -> list[Any]:
-        """Until the last pass of an accumulation, it gives the pass's own gradients."""
+    def reduce(self, gradients: Sequence[Gradient], owners: Sequence[Variable]) -> list[Gradient]:
+        """The gradients of all workers.
+
+        Before an accumulation's last pass, they are the given ones.
+        """
         given = [gradient for gradient in gradients if gradient is not None]
         if given and all(isinstance(g, (np.ndarray, np.generic, float)) for g in given):
             return workers.reduce_arrays(self.group, gradients, owners, self.options)
@@ -132,14 +100,14 @@ class GradientSync:
         return self._sync(gradients, owners, {i for i, f in found.items() if f.kind != REDUCED})
 
     def _sync(
-        self, gradients: Sequence[Any], owners: Sequence[Variable], pending: set[int]
-    ) -> list[Any]:
+        self, gradients: Sequence[Gradient], owners: Sequence[Variable], pending: set[int]
+    ) -> list[Gradient]:
         """Reduces the `pending` gradients. The others are the same on all replicas and workers."""
         options = self.options._replace(sums_repeats=self._thread.sums_repeats)
         if options.accumulate == 1:
             return self._reduce(gradients, owners, pending, options)
 
-        def reduce_totals(totals: Sequence[Any], weight: Any) -> list[Any]:
+        def reduce_totals(totals: Sequence[Gradient], weight: Tensor | None) -> list[Gradient]:
             if weight is not None:
                 inverse = tf.div_no_nan(tf.ones_like(weight), weight)
                 totals = [weights.times(total, inverse) for total in totals]
@@ -160,8 +128,12 @@ class GradientSync:
         return added.gradients
 
     def _reduce(
-        self, gradients: Sequence[Any], owners: Sequence[Any], pending: set[int], options: Options
-    ) -> list[Any]:
+        self,
+        gradients: Sequence[Gradient],
+        owners: Sequence[Variable],
+        pending: set[int],
+        options: Options,
+    ) -> list[Gradient]:
         results = [compat.components(gradient)[0] for gradient in gradients]
         if pending:
             own = [g if index in pending else None for index, g in enumerate(gradients)]
@@ -182,16 +154,17 @@ class GradientSync:
         return [results[i] if i in pending else other for i, other in enumerate(others)]
 
     def reduce_own(
-        self, gradients: Sequence[Any], owners: Sequence[Variable], options: Options
-    ) -> list[Any]:
+        self, gradients: Sequence[Gradient], owners: Sequence[Variable], options: Options
+    ) -> list[Gradient]:
+        """Reduces gradients that are known to be this worker's own. Horovod's sync overrides it."""
         return replicas.reduce(self.group, gradients, owners, options)
 
     # What is about to be applied.
 
     def apply(
         self,
-        update: Callable[[list[Any]], Any],
-        gradients: Sequence[Any],
+        update: Callable[[list[Gradient]], Any],
+        gradients: Sequence[Gradient],
         owners: Sequence[Variable],
         reduced: bool | None = None,
         step: Variable | None = None,
@@ -209,18 +182,18 @@ class GradientSync:
         def apply() -> Any:
             return updates.apply(group, update, gradients, owners)
 
-        def skip() -> Any:
+        def skip() -> Operation | Tensor:
             return step.assign_add(1) if self.counts_passes and step is not None else tf.no_op()
 
         return apply() if is_due is None else updates.on_last_pass(is_due, apply, skip)
 
     def _settle(
         self,
-        gradients: Sequence[Any],
+        gradients: Sequence[Gradient],
         owners: Sequence[Variable],
         reduced: bool | None = None,
-    ) -> tuple[list[Any], Tensor | None]:
-        """The gradients to apply, and whether this pass does, unless all do."""
+    ) -> tuple[list[Gradient], Tensor | None]:
+        """The gradients to apply; and with accumulation, whether this pass applies them."""
         if reduced not in (None, True, False):
             raise TypeError(f"reduced must be True, False or None, not {reduced!r}")
         found = provenances(gradients, self.group, owners)
@@ -249,8 +222,10 @@ class GradientSync:
             drift.watch(self.group, reductions, trained)
         return list(gradients), is_due
 
-    def _find_schedule(self, found: dict[int, Provenance], owners: Sequence[Any]) -> Tensor | None:
-        """If they have been accumulated: whether this pass is the last."""
+    def _find_schedule(
+        self, found: dict[int, Provenance], owners: Sequence[Variable]
+    ) -> Tensor | None:
+        """Whether this pass is the last, if these gradients have been accumulated already."""
         if self.options.accumulate == 1:
             return None
         if tf.executing_eagerly():
@@ -259,7 +234,7 @@ class GradientSync:
         return next((is_due for is_due in marked if is_due is not None), None)
 
     def _doubtful(
-        self, found: dict[int, Provenance], owners: Sequence[Any], is_accumulated: bool
+        self, found: dict[int, Provenance], owners: Sequence[Variable], is_accumulated: bool
     ) -> set[int]:
         """The places of gradients that may be reduced already, and would change if again."""
         unclear = {i: each for i, each in found.items() if each.kind != REDUCED}
@@ -283,7 +258,7 @@ class GradientSync:
         return stored
 
 
-def _shape(owner: Variable | None) -> Any:
+def _shape(owner: Variable | None) -> tuple[int | None, ...] | None:
     return None if owner is None else variables.shape_of(owner)
 
 
@@ -299,12 +274,6 @@ def _doubt(owner: Variable, is_accumulated: bool) -> ValueError:
         "workers already, and a second time would change it. Pass reduced=True to "
         "apply_gradients if it has, or reduced=False if it is this worker's own."
     )
-
-
-def options_of(function: str, op: str, given: dict[str, Any], *lacks: str) -> Options:
-    for keyword in sorted(set(given) - (set(Options._fields) - {*lacks, *_NO_KEYWORDS})):
-        raise TypeError(f"{function}() got an unexpected keyword argument {keyword!r}")
-    return Options(op, **given)
 
 
 def reduce_gradients(grads_and_vars: Iterable[Any], op: str = "mean", **options: Any) -> list[Any]:

@@ -6,25 +6,28 @@ from typing import Any, Callable, Sequence
 
 from graphsync import compat
 from graphsync.analysis import ancestry, provenance
-from graphsync.compat import Operation, Tensor, Variable, tf
+from graphsync.compat import IndexedSlices, Operation, Tensor, Variable, tf
 from graphsync.ops import variables
 from graphsync.ops.barrier import barrier_op
 from graphsync.ops.lowering import native
 from graphsync.runtime.group import Group
 from graphsync.training import sharding
 from graphsync.training.buckets import Fused
-from graphsync.training.gradients import reductions_of, values_of
+from graphsync.training.gradients import Gradient, reductions_of, values_of
 
 _UPDATE = "update"
 
 
 def apply(
     group: Group,
-    update: Callable[[list[Any]], Any],
-    gradients: Sequence[Any],
+    update: Callable[[list[Gradient]], Any],
+    gradients: Sequence[Gradient],
     owners: Sequence[Variable],
 ) -> Any:
-    """On a ps the chief alone runs it, after all have read the variables and before any goes on."""
+    """Builds the update, and returns the train op.
+
+    On a ps the chief alone runs it, after all have read the variables and before any goes on.
+    """
     trained = [owner for gradient, owner in zip(gradients, owners) if gradient is not None]
     is_on_ps = _are_on_ps(trained)
     if group.size() == 1 or compat.is_eager_outside():
@@ -51,8 +54,8 @@ def apply(
 
 def apply_sharded(
     group: Group,
-    update: Callable[[list[Any]], Any],
-    gradients: Sequence[Any],
+    update: Callable[[list[Gradient]], Any],
+    gradients: Sequence[Gradient],
     owners: Sequence[Variable],
     is_due: Tensor | None,
 ) -> Operation:
@@ -73,17 +76,20 @@ def apply_sharded(
     return _in_place_of(built, train_op)
 
 
-def _in_place_of(built: Any, train_op: Operation) -> Operation:
+def _in_place_of(built: object, train_op: Operation) -> Operation:
+    """Replaces what the optimizer has `built` by the train op, in the TRAIN_OP collection."""
     train_ops = tf.get_collection_ref(tf.GraphKeys.TRAIN_OP)
     train_ops[:] = dict.fromkeys(train_op if op is built else op for op in train_ops)
     return train_op
 
 
-def _counted(gradients: Sequence[Any]) -> list[provenance.Reduction]:
+def _counted(gradients: Sequence[Gradient]) -> list[provenance.Reduction]:
     return [r for r in reductions_of(gradients) if r.by_hand is None and r.ops]
 
 
 def on_last_pass(is_due: Tensor, update: Callable[[], Any], skip: Callable[[], Any]) -> Operation:
+    """A train op that runs the `update` when it `is_due`, and otherwise `skip`."""
+
     def then_true(branch: Callable[[], Any]) -> Tensor:
         done = branch()  # In eager code and its functions, effects keep their order by themselves.
         with tf.control_dependencies(None if compat.is_eager_outside() else tf.nest.flatten(done)):
@@ -99,6 +105,7 @@ def on_last_pass(is_due: Tensor, update: Callable[[], Any], skip: Callable[[], A
 def _count(
     group: Group, ends: Sequence[Operation | Tensor], reductions: Sequence[provenance.Reduction]
 ) -> Operation:
+    """An op that follows the `ends`, and counts one more update for each reduction."""
     records = [reduction.ops[0].record for reduction in reductions]
 
     def count() -> None:
@@ -112,7 +119,7 @@ def _count(
 
 
 def _refuse_early_write(all_in: Operation, trained: Sequence[Variable]) -> None:
-    """The chief alone would make it, while the others read the variable."""
+    """Refuses a write that precedes the update: the chief would make it while the others read."""
     marked = provenance.reductions_by_op(all_in.graph)
     barriers = {op for op, r in marked.items() if r.ops and r.ops[0].collective.kind == _UPDATE}
     ops = {variable.op for variable in trained}
@@ -146,9 +153,7 @@ def _are_on_ps(var_list: Sequence[Variable]) -> bool:
     return True in examples
 
 
-def _copy(gradient: Any) -> Any:
-    if isinstance(gradient, tf.IndexedSlices):
-        return tf.IndexedSlices(
-            tf.identity(gradient.values), gradient.indices, gradient.dense_shape
-        )
+def _copy(gradient: Gradient) -> Gradient:
+    if isinstance(gradient, IndexedSlices):
+        return IndexedSlices(tf.identity(gradient.values), gradient.indices, gradient.dense_shape)
     return None if gradient is None else tf.identity(gradient)

@@ -2,24 +2,25 @@
 
 from __future__ import annotations
 
-from typing import Any, Sequence
+from typing import Sequence
 
 import numpy as np
 
 from graphsync import compat
-from graphsync.compat import Tensor, tf
+from graphsync.compat import IndexedSlices, Tensor, tf
 from graphsync.engine import reports
 from graphsync.ops.allreduce import Allreduce
 from graphsync.ops.lowering import gradient as gradients
 from graphsync.ops.lowering import lower, waiting
 from graphsync.runtime.group import Group
+from graphsync.training.gradients import Gradient
 from graphsync.util import frames
 from graphsync.util.errors import MismatchError
 
 _BITS = 48  # A sum of so many different powers of two is exact in a float64.
 
 
-def as_weight(weight: Any) -> Tensor:
+def as_weight(weight: Tensor | float) -> Tensor:
     tensor = tf.convert_to_tensor(weight, dtype_hint=tf.float64)
     if tensor.shape.ndims or not (tensor.dtype.is_floating or tensor.dtype.is_integer):
         raise ValueError(f"weight must be a scalar number, such as a count of rows: got {weight!r}")
@@ -27,7 +28,10 @@ def as_weight(weight: Any) -> Tensor:
 
 
 def _flag(group: Group) -> np.ndarray:
-    """Added to the sum of the weights, it tells everybody whose was wrong."""
+    """This worker's bit, in floats.
+
+    Summed over the workers, the bits tell whose weight was wrong.
+    """
     words, place = np.zeros(1 + (group.size() - 1) // _BITS), group.place or 0
     words[place // _BITS] = 2.0 ** (place % _BITS)
     return words
@@ -41,7 +45,7 @@ def _error(group: Group, label: str, words: np.ndarray) -> MismatchError:
     )
 
 
-def part_of_all(group: Group, weight: Any, name: str | None) -> float:
+def part_of_all(group: Group, weight: float, name: str | None) -> float:
     """This worker's weight as a share of all workers', at once and for a number."""
     if np.ndim(weight):
         raise ValueError(f"weight must be a scalar number, such as a count of rows: got {weight!r}")
@@ -51,7 +55,7 @@ def part_of_all(group: Group, weight: Any, name: str | None) -> float:
     total, words = lower.now(Allreduce(group, "sum", name, "weights"), given)
     if words.any():
         raise _error(group, frames.label_call("gradients", name), words)
-    return weight and weight / float(total)
+    return weight / float(total) if weight else 0.0
 
 
 def parts_of_all(group: Group, weights: Sequence[Tensor], name: str | None) -> list[Tensor]:
@@ -79,9 +83,9 @@ def parts_of_all(group: Group, weights: Sequence[Tensor], name: str | None) -> l
         return [tf.div_no_nan(weight, total) for weight in weights]
 
 
-def note_in_backward_pass(group: Group, given: Sequence[Any], weight: Tensor) -> None:
+def note_in_backward_pass(group: Group, given: Sequence[Gradient], weight: Tensor) -> None:
     """Gives the weight to the collectives that these gradients have passed through."""
-    values = [getattr(g, "values", g) for g in given if g is not None]
+    values = [g.values if isinstance(g, IndexedSlices) else g for g in given if g is not None]
     if gradients.is_unweighable(values) and group.size() > 1:
         raise ValueError(
             "weight= cannot reach a gradient that passes through a collective in eager mode, or in "
@@ -94,10 +98,13 @@ def note_in_backward_pass(group: Group, given: Sequence[Any], weight: Tensor) ->
         )
 
 
-def times(gradient: Any, factor: Tensor) -> Any:
-    """A factor of 0 drops a sparse gradient's rows, as an optimizer acts on rows of zeros too."""
-    if not isinstance(gradient, tf.IndexedSlices):
+def times(gradient: Gradient, factor: Tensor) -> Gradient:
+    """The gradient times the factor.
+
+    A factor of 0 drops a sparse gradient's rows, as an optimizer acts on rows of zeros too.
+    """
+    if not isinstance(gradient, IndexedSlices):
         return None if gradient is None else gradients.times(tf.convert_to_tensor(gradient), factor)
     rows = tf.size(gradient.indices) * tf.cast(tf.not_equal(factor, 0), tf.int32)
     values = gradients.times(gradient.values[:rows], factor)
-    return tf.IndexedSlices(values, gradient.indices[:rows], gradient.dense_shape)
+    return IndexedSlices(values, gradient.indices[:rows], gradient.dense_shape)

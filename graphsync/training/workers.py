@@ -8,7 +8,7 @@ import numpy as np
 
 from graphsync import compat
 from graphsync.analysis import provenance
-from graphsync.compat import Tensor, Variable, tf
+from graphsync.compat import IndexedSlices, Tensor, Variable, tf
 from graphsync.ops import variables
 from graphsync.ops.allgather import Allgather
 from graphsync.ops.allreduce import Allreduce, check_dtype
@@ -16,15 +16,17 @@ from graphsync.ops.lowering import gpu, lower
 from graphsync.ops.lowering.gradient import with_gradient
 from graphsync.runtime.group import Group
 from graphsync.training import buckets, sparse, weights
+from graphsync.training.gradients import Gradient
+from graphsync.training.options import Options
 
 
 def reduce(
     group: Group,
-    gradients: Sequence[Any],
+    gradients: Sequence[Gradient],
     owners: Sequence[Variable],
-    options: Any,
+    options: Options,
     reduction: provenance.Reduction,
-) -> list[Any]:
+) -> list[Gradient]:
     # Every bucket carries the whole list, so that none is applied if the workers' lists differ.
     context = variables.manifest(owners, [_describe(gradient) for gradient in gradients])
 
@@ -33,8 +35,10 @@ def reduce(
         result.context, result.reduction = context, reduction
         return result
 
-    rows = {i: g for i, g in enumerate(gradients) if isinstance(g, tf.IndexedSlices)}
-    dense = {i: g for i, g in enumerate(gradients) if g is not None and i not in rows}
+    rows = {i: g for i, g in enumerate(gradients) if isinstance(g, IndexedSlices)}
+    dense = {
+        i: g for i, g in enumerate(gradients) if g is not None and not isinstance(g, IndexedSlices)
+    }
     sent = []
     for gradient in dense.values():
         with compat.placed_on(device_of(group, gradient)):
@@ -42,7 +46,8 @@ def reduce(
     reduced = buckets.reduce_dense(group, sent, lambda: new(Allreduce, options.op))
     reduced = [tf.cast(r, given.dtype.base_dtype) for r, given in zip(reduced, dense.values())]
     backward = Allreduce(group, options.op, options.name).gradient
-    results = dict(zip(dense, with_gradient(list(dense.values()), reduced, backward, apart=True)))
+    reduced = with_gradient(list(dense.values()), reduced, backward, apart=True)
+    results: dict[int, Gradient] = dict(zip(dense, reduced))
     divisor = group.size() if options.op == "mean" else 1
     if rows and not options.sums_repeats:
         given = list(rows.values())
@@ -67,16 +72,16 @@ def device_of(group: Group, gradient: Tensor) -> str:
     return "" if tf.executing_eagerly() else gradient.device or group.device
 
 
-def _describe(gradient: Any) -> str:
+def _describe(gradient: Gradient) -> str:
     if gradient is None:
         return "with no gradient"
-    if isinstance(gradient, tf.IndexedSlices):
+    if isinstance(gradient, IndexedSlices):
         return f"sparse {gradient.dtype.name}"
     return variables.describe(gradient)
 
 
 def reduce_arrays(
-    group: Group, gradients: Sequence[Any], owners: Sequence[Variable], options: Any
+    group: Group, gradients: Sequence[Any], owners: Sequence[Variable], options: Options
 ) -> list[Any]:
     given = [np.asarray(gradient) for gradient in gradients if gradient is not None]
     for array in given:

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import functools
 import types
-from typing import Any, Callable, Iterator
+from typing import Any, Iterator
 
 from graphsync import compat
-from graphsync.compat import Variable, tf
+from graphsync.compat import Method, Variable, tf
 from graphsync.util import frames
 
 
-def inner_optimizers(optimizer: Any) -> list[Any]:
-    """It, and all that it wraps."""
+def inner_optimizers(optimizer: tf.train.Optimizer) -> list[tf.train.Optimizer]:
+    """The optimizer, and all those that it wraps."""
     found = [optimizer]
     for each in found:
         inner = [value for value in vars(each).values() if isinstance(value, tf.train.Optimizer)]
@@ -20,7 +20,7 @@ def inner_optimizers(optimizer: Any) -> list[Any]:
     return found
 
 
-def outermost_caller(optimizer: Any, ours: type) -> Any:
+def outermost_caller(optimizer: tf.train.Optimizer, ours: type) -> tf.train.Optimizer | None:
     """The outermost optimizer, of another class than `ours`, that wraps it and is calling it."""
     callers = [local.get("self") for local in frames.callers(compat.OPTIMIZER_METHODS)]
     for caller in reversed(callers):
@@ -30,7 +30,7 @@ def outermost_caller(optimizer: Any, ours: type) -> Any:
     return None
 
 
-def own_variables(holder: Any, depth: int = 2) -> Iterator[Variable]:
+def own_variables(holder: object, depth: int = 2) -> Iterator[Variable]:
     """The variables that an optimizer keeps outside its slots, such as a loss scale."""
     for value in getattr(holder, "__dict__", {}).values():
         if compat.is_variable(value):
@@ -39,7 +39,7 @@ def own_variables(holder: Any, depth: int = 2) -> Iterator[Variable]:
             yield from own_variables(value, depth - 1)
 
 
-def routed(optimizer: Any, compute: Callable[..., Any], apply: Callable[..., Any]) -> Any:
+def routed(optimizer: tf.train.Optimizer, compute: Method, apply: Method) -> tf.train.Optimizer:
     """The same optimizer, with the same state, whose gradients pass through two functions.
 
     Each gets the method that was called, and its arguments. It does not matter whether a method
@@ -47,7 +47,7 @@ def routed(optimizer: Any, compute: Callable[..., Any], apply: Callable[..., Any
     """
     routes = {"compute_gradients": compute, "apply_gradients": apply}
 
-    def route(name: str, owner: Any) -> Any:
+    def route(name: str, owner: tf.train.Optimizer) -> Method:
         return functools.partial(routes[name], getattr(owner, name))
 
     class Above:

@@ -102,7 +102,10 @@ class Transport(abc.ABC):
     def reducescatter(
         self, value: np.ndarray, shares: np.ndarray, op: str, divisor: int, out: np.ndarray
     ) -> None:
-        """Worker i gets the next `shares[i]` rows, reduced, in the flat array `out`."""
+        """Reduces `value` and scatters its rows.
+
+        Worker i gets the next `shares[i]` rows, reduced, in the flat array `out`.
+        """
         source = arrays.as_rows(value)
         received = np.empty((self.size * shares[self.rank], source.shape[1]), np.uint8)
         self.alltoall(source, received, np.broadcast_to(shares, (self.size, self.size)))
@@ -111,7 +114,10 @@ class Transport(abc.ABC):
 
     @abc.abstractmethod
     def alltoall(self, source: np.ndarray, out: np.ndarray, rows: np.ndarray) -> None:
-        """Both are tables of bytes. Worker i gives its next `rows[i, j]` rows to worker j."""
+        """Exchanges rows between all workers. `source` and `out` are tables of bytes.
+
+        Worker i gives its next `rows[i, j]` rows to worker j.
+        """
 
     @abc.abstractmethod
     def share(self, buffers: Sequence[np.ndarray]) -> None:

@@ -138,7 +138,7 @@ _gpus: dict[int, Gpu] = {}
 
 
 def _gpu_of(context: int) -> Gpu:
-    """Two threads may come at once, and must get the same object."""
+    """The `Gpu` of a CUDA context. Two threads that ask at once get the same object."""
     return _gpus.get(context) or _gpus.setdefault(context, Gpu(context))
 
 

@@ -68,7 +68,7 @@ _NEWER = ("ncclSend", "ncclRecv", "ncclCommInitRankConfig")
 
 @functools.lru_cache(maxsize=None)
 def _library() -> Any:
-    """Loading it does not start CUDA."""
+    """NCCL's shared library. Loading it does not start CUDA."""
     in_packages = [os.path.join(path, "nvidia/nccl/lib/libnccl.so.2") for path in sys.path]
     for path in ["libnccl.so.2", *filter(os.path.exists, in_packages)]:
         try:

@@ -27,13 +27,13 @@ class LocalTransport(Transport):
         return []
 
     def pause(self, waited: float, at_most: float = 0) -> None:
-        """There is nobody to wait for."""
+        """Returns at once, as there is nobody to wait for."""
 
     def wake(self) -> None:
-        """Nothing pauses."""
+        """Does nothing, as `pause` never waits."""
 
     def announce(self, status: bytes, has_failed: bool) -> None:
-        """There is nobody to tell."""
+        """Does nothing, as there is nobody to tell."""
 
     def exit_statuses(self) -> dict[int, bytes]:
         return {}

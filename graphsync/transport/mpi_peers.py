@@ -35,7 +35,10 @@ class Peers:
         self._answer: list[int] | None = None
 
     def connect(self) -> list[Any]:
-        """Open MPI connects a pair on first use, which takes both, so it is done ahead."""
+        """Connects to every peer ahead of time.
+
+        Open MPI connects a pair on first use, which needs both to take part.
+        """
         requests = [self._comm.irecv(source=peer, tag=_CONNECT) for peer in self._neighbours]
         return requests + [self._comm.isend(None, peer, _CONNECT) for peer in self._neighbours]
 

@@ -48,7 +48,10 @@ class Submission(NamedTuple):
 
 
 class Communicator:
-    """It connects in the background, and then sets `connected`, or else `failure`."""
+    """An NCCL communicator, with its stream.
+
+    It connects in the background, and then sets `connected`, or else `failure`.
+    """
 
     def __init__(self, gpu: cuda.Gpu, rank: int, size: int, unique_id: bytes) -> None:
         self.gpu, self.rank, self.size = gpu, rank, size
@@ -94,11 +97,8 @@ class Communicator:
         """
         with self._closing:
             with self._lock:
-                is_open, abandoned, self._pending = (
-                    not self.failure,
-                    self._pending,
-                    collections.deque(),
-                )
+                is_open = not self.failure
+                abandoned, self._pending = self._pending, collections.deque()
                 self.failure = self.failure or error or GpuError("NCCL has been shut down")
             if is_open:
                 how = "ncclCommAbort" if error or abandoned else "ncclCommDestroy"
@@ -175,7 +175,7 @@ class Communicator:
                         source += nbytes
 
     def alltoall(self, buffer: Buffer, sent: Sequence[int], received: Sequence[int]) -> None:
-        """Both have the bytes for each worker."""
+        """`sent` and `received` give the number of bytes for each worker."""
         source, result = buffer[:2]
         with self._group() as call:
             for rank, (giving, taking) in enumerate(zip(sent, received)):
@@ -187,7 +187,7 @@ class Communicator:
 
     @contextlib.contextmanager
     def _group(self) -> Iterator[Callable[..., None]]:
-        """NCCL makes one launch of the calls inside."""
+        """Makes one launch of the NCCL calls inside."""
         with self._calling:
             if self.failure is not None:
                 raise self.failure
@@ -199,7 +199,10 @@ class Communicator:
             self._wait_while_busy("a launch of NCCL's")
 
     def _wait_while_busy(self, what: str) -> None:
-        """Until then, its kernel may not be on the stream."""
+        """Waits until NCCL has finished the call.
+
+        Until then its kernel may not be on the stream.
+        """
         began = time.monotonic()
         while libnccl.is_busy(self._comm, what):
             if self.failure is not None:
@@ -245,7 +248,10 @@ class Communicator:
 
 
 def _plan(buffers: Sequence[Buffer], start: int) -> Iterator[tuple[list[Any], list[Buffer]]]:
-    """For each launch: the buffers to fuse, each with its address; and the buffers to reduce."""
+    """Groups the buffers into launches.
+
+    For each launch: the buffers to fuse, each with its address; and the buffers to reduce.
+    """
     buffers = [buffer for buffer in buffers if buffer.nbytes]
     groups = fusion.groups([(buffer.dtype, buffer.nbytes) for buffer in buffers], FUSE_BYTES)
     whole = [buffers[group[0]] for group in groups if len(group) == 1]

@@ -46,7 +46,10 @@ def attach(path: str, device: int, inode: int) -> np.ndarray:
 
 
 class Semaphore:
-    """Unlike a flag written from Python, it orders memory on every kind of processor."""
+    """A POSIX semaphore in shared memory.
+
+    Unlike a flag written from Python, it orders memory on every kind of processor.
+    """
 
     def __init__(self, memory: np.ndarray) -> None:
         self._memory = memory

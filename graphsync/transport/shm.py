@@ -26,7 +26,10 @@ _CROWDED_SPIN_SECS = 0.0002
 
 
 def _slot_bytes(size: int) -> int:
-    """Small enough to stay in cache, and for all slots to fit Docker's 64 MB of /dev/shm."""
+    """The size of a slot in shared memory.
+
+    Small enough to stay in cache, and for all slots to fit Docker's 64 MB of /dev/shm.
+    """
     wanted = 1 << 19 if size == 2 else 1 << 20
     return max(1 << 16, min(wanted, (16 << 20) // size // _PAGE * _PAGE))
 

@@ -1,1 +1,1 @@
-"""Errors, logging, deadlines, arrays, and the differences between TensorFlow's versions."""
+"""Errors, logging, deadlines, arrays, and checks of arguments."""

@@ -37,7 +37,7 @@ class exact_arithmetic:
         self._quiet = np.errstate(all="ignore")
         self._quiet.__enter__()
 
-    def __exit__(self, *_: Any) -> None:
+    def __exit__(self, *_: object) -> None:
         self._quiet.__exit__(None, None, None)
         _libc.fesetenv(self._mode)
 

@@ -12,7 +12,7 @@ _LEAST = 1 << 20
 
 
 def parse(text: str, option: str) -> int:
-    """As in Slurm, Docker and `nvidia-smi`, every unit is a power of 1024."""
+    """The bytes in a size such as "1500M". As in Slurm and Docker, each unit is a power of 1024."""
     match = re.fullmatch(r"\s*(\d+\.?\d*|\.\d+)\s*([kmgt])(i?b?)\s*", text.lower())
     if match is None:
         raise SetupError(
@@ -25,14 +25,14 @@ def parse(text: str, option: str) -> int:
 
 
 def describe(nbytes: float) -> str:
-    """Such as "3.1 GB"."""
+    """A size for people to read, such as "3.1 GB"."""
     if nbytes >= 1 << 30:
         return f"{nbytes / 2**30:,.1f} GB"
     return f"{nbytes / 2**20:.0f} MB" if nbytes >= 1 << 20 else f"{nbytes / 2**10:.0f} kB"
 
 
 def as_option(nbytes: float) -> str:
-    """Rounded up, and in a form that `parse` reads."""
+    """The size rounded up, in a form that `parse` reads."""
     if nbytes >= 1 << 30:
         return f"{math.ceil(nbytes / 2**30 * 10) / 10:g}G"
     return f"{math.ceil(nbytes / 2**20 / 10) * 10}M"

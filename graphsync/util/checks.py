@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import numbers
 import os
-from typing import Any, Sequence
+from typing import Sequence
 
 
-def check_seconds(name: str, value: Any) -> None:
+def check_seconds(name: str, value: object) -> None:
     if value is None:
         return
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
@@ -16,7 +16,7 @@ def check_seconds(name: str, value: Any) -> None:
         raise ValueError(f"{name} must be above 0, or None for no limit: got {value!r}")
 
 
-def check_whole(name: str, value: Any, low: int, high: int | None = None) -> int:
+def check_whole(name: str, value: object, low: int, high: int | None = None) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise TypeError(f"{name} must be an integer: got {value!r}")
     if int(value) < low or (high is not None and int(value) > high):
@@ -25,12 +25,12 @@ def check_whole(name: str, value: Any, low: int, high: int | None = None) -> int
     return int(value)
 
 
-def check_choice(name: str, value: Any, choices: Sequence[Any]) -> None:
+def check_choice(name: str, value: object, choices: Sequence[str | None]) -> None:
     if not (value is None or isinstance(value, str)) or value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}: got {value!r}")
 
 
-def check_name(name: Any) -> None:
+def check_name(name: object) -> None:
     if name is not None and not isinstance(name, str):
         raise TypeError(f"name must be a string, not {name!r}")
 

@@ -24,14 +24,17 @@ class Deadline:
     def waited(self) -> float:
         return time.monotonic() - self._began
 
-    def check(self, what: Callable[[], str]) -> None:
-        """`what` completes the sentence "waited 30 s for ..."."""
-        waited = self.waited
+    def check(self, what: str | Callable[[], str]) -> None:
+        """Warns or raises, if it is time to.
+
+        `what` completes the sentence "waited 30 s for ...", or is a function that gives that.
+        """
+        waited, describe = self.waited, what if callable(what) else lambda: what
         if self._timeout_secs is not None and waited >= self._timeout_secs:
             raise WaitTimeoutError(
-                f"gave up after {self._timeout_secs:g} s of waiting for {what()}. "
+                f"gave up after {self._timeout_secs:g} s of waiting for {describe()}. "
                 f"If a wait this long is normal, raise {self._option}."
             )
         if waited >= self._warn_at:
             self._warn_at = 2 * waited
-            logger.warning("graphsync: waited %.0f s so far for %s", waited, what())
+            logger.warning("graphsync: waited %.0f s so far for %s", waited, describe())

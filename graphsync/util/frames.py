@@ -46,13 +46,13 @@ def here() -> str:
 
 
 def line_of(op: Any) -> str:
-    """The script's line that has built it."""
+    """The script's line that has built the op."""
     lines = [(frame[0], frame[1]) for frame in op.traceback if is_users(frame[0])]
     return f"{os.path.basename(lines[-1][0])}:{lines[-1][1]}" if lines else here()
 
 
 def _before_autograph(frame: FrameType, line: int) -> tuple[str, int]:
-    """A tf.function runs a rewritten copy of the script, whose caller holds a map of the lines."""
+    """The script's own file and line, for a line of the copy that a tf.function runs."""
     place = frame.f_code.co_filename, line
     for caller, _ in traceback.walk_stack(frame):
         if caller.f_code.co_name == "converted_call":

@@ -6,6 +6,7 @@ import re
 import shutil
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import support
@@ -13,7 +14,8 @@ import tensorflow.compat.v1 as tf
 from absl.testing import parameterized
 
 from auto.auto_test import auto, printed
-from graphsync import testing
+from graphsync import compat, testing
+from graphsync.auto.room import Limit
 from graphsync.cluster import memory
 from graphsync.util import byte_sizes
 from graphsync.util.base_errors import SetupError
@@ -64,6 +66,20 @@ class SizesTest(support.TestCase):
         self.assertEqual(memory.free_in_cgroup(folder), 400)
         (folder / limit).write_text("max\n")
         self.assertEqual(memory.free_in_cgroup(folder), float("inf"))
+
+
+class PoolTest(support.TestCase):
+    @parameterized.parameters((True, 300), (False, 0))
+    def test_what_a_split_frees_is_room_though_the_allocator_keeps_it(self, has_pool, gained):
+        self.enter_context(mock.patch.object(compat, "has_cpu_pool", lambda: has_pool))
+        self.enter_context(mock.patch.object(memory, "resident_bytes", lambda: 10_000))
+        limit = Limit(1 << 30, 1)
+        with tf.Session(graph=tf.Graph()) as sess:
+            before = limit.read(sess).used
+            limit.note_freed(300)
+            self.assertEqual(before - limit.read(sess).used, gained)
+            limit.note_freed(-300)
+            self.assertEqual(limit.read(sess).used, before)
 
 
 class LimitTest(support.TestCase):

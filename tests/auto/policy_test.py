@@ -125,6 +125,9 @@ class ReportTest(support.TestCase):
         (line,) = self.lines(Simulation(0.001, 0.001))
         self.assertEndsWith(line, "alone, as 1 ms is too short to split")
 
+    def test_a_step_that_was_refused_is_not_said_to_have_run_alone(self):
+        self.assertEmpty(self.lines(Simulation(0.001, 0.001), was_refused=True))
+
     def test_a_difference_is_reported_however_short_the_step(self):
         long, short = (Record(Simulation(1, 1).policy) for _ in range(2))
         long.secs, short.refusal, short.reason = 100.0, Refusal.DIFFERS, "a differs"

@@ -155,6 +155,17 @@ class FittingTest(Case):
         self.assertGreater(fit.usage.host, whole / 2)
         self.assertLess(fit.repeated_share(sized.amounts), 0.01)
 
+    def test_among_workers_the_form_that_is_split_is_chosen(self):
+        loss, feeds = masked_mean()
+        train = SGD(0.1).minimize(loss)
+        secs = []
+        for workers in (1, 4):
+            fitter, inputs = fitter_for(loss, train, feeds, workers)
+            room = 0.9 * fitter.whole_bytes(inputs, footprint.CPU)
+            found = fitter.search(inputs, Reading(footprint.CPU, room, 0, 1), 0)
+            secs.append(found.fit.usage.secs)
+        self.assertLess(secs[1], 0.8 * secs[0])
+
     def test_what_a_refusal_asks_for_is_enough(self):
         loss, feeds = one_row()
         fitter, inputs = fitter_for(loss, SGD(0.1).minimize(loss), feeds)

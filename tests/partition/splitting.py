@@ -193,6 +193,9 @@ class FixedLimit:
     def read(self, sess, trims=False, absent=0):
         return Reading(self.device, self.given, 0, 1)
 
+    def note_freed(self, nbytes):
+        pass
+
 
 def arrays(feeds):
     return {t.name: np.asarray(value, t.dtype.as_numpy_dtype) for t, value in feeds.items()}

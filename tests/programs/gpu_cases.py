@@ -19,7 +19,8 @@ from graphsync import testing
 from graphsync.runtime import api, gpu_kernels
 from graphsync.testing import multiprocess
 from graphsync.training import buckets
-from graphsync.training.sync import GradientSync, Options
+from graphsync.training.options import Options
+from graphsync.training.sync import GradientSync
 from graphsync.transport import cuda
 
 REFERENCE = {"sum": np.sum, "mean": np.mean, "min": np.min, "max": np.max}
@@ -381,7 +382,7 @@ class ArithmeticTest(GpuCase):
     @parameterized.product(compression=[None, "fp16", "bf16"], version=[(2, 7), (2, 30)])
     @multiprocess()
     def test_training_equals_one_process(self, compression, version):
-        api.current().group.gpu_router.version = version
+        api.current().group.connection.gpu_router.version = version
 
         def build(x, ids, wrap):
             optimizer = wrap(tf.train.GradientDescentOptimizer(0.1), compression=compression)

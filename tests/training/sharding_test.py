@@ -59,6 +59,17 @@ def adafactor(gradient, weight, slot):
     return new, [rows.assign(squares), mean.assign(new)]
 
 
+def max_norm(gradient, weight, slot):
+    """It reduces with Max and All, and a scalar's gradient meets a larger tensor."""
+    mean = slot("m")
+    new = 0.9 * mean + gradient
+    is_finite = tf.cast(tf.reduce_all(tf.is_finite(new)), tf.float32)
+    largest = tf.reduce_max(tf.abs(new)) + tf.reduce_min(tf.square(new))
+    if weight.shape.ndims == 0:
+        largest += tf.reduce_sum(tf.square(new * tf.range(5.0)))
+    return is_finite * new / (largest + 0.1), [mean.assign(new)]
+
+
 OPTIMIZERS = {
     "sgd": lambda: tf.train.GradientDescentOptimizer(0.1),
     "momentum": lambda: tf.train.MomentumOptimizer(0.1, 0.9, use_nesterov=True),
@@ -68,6 +79,7 @@ OPTIMIZERS = {
     "ftrl": lambda: tf.train.FtrlOptimizer(0.1),
     "lamb": lambda: HandWritten(lamb),
     "adafactor": lambda: HandWritten(adafactor),
+    "max_norm": lambda: HandWritten(max_norm),
 }
 MORE_OPTIMIZERS = [
     lambda: tf.train.AdadeltaOptimizer(1.0),

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any
+import os
+from typing import Any, Mapping, Sequence
 
 import tensorflow
 
@@ -48,9 +49,9 @@ def reducescatter(value: Any, name: str | None = None, op: int = Average) -> Any
 
 
 def load_model(
-    filepath: Any,
-    custom_optimizers: Any = None,
-    custom_objects: Any = None,
+    filepath: str | os.PathLike[str],
+    custom_optimizers: Sequence[type] | None = None,
+    custom_objects: Mapping[str, object] | None = None,
     compression: type[Compressor] = Compression.none,
     legacy_opts: bool = False,
 ) -> Any:

@@ -19,13 +19,14 @@ def initialize_later(var_list: Sequence[Variable]) -> None:
 
 
 def evaluate(op: Any) -> Any:
-    return op if tf.executing_eagerly() else compat.session_of_keras().run(op)
+    sess = compat.session_of_keras()
+    return op if sess is None else sess.run(op)
 
 
 def read(value: Any) -> float:
     value = compat.unwrapped(value)
     if compat.is_graph_value(value):
-        return float(compat.session_of_keras().run(value))
+        return float(evaluate(value))
     return float(value.numpy() if tf.is_tensor(value) else value)
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Dict, Optional
 
 import numpy as np
 import tensorflow
@@ -17,6 +17,9 @@ from graphsync.ops import variables
 
 Callback: Any = tensorflow.keras.callbacks.Callback
 ModelCheckpoint: Any = tensorflow.keras.callbacks.ModelCheckpoint
+
+
+Logs = Optional[Dict[str, Any]]  # By the name of a metric.
 
 
 class BroadcastGlobalVariablesCallback(Callback):
@@ -35,7 +38,7 @@ class BroadcastGlobalVariablesCallback(Callback):
         self._local.append(compat.unwrapped(var))
         gs.allow_drift([var])
 
-    def on_batch_end(self, batch: int, logs: Any = None) -> None:
+    def on_batch_end(self, batch: int, logs: Logs = None) -> None:
         if self.broadcast_done:
             return
         self.broadcast_done, local = True, set(map(id, self._local))
@@ -54,8 +57,9 @@ class MetricAverageCallback(Callback):
     def __init__(self, device: str = "") -> None:
         super().__init__()
 
-    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
-        keys = sorted(logs or {})
+    def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
+        logs = {} if logs is None else logs
+        keys = sorted(logs)
         means = gs.allreduce(
             [np.asarray(logs[key], np.float64) for key in keys], name=" ".join(keys)
         )
@@ -98,7 +102,7 @@ class LearningRateScheduleCallback(Callback):
         optimizer = self.model.optimizer
         return optimizer.learning_rate if hasattr(optimizer, "learning_rate") else optimizer.lr
 
-    def on_train_begin(self, logs: Any = None) -> None:
+    def on_train_begin(self, logs: Logs = None) -> None:
         if not self.staircase and not self.steps_per_epoch:
             samples, batch = self.params.get("samples"), self.params.get("batch_size")
             self.steps_per_epoch = self.params.get("steps") or (
@@ -110,10 +114,10 @@ class LearningRateScheduleCallback(Callback):
                     f"{type(self).__name__} steps_per_epoch"
                 )
 
-    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+    def on_epoch_begin(self, epoch: int, logs: Logs = None) -> None:
         self.current_epoch = epoch
 
-    def on_batch_begin(self, batch: int, logs: Any = None) -> None:
+    def on_batch_begin(self, batch: int, logs: Logs = None) -> None:
         epoch, end = self.current_epoch, float("inf") if self.end_epoch is None else self.end_epoch
         if not self.start_epoch <= epoch < end or (self.staircase and batch):
             return
@@ -135,12 +139,12 @@ class LearningRateScheduleCallback(Callback):
             for velocity in compat.velocities_of(self.model.optimizer):
                 velocity.assign(velocity * factor)
 
-    def on_batch_end(self, batch: int, logs: Any = None) -> None:
+    def on_batch_end(self, batch: int, logs: Logs = None) -> None:
         if self._momentum is not None:
             backend.write(self.model.optimizer.momentum, self._momentum)
             self._momentum = None
 
-    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+    def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
         if logs is not None:
             logs["lr"] = backend.read(self._rate)
 
@@ -165,7 +169,7 @@ class LearningRateWarmupCallback(LearningRateScheduleCallback):
         )
         self.verbose = verbose
 
-    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+    def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
         super().on_epoch_end(epoch, logs)
         if epoch + 1 == self.end_epoch and self.verbose > 0 and gs.is_chief():
             print(
@@ -185,8 +189,7 @@ class BestModelCheckpoint(ModelCheckpoint):
         mode: str = "auto",
         save_freq: Any = "epoch",
     ) -> None:
-        path = (
-            "best.weights.h5" if save_weights_only else "best.keras"
-        )  # Keras 3 checks the ending.
+        # Keras 3 checks the path's ending.
+        path = "best.weights.h5" if save_weights_only else "best.keras"
         super().__init__(path, monitor, verbose, True, save_weights_only, mode, save_freq)
         self.filepath = None

@@ -17,7 +17,7 @@ def copy_as(cls: Any, optimizer: Any) -> Any:
     return result
 
 
-def _copy_settings(source: Any, target: Any) -> None:
+def _copy_settings(source: object, target: object) -> None:
     for name, value in vars(source).items():
         present = vars(target).get(name)
         if hasattr(value, "apply_gradients") and type(present) is type(value):
@@ -30,7 +30,7 @@ def _copy_settings(source: Any, target: Any) -> None:
             vars(target)[name] = _copied(value)
 
 
-def _is_setting(value: Any) -> bool:
+def _is_setting(value: object) -> bool:
     if isinstance(value, Mapping):
         return _is_setting([*value, *value.values()])
     if isinstance(value, (list, tuple, frozenset, MutableSet)):
@@ -39,7 +39,7 @@ def _is_setting(value: Any) -> bool:
     return isinstance(value, _PLAIN) or is_function
 
 
-def _copied(value: Any) -> Any:
+def _copied(value: object) -> object:
     """Keras has its own kinds of containers, which belong to one object."""
     if isinstance(value, Mapping):
         return dict(value)

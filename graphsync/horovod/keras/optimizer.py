@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import functools
 import posixpath
-from typing import Any, Callable, Sequence
+import types
+from typing import Any, Callable, Iterable, Sequence
 
 from graphsync import compat
-from graphsync.compat import tf
+from graphsync.compat import Method, Tensor, Variable, tf
 from graphsync.horovod import mpi_ops, names
 from graphsync.horovod.compression import Compression, Compressor
-from graphsync.horovod.gradients import HorovodSync
+from graphsync.horovod.gradients import Groups, HorovodSync
 from graphsync.horovod.keras import backend, copying
 from graphsync.horovod.process_sets import ProcessSet, global_process_set
 from graphsync.ops import variables
+from graphsync.training.gradients import Gradient
 
 Base: Any = object
 
@@ -35,15 +37,15 @@ class _Distributed(Base):
         object.__setattr__(self, "_graphsync", HorovodSync(**type(self)._graphsync_options))
 
     def register_local_var(self, var: Any) -> None:
-        """Its gradient is not reduced."""
+        """Keeps this variable's gradient from being reduced."""
         self._graphsync.register_local(var)
 
     @property
-    def process_set(self) -> Any:
+    def process_set(self) -> ProcessSet:
         return self._graphsync.process_set
 
     def _apply_through_sync(
-        self, apply: Any, gradients: Sequence[Any], given: Sequence[Any]
+        self, apply: Method, gradients: Sequence[Gradient], given: Sequence[Any]
     ) -> Any:
         sync, owners = self._graphsync, list(map(compat.unwrapped, given))
         trained = [variable for gradient, variable in zip(gradients, given) if gradient is not None]
@@ -65,7 +67,7 @@ class _Distributed(Base):
 
 
 class _Keras2(compat.Keras2Gradients, _Distributed):
-    def through_sync(self, compute: Callable[[], Any]) -> list[Any]:
+    def through_sync(self, compute: Callable[[], Any]) -> list[tuple[Gradient, Variable]]:
         sync = self._graphsync
         if sync.is_entered:
             return compute()
@@ -73,12 +75,14 @@ class _Keras2(compat.Keras2Gradients, _Distributed):
             gradients, owners = zip(*compute())
         return list(zip(sync.reduce(gradients, owners), owners))
 
-    def get_gradients(self, loss: Any, params: Any) -> list[Any]:
+    def get_gradients(self, loss: Tensor, params: Sequence[Variable]) -> list[Gradient]:
         compute = super().get_gradients
         pairs = self.through_sync(lambda: list(zip(compute(loss, params), params)))
         return [gradient for gradient, _ in pairs]
 
-    def apply_gradients(self, grads_and_vars: Any, *args: Any, **kwargs: Any) -> Any:
+    def apply_gradients(
+        self, grads_and_vars: Iterable[tuple[Gradient, Variable]], *args: Any, **kwargs: Any
+    ) -> Any:
         pairs, apply = list(grads_and_vars), super().apply_gradients
         gradients, owners = [gradient for gradient, _ in pairs], [owner for _, owner in pairs]
         return self._apply_through_sync(
@@ -87,7 +91,7 @@ class _Keras2(compat.Keras2Gradients, _Distributed):
 
 
 class _Keras3(_Distributed):
-    def apply(self, grads: Any, trainable_variables: Any = None) -> Any:
+    def apply(self, grads: Iterable[Gradient], trainable_variables: Any = None) -> Any:
         owners = compat.variables_of(self) if trainable_variables is None else trainable_variables
         apply = super().apply
         return self._apply_through_sync(
@@ -96,9 +100,10 @@ class _Keras3(_Distributed):
 
 
 def _distributed(cls: Any, options: dict[str, Any]) -> Any:
-    """The class holds the settings, so that a copy by `from_config` has them too.
+    """The subclass of `cls` that reduces its gradients.
 
-    It has the name and module of `cls`, so that a saved model opens without graphsync.
+    It holds the settings, so that a copy by `from_config` has them too. It has the name and
+    module of `cls`, so that a saved model opens without graphsync.
     """
     if issubclass(cls, _Distributed):
         cls = cls.__bases__[-1]
@@ -124,10 +129,13 @@ def _distribute_in_place(optimizer: Any, options: dict[str, Any], sync: HorovodS
 
 
 @functools.lru_cache(maxsize=None)
-def _adopt_loss_scalers(cls: Any) -> None:
-    """`compile` may put one round ours. It has to see reduced gradients, to skip on all or none."""
+def _adopt_loss_scalers(cls: type) -> None:
+    """Distributes each LossScaleOptimizer of this class that `compile` puts round one of ours.
 
-    def initialize(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> None:
+    It has to see reduced gradients, to skip a step on all workers or on none.
+    """
+
+    def initialize(original: Method, self: Any, *args: Any, **kwargs: Any) -> None:
         original(self, *args, **kwargs)
         inner = compat.inner_optimizer(self)
         if isinstance(inner, _Distributed) and not isinstance(self, _Distributed):
@@ -137,10 +145,10 @@ def _adopt_loss_scalers(cls: Any) -> None:
 
 
 @functools.lru_cache(maxsize=None)
-def _adopt_conversions(package: Any) -> None:
-    """Without v2 behaviour, `compile` makes a legacy optimizer from the name and config of ours."""
+def _adopt_conversions(package: types.ModuleType) -> None:
+    """Distributes the legacy optimizer that `compile` makes from ours, without v2 behaviour."""
 
-    def convert(original: Callable[..., Any], optimizer: Any) -> Any:
+    def convert(original: Method, optimizer: Any) -> Any:
         legacy = original(optimizer)
         if isinstance(optimizer, _Distributed) and not isinstance(legacy, _Distributed):
             _distribute_in_place(legacy, type(optimizer)._graphsync_options, optimizer._graphsync)
@@ -185,7 +193,7 @@ def DistributedOptimizer(
     backward_passes_per_step: int = 1,
     average_aggregated_gradients: bool = False,
     num_groups: int = 0,
-    groups: Any = None,
+    groups: Groups = None,
     process_set: ProcessSet = global_process_set,
     scale_local_gradients: bool = True,
 ) -> Any:
@@ -202,12 +210,12 @@ def PartialDistributedOptimizer(
     sparse_as_dense: bool = False,
     gradient_predivide_factor: float = 1.0,
     op: int = mpi_ops.Average,
-    groups: Any = None,
+    groups: Groups = None,
     process_set: ProcessSet = global_process_set,
     local_layers: Any = None,
     scale_local_gradients: bool = True,
 ) -> Any:
-    """Likewise, except for the weights of the `local_layers`."""
+    """A DistributedOptimizer that does not reduce the gradients of the `local_layers`."""
     return distribute(**locals())
 
 

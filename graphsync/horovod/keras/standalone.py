@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import importlib
-from typing import Any
+import os
+from typing import Any, Mapping, Sequence
 
 from graphsync.horovod import keras as shared
 from graphsync.horovod.compression import Compression, Compressor
+from graphsync.horovod.gradients import Groups
 from graphsync.horovod.mpi_ops import Average
 
 
@@ -24,7 +26,7 @@ def DistributedOptimizer(
     gradient_predivide_factor: float = 1.0,
     op: int = Average,
     num_groups: int = 0,
-    groups: Any = None,
+    groups: Groups = None,
     **options: Any,
 ) -> Any:
     given = {key: value for key, value in locals().items() if key != "options"}
@@ -32,9 +34,9 @@ def DistributedOptimizer(
 
 
 def load_model(
-    filepath: Any,
-    custom_optimizers: Any = None,
-    custom_objects: Any = None,
+    filepath: str | os.PathLike[str],
+    custom_optimizers: Sequence[type] | None = None,
+    custom_objects: Mapping[str, object] | None = None,
     compression: type[Compressor] = Compression.none,
     legacy_opts: bool = False,
 ) -> Any:

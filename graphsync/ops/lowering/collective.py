@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import functools
-from typing import Any, NamedTuple, Sequence
+from typing import Callable, NamedTuple, Sequence
 
 import numpy as np
 
 from graphsync.analysis.provenance import Reduction
 from graphsync.compat import Tensor, tf
+from graphsync.engine.reports import ArrayLayout
 from graphsync.engine.request import Context, Request, Transfer
 from graphsync.runtime.group import Group
 from graphsync.transport import nccl
 from graphsync.util.checks import check_name
+
+StandIn = Callable[[Group], Request]  # Makes the request of a worker that has joined.
+Fill = Callable[[np.dtype], float]  # Gives the value with which such a worker takes part.
 
 
 class Native(NamedTuple):
@@ -24,7 +28,10 @@ class Native(NamedTuple):
 
 
 class Collective(Transfer):
-    """A subclass sets `kind` and `operation`, and implements `Transfer`. The rest is optional."""
+    """The base of all collectives.
+
+    A subclass sets `kind` and `operation`, and implements `Transfer`. The rest is optional.
+    """
 
     kind: str  # What messages call it.
     context = Context()
@@ -63,11 +70,16 @@ class Collective(Transfer):
     def for_gpu(self, tensors: Sequence[Tensor]) -> GpuPlan:
         return GpuPlan(self, tensors)
 
-    def launch(self, comm: nccl.Communicator, buffers: Sequence[nccl.Buffer], sizes: Any) -> None:
+    def launch(
+        self,
+        comm: nccl.Communicator,
+        buffers: Sequence[nccl.Buffer],
+        sizes: Sequence[Sequence[int]],
+    ) -> None:
         """Calls NCCL. `sizes` has for each buffer its column of the plan's `table`, in bytes."""
         raise NotImplementedError
 
-    def stand_in_from(self, layout: Any, fill: Any, *args: Any) -> Any:
+    def stand_in_from(self, layout: ArrayLayout, fill: Fill | None, *args: object) -> StandIn:
         """For `stand_in`: this class with these arguments, on `fill(dtype)`, or on no rows."""
         names = [(tf.as_dtype(dtype).name, shape) for dtype, shape in layout]
         return functools.partial(_stand_in, type(self), args, names, fill)
@@ -85,7 +97,13 @@ class GpuPlan(NamedTuple):
     on_host: Sequence[Tensor] = ()  # Further values, for when it has to go through the host.
 
 
-def _stand_in(cls: Any, args: Any, layout: Any, fill: Any, group: Group) -> Request:
+def _stand_in(
+    cls: Callable[..., Collective],
+    args: Sequence[object],
+    layout: ArrayLayout,
+    fill: Fill | None,
+    group: Group,
+) -> Request:
     values = []
     for name, shape in layout:
         dtype = np.dtype(tf.as_dtype(name).as_numpy_dtype)

@@ -8,11 +8,14 @@ from typing import Any, Callable, Iterable, Sequence
 import numpy as np
 
 from graphsync import compat
-from graphsync.compat import BaseSession, Operation, tf
+from graphsync.compat import BaseSession, Operation, SessionCallable, tf
 
 
 class Extension:
-    """Nodes go by their names. One may take any tensor of the script's graph."""
+    """Collects such nodes.
+
+    They go by their names, and may take any tensor of the script's graph.
+    """
 
     def __init__(self) -> None:
         self.prefix, self.graph_def = f"graphsync_{uuid.uuid4().hex}/", tf.GraphDef()
@@ -24,7 +27,10 @@ class Extension:
         return name
 
     def copy(self, op: Operation, rename: Callable[[str], str] = str) -> tf.NodeDef:
-        """Its name gets the prefix. `rename` gives the name of each node that it takes."""
+        """Adds a copy of the op, under the prefix.
+
+        `rename` gives the names of the copy's inputs.
+        """
         node = self.graph_def.node.add()
         node.CopyFrom(op.node_def)
         node.name = self.prefix + op.name
@@ -87,7 +93,7 @@ def make_callable(
     fetches: Iterable[str] = (),
     targets: Iterable[str] = (),
     options: tf.RunOptions | None = None,
-) -> Callable[..., list[Any]]:
+) -> SessionCallable:
     """A callable for nodes or tensors, by name. A node stands for its first output."""
     fed, fetched = ([n if ":" in n else f"{n}:0" for n in names] for names in (feeds, fetches))
     nodes = [name.partition(":")[0] for name in targets]

@@ -7,7 +7,8 @@ Only a handle passes between the devices.
 
 from __future__ import annotations
 
-from typing import Any, Callable, Sequence
+import functools
+from typing import Callable, Sequence
 
 import numpy as np
 
@@ -28,17 +29,20 @@ _DTYPES |= {tf.int8, tf.uint8, tf.int64, tf.bool}
 
 
 def has_mean(group: Group) -> bool:
-    router = group.gpu_router
+    router = group.connection.gpu_router
     return router is not None and router.version >= libnccl.MEAN_AND_BFLOAT16_SINCE
 
 
 def has_send(group: Group) -> bool:
-    return group.gpu_router is not None and group.gpu_router.version >= libnccl.SEND_SINCE
+    return (
+        group.connection.gpu_router is not None
+        and group.connection.gpu_router.version >= libnccl.SEND_SINCE
+    )
 
 
 def takes(group: Group, tensor: Tensor) -> bool:
-    """Whether it may be on a GPU, and NCCL can move it."""
-    if group.gpu_router is None:
+    """Whether the tensor may be on a GPU, and NCCL can move it."""
+    if group.connection.gpu_router is None:
         return False
     # An eager constant lies on the host, and its partner on another worker may not.
     device = compat.eager_device() if tf.executing_eagerly() else tensor.device
@@ -55,25 +59,27 @@ def device_of(group: Group, tensors: Sequence[Tensor]) -> str:
 
 
 def build(
-    collective: Collective, given: Sequence[Tensor], run_now: Callable[[Collective, Request], Any]
+    collective: Collective,
+    given: Sequence[Tensor],
+    run_now: Callable[[Collective, Request], object],
 ) -> list[Tensor]:
     """Builds a collective for NCCL.
 
     In eager code it has `run_now` make the request, and returns when that has ended.
     """
-    group, router = collective.group, collective.group.gpu_router
+    group, router = collective.group, collective.group.connection.gpu_router
     assert router is not None
     collective, tensors, rows, table, on_host = collective.for_gpu(given)
 
     def make_request(values: Sequence[np.ndarray]) -> Request:
-        buffers, sizes = gpu_kernels.held[int(values[0])], None
+        buffers = gpu_kernels.held[int(values[0])]
+        sizes: list[list[int]] = []
         if table is not None:
             row_bytes = [s.itemsize * int(np.prod(s.shape[1:])) for s in buffers.sources]
             sizes = (values[-1].astype(np.int64) * row_bytes).T.tolist()
-        request = GpuRequest(
-            *(collective, router, buffers, lambda comm, all: collective.launch(comm, all, sizes)),
-            [value.copy() for value in values[1 : 1 + len(on_host)]],
-        )
+        launch = functools.partial(collective.launch, sizes=sizes)
+        host_values = [value.copy() for value in values[1 : 1 + len(on_host)]]
+        request = GpuRequest(collective, router, buffers, launch, host_values)
         request.context = collective.context.plus("device", "GPU")
         return request
 

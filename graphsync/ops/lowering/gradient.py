@@ -32,8 +32,9 @@ class _Gradients:
 def with_gradient(
     inputs: Sequence[Tensor], results: Sequence[Tensor], backward: Backward, apart: bool = False
 ) -> list[Tensor]:
-    """With `apart`, each result has a node of its own, and so does not wait for the others.
+    """Copies of the results whose gradient is `backward`.
 
+    With `apart`, each result has a node of its own, and so does not wait for the others.
     The nodes take the inputs too, as `tf.gradients` follows only edges that carry floats. Grappler
     prunes those edges, so the inputs' memory can still be reused.
     """
@@ -54,7 +55,8 @@ def with_gradient(
     name = f"GraphsyncGradient{next(_numbers)}"
     gradient = tf.RegisterGradient(name)(_Gradient(backward))
     with tf.get_default_graph().gradient_override_map({"IdentityN": name}):
-        for part in filter(None, [[index] for index in which] if apart else [which]):
+        parts = [[index] for index in which] if apart else [which]
+        for part in filter(None, parts):
             given = [*(results[i] for i in part), *(inputs[i] for i in part)]
             dtypes = [tensor.dtype.base_dtype for tensor in given]
             codes = tf.AttrValue(list={"type": [dtype.as_datatype_enum for dtype in dtypes]})
@@ -112,6 +114,7 @@ def forget_unweighable() -> None:
 
 
 def set_weight(gradients: Sequence[Tensor], weight: Tensor) -> None:
+    """Puts the weight into the identities of `weighted` that these gradients have passed."""
     unweighted = state_of(weight.graph).extra(_Gradients).unweighted
     found = unweighted and ancestry.ancestors(gradients) & set(unweighted)
     for op in sorted(found, key=compat.serial_number):
@@ -121,13 +124,18 @@ def set_weight(gradients: Sequence[Tensor], weight: Tensor) -> None:
 
 
 def times(tensor: Tensor, factor: Tensor) -> Tensor:
-    """A factor of 0 gives 0, even with NaN."""
+    """The tensor times the factor. A factor of 0 gives 0, even with NaN."""
     dtype = tensor.dtype.base_dtype
     wide = tf.float32 if dtype.size == 2 else dtype
     return tf.cast(tf.math.multiply_no_nan(tf.cast(tensor, wide), tf.cast(factor, wide)), dtype)
 
 
-def _run(backward: Backward, sources: Any, outputs: Any, given: Sequence[Any]) -> list[Tensor]:
+def _run(
+    backward: Backward,
+    sources: Sequence[Tensor],
+    outputs: Sequence[Tensor],
+    given: Sequence[Tensor | None],
+) -> list[Tensor]:
     dense = [
         tf.zeros_like(output) if value is None else tf.convert_to_tensor(value)
         for value, output in zip(given, outputs)
@@ -136,13 +144,13 @@ def _run(backward: Backward, sources: Any, outputs: Any, given: Sequence[Any]) -
 
 
 class _Gradient:
-    """TensorFlow never forgets a gradient function, so the graph must own the real one."""
+    """A weak reference to a gradient function that the graph owns. TensorFlow never forgets one."""
 
     def __init__(self, backward: Backward) -> None:
         owned = functools.partial(backward)
         state_of().extra(_Gradients).backward_functions.append(owned)
         self._backward: Any = weakref.ref(owned)
 
-    def __call__(self, op: Any, *given: Any) -> list[Tensor | None]:
+    def __call__(self, op: Operation, *given: Tensor | None) -> list[Tensor | None]:
         inputs, count = list(op.inputs), len(given) // 2
         return [None] * count + _run(self._backward(), inputs[count:], inputs[:count], given)

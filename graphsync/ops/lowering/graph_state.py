@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import collections
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from graphsync import compat
 from graphsync.compat import Graph, Tensor, Variable
 from graphsync.native.path import GraphRecord
 from graphsync.runtime.group import Group
+
+if TYPE_CHECKING:
+    from graphsync.ops.lowering.identity import Op
 
 Extra = TypeVar("Extra")
 
@@ -21,7 +24,7 @@ class GroupPart:
         self.record = GraphRecord(number=-1)
         self.step_id = 0.0  # Of the latest run that has posted through Python.
         self.serial: int | None = None  # Among the graphs that have collectives, named or not.
-        self.ops: list[Any] = []
+        self.ops: list[Op] = []
         self.names: collections.Counter[str | None] = collections.Counter()
 
 
@@ -37,7 +40,7 @@ class GraphState:
 
         # Its collectives.
         self.parts: dict[Group, GroupPart] = {}
-        self.ops: list[Any] = []  # Those of all groups.
+        self.ops: list[Op] = []  # Those of all groups.
         self.step_id: Tensor | None = None
 
         # Its runs. See runs.py.
@@ -62,7 +65,7 @@ class GraphState:
     def part(self, group: Group) -> GroupPart:
         if group not in self.parts:
             self.parts[group] = GroupPart(self.graph)
-            group.graphs.add(self.parts[group])
+            group.pairing.graphs.add(self.parts[group])
         return self.parts[group]
 
 

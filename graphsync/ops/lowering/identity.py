@@ -13,12 +13,12 @@ import ctypes
 import itertools
 import re
 import threading
-from typing import Any, Dict, List, NamedTuple, Sequence, Tuple
+from typing import Any, Dict, Hashable, List, Mapping, NamedTuple, Sequence, Tuple
 
 from graphsync import compat
-from graphsync.compat import Tensor
+from graphsync.compat import Tensor, Variable
 from graphsync.engine import reports
-from graphsync.engine.request import Request, Share, digest
+from graphsync.engine.request import Request, ShareObject, digest
 from graphsync.native.path import OpRecord
 from graphsync.ops import variables
 from graphsync.ops.lowering import waiting
@@ -40,8 +40,8 @@ class Op:
         self.collective, self.group, name = collective, collective.group, collective.name
         self.state = state = state_of().part(self.group)
         self.label = frames.label_call(collective.kind, name)
-        self.in_dataset = compat.dataset_function() is not None
-        if compat.dataset_function() == "parallel":
+        self.in_dataset = compat.is_in_dataset()
+        if compat.is_in_parallel_dataset():
             raise ValueError(
                 f"{self.label} is in a parallel tf.data function, whose elements run in any order, "
                 "so each worker would send a different one. Drop num_parallel_calls, or apply the "
@@ -50,9 +50,9 @@ class Op:
         if self.in_dataset:
             self.label += " of a dataset"
         if state.serial is None:
-            state.serial = next(self.group.graph_serials)
+            state.serial = next(self.group.pairing.graph_serials)
         if name is None and state.record.number < 0:
-            state.record.number = next(self.group.graph_numbers)
+            state.record.number = next(self.group.pairing.graph_numbers)
         state.names[name] += 1
         reduction = collective.reduction
         self._counts_updates = reduction is not None and reduction.by_hand is None
@@ -76,16 +76,17 @@ class Op:
             reduction.ops.append(self)
 
     def key(self) -> Key:
-        """A graph's number may change until it first runs."""
+        """What the op pairs by. It may change, with its graph's number, until it first runs."""
         return -1 if self.record.is_named else self.state.record.number, self.record.place
 
     def count_post(self, step_id: float) -> None:
-        """The native path counts its own."""
+        """Counts a request that is made through Python. The native path counts its own."""
         self.record.posts += 1
         if not self.in_dataset:
             self.state.step_id = step_id
 
     def fill_in(self, request: Request, step_id: float, iteration: Sequence[int] = ()) -> Request:
+        """Gives a request this op's key, label and counts."""
         record = self.record
         request.key, request.label, request.step_id = (*self.key(), *iteration), self.label, step_id
         request.hint, request.examine = (record.hint, record.asks_for_check), self._examine
@@ -101,8 +102,11 @@ class Op:
             request.failed_runs = self.group.engine.failed_runs
         return request
 
-    def _examine(self, share: Share) -> RunError | None:
-        """All workers call it together. Partners end with one hint, so once is enough."""
+    def _examine(self, share: ShareObject) -> RunError | None:
+        """Finds out why the workers' hints differ, and returns an error if the ops are no partners.
+
+        All workers call it together. Partners end with one hint, so once is enough.
+        """
         own = self.record.hint, self.record.asks_for_check, self.is_watched
         hints, wishes, watched = zip(*share(own))
         if len(set(hints)) > 1:
@@ -113,7 +117,7 @@ class Op:
             self.record.asks_for_check, self.is_check_due = 0, all(watched)
         return None
 
-    def _examine_order(self, share: Share) -> RunError | None:
+    def _examine_order(self, share: ShareObject) -> RunError | None:
         listings = share(self._listing())
         crossed = [_crossed(listings[0], other) for other in listings[1:]]
         suspects = set().union(*crossed)
@@ -135,7 +139,9 @@ class Op:
         """The ops under each key: first this graph's, and then those of other graphs in use."""
         listing: Listing = {}
         states = [
-            s for s in list(self.group.graphs) if s is not self.state and s.serial is not None
+            s
+            for s in list(self.group.pairing.graphs)
+            if s is not self.state and s.serial is not None
         ]
         for state in [self.state, *states]:
             ops = list(state.ops)
@@ -148,7 +154,9 @@ class Op:
 
 
 class Listed(NamedTuple):
-    kind: Any
+    """What a worker tells the others of one op."""
+
+    kind: tuple[str | None, str, list[str]]  # Its name, its operation and its dtypes.
     traits: tuple[int | None, ...]
     hint: int
     label: str
@@ -159,7 +167,7 @@ class Listed(NamedTuple):
 Listing = Dict[Key, List[Listed]]
 
 
-def _traits(tensors: Sequence[Tensor], owners: Sequence[Any]) -> tuple[int | None, ...]:
+def _traits(tensors: Sequence[Tensor], owners: Sequence[Variable]) -> tuple[int | None, ...]:
     """Digests of how these tensors were built, from the most telling to the least.
 
     None says nothing, as of the zeros in a one-hot sum.
@@ -209,8 +217,8 @@ def _are_crossed_twins(ours: list[Listed], theirs: list[Listed]) -> bool:
     )
 
 
-def _on_cycles(edges: dict[Key, tuple[Any, Any]]) -> set[Key]:
-    """Peels off edges that lead from a source or to a sink, until none is left."""
+def _on_cycles(edges: Mapping[Key, tuple[Hashable, Hashable]]) -> set[Key]:
+    """The edges that lie on or between cycles. It peels off those from a source or to a sink."""
     at: list[dict[Any, set[Key]]] = [collections.defaultdict(set), collections.defaultdict(set)]
     for key, side in itertools.product(edges, (0, 1)):
         at[side][edges[key][side]].add(key)
@@ -226,13 +234,13 @@ def _on_cycles(edges: dict[Key, tuple[Any, Any]]) -> set[Key]:
     return left
 
 
-def examine_threads(group: Group, request: Request, share: Share) -> RunError | None:
+def examine_threads(group: Group, request: Request, share: ShareObject) -> RunError | None:
     """Looks for a mismatch among unnamed immediate calls that come from different threads."""
     names, labels, busy = zip(*share((request.hint, request.label, frames.busy_threads())))
     if None not in names and any(set(names) <= set(running) for running in busy):
         # The refusal ends different ones on different workers, and the rest are no partners.
-        group.racing_threads.update(names)
-    if None in names or not group.racing_threads.intersection(names):
+        group.pairing.racing_threads.update(names)
+    if None in names or not group.pairing.racing_threads.intersection(names):
         return None
     members = group.engine.members
     sides = members.sides([f"{label} from {name}" for label, name in zip(labels, names)])

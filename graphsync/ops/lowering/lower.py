@@ -1,4 +1,4 @@
-"""The one road from the call of a collective to the engine.
+"""Takes every call of a collective to the engine.
 
 call ─► now: a request, at once
      └► lower: graph nodes, for the GPU, the native path or a PyFunc
@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import threading
-from typing import Any, Sequence
+from typing import Any, Hashable, Sequence
 
 import numpy as np
 
@@ -45,8 +45,9 @@ def now(
     collective: Collective,
     values: Sequence[np.ndarray] = (),
     timeout_secs: float | None = None,
-    key: Any = IMMEDIATE,
+    key: Hashable = IMMEDIATE,
 ) -> Any:
+    """Runs a collective on arrays, and returns its result."""
     return _complete(collective, collective.request(values), timeout_secs, key)
 
 
@@ -54,17 +55,14 @@ def _complete(
     collective: Collective,
     request: Request,
     timeout_secs: float | None = None,
-    key: Any = IMMEDIATE,
+    key: Hashable = IMMEDIATE,
 ) -> Any:
     collective.group.engine.complete(_immediate(collective, request, timeout_secs, key))
     return _result(collective, request)
 
 
 def now_in_each(collectives: Sequence[Collective], key: str) -> list[Any]:
-    """Runs collectives of different groups at once.
-
-    It waits for all at once, for as long as it takes.
-    """
+    """Runs collectives of different groups at once, and waits for as long as they take."""
     requests = [_immediate(each, each.request(()), float("inf"), key) for each in collectives]
     for collective, request in zip(collectives, requests):
         request.waits_inline = False
@@ -76,7 +74,7 @@ def now_in_each(collectives: Sequence[Collective], key: str) -> list[Any]:
 
 
 def _immediate(
-    collective: Collective, request: Request, timeout_secs: float | None, key: Any
+    collective: Collective, request: Request, timeout_secs: float | None, key: Hashable
 ) -> Request:
     request.key, request.timeout_secs = key, timeout_secs
     request.label = frames.label_call(collective.kind, collective.name)
@@ -106,11 +104,8 @@ def lower(
     collective: Collective, tensors: Sequence[Tensor], on_built: py_func.OnBuilt | None = None
 ) -> list[Tensor]:
     """Builds the nodes, and returns a result for each tensor."""
-    if (
-        collective.group.size() == 1
-        and collective.group.included()
-        and not collective.rows_may_differ
-    ):
+    is_alone = collective.group.size() == 1 and collective.group.included()
+    if is_alone and not collective.rows_may_differ:
         return [tf.stop_gradient(tensor) for tensor in tensors]
     results: dict[int, Tensor] = {}
     on_gpu = [

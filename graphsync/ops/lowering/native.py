@@ -31,7 +31,7 @@ def is_open(group: Group) -> bool:
     """
     if group.native_path is None or tf.executing_eagerly():
         return False
-    return not compat.is_in_loop() and compat.dataset_function() is None
+    return not compat.is_in_loop() and not compat.is_in_dataset()
 
 
 def takes(collective: Collective, tensors: Sequence[Tensor]) -> bool:
@@ -81,6 +81,7 @@ def count_update(op: Op) -> Operation:
 
 
 def _fall_back(handle: int) -> None:
+    """Hands the engine a call for which the native path has waited in vain."""
     call = Fallback(handle, kernels.numpy_dtype)
     op = _ops[call.record]
 

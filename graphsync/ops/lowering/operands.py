@@ -7,15 +7,15 @@ from typing import Any, Sequence
 import numpy as np
 
 from graphsync import compat
-from graphsync.compat import tf
+from graphsync.compat import IndexedSlices, tf
 
 
-def as_array(value: Any) -> np.ndarray:
+def as_array(value: object) -> np.ndarray:
     # NumPy's own type for bytes drops trailing zeros.
     return np.array(value, object) if isinstance(value, bytes) else np.asarray(value)
 
 
-def _is_tensor(value: Any) -> bool:
+def _is_tensor(value: object) -> bool:
     # Some variables are no tensors, but convert to them.
     return tf.is_tensor(value) or hasattr(value, "assign")
 
@@ -27,7 +27,7 @@ class Operands:
         self._many = isinstance(value, (list, tuple))
         self._given = list(value) if self._many else [value]
         for item in self._given:
-            if item is None or isinstance(item, (dict, set, tf.IndexedSlices, tf.SparseTensor)):
+            if item is None or isinstance(item, (dict, set, IndexedSlices, tf.SparseTensor)):
                 raise TypeError(
                     f"{kind} takes tensors, variables, arrays and numbers, not "
                     f"{type(item).__name__}. reduce_gradients takes None and IndexedSlices, and "

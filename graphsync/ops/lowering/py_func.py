@@ -53,12 +53,15 @@ def build(
     make_request: Callable[[Sequence[np.ndarray]], Request],
     on_built: OnBuilt | None = None,
 ) -> list[Tensor]:
-    """The request's results. With no `dtypes`, one integer that is there once it has ended."""
+    """Builds the nodes, and returns the results.
+
+    With no `dtypes`, an integer that marks the end.
+    """
     group, counters = op.group, compat.order_loop_iterations()
     loops, is_one_of_many = len(counters), step.is_one_of_many(op)
     pending = waiting.Pending(len(dtypes))
 
-    def post(step_id: float, *values: Any) -> np.int64:
+    def post(step_id: float, *values: Any) -> int:
         _thread_state.kept  # noqa: B018
         op.count_post(float(step_id))
         request = make_request(
@@ -66,17 +69,17 @@ def build(
         )
         request.is_one_of_many = is_one_of_many
         group.engine.post(op.fill_in(request, float(step_id), [int(i) for i in values[:loops]]))
-        return np.int64(pending.keep(request))
+        return pending.keep(request)
 
-    def attend(handle: Any) -> tuple[np.int64, np.bool_]:
+    def attend(handle: int) -> tuple[np.int64, np.bool_]:
         group.engine.attend(waiting.request_of(handle))
-        handle = waiting.look(handle)
-        return handle, handle > 0
+        signed = waiting.look(handle)
+        return signed, signed > 0
 
     given, answer = [step.step_id(group), *counters, *inputs], [tf.int64, tf.bool]
     with compat.placed_on(group.cpu_device), tf.name_scope("graphsync_" + op.collective.kind):
         if is_one_of_many:
-            posted = compat.python_op(post, given, [tf.int64])
+            posted = compat.python_op(lambda *values: np.int64(post(*values)), given, [tf.int64])
             with tf.control_dependencies([step.idle(group)]):
                 node = compat.python_op(attend, posted.outputs, answer)
         else:

@@ -12,7 +12,7 @@ from typing import Any, Callable, Generic, Sequence, TypeVar
 
 from graphsync import compat
 from graphsync.analysis import ancestry
-from graphsync.compat import BaseSession, Graph, Operation, Tensor, tf
+from graphsync.compat import BaseSession, Graph, Operation, RunCall, Tensor, tf
 from graphsync.ops.lowering import waiting
 from graphsync.ops.lowering.graph_state import GraphState, state_of
 from graphsync.runtime.group import Group
@@ -23,7 +23,7 @@ Found = TypeVar("Found")
 
 
 class Observer:
-    """Sees each run of one graph. `ends` are a run's targets and fetches."""
+    """Sees each run of one graph."""
 
     serves_one_worker = False
     replaces_runs = False  # Its `reroute` does not pass them on, and so has to come last.
@@ -34,16 +34,15 @@ class Observer:
     def prepare(self, sess: BaseSession, ops: Sequence[Operation]) -> None:
         """Sees new ops, which the Session has yet to be given, and which can still be changed."""
 
-    def before(self, sess: BaseSession, ends: Sequence[Operation | Tensor], feeds: Any) -> None:
-        """It may refuse the run."""
+    def before(self, call: RunCall) -> None:
+        """Sees a run that is about to begin, and may refuse it by raising."""
 
     def reroute(self, run: compat.Run) -> compat.Run:
+        """What is to make the run, in place of `run`."""
         return run
 
-    def after(
-        self, sess: BaseSession, ends: Sequence[Operation | Tensor], has_failed: bool
-    ) -> None:
-        pass
+    def after(self, call: RunCall, has_failed: bool) -> None:
+        """Sees a run that has ended."""
 
 
 class Cache(Generic[Found]):
@@ -53,7 +52,7 @@ class Cache(Generic[Found]):
         self._look_at = look_at
         self._found: dict[Any, tuple[Any, Found]] = {}
 
-    def get(self, *lists: Sequence[Any]) -> Found:
+    def get(self, *lists: Sequence[Operation | Tensor]) -> Found:
         key = tuple([tuple(map(id, each)) for each in lists])
         entry = self._found.get(key)
         if entry is None:
@@ -70,6 +69,7 @@ _preparing = threading.RLock()
 
 
 def watch(group: Group, graph: Graph | None = None) -> GraphState:
+    """Has the graph's runs observed from now on, and returns its state."""
     state = state_of(graph)
     if state.group is not group.job_group:
         state.group, state.observers, state.version = group.job_group, {}, 0
@@ -81,6 +81,7 @@ def watch(group: Group, graph: Graph | None = None) -> GraphState:
 
 
 def observer(kind: type[ObserverType], group: Group, graph: Graph | None = None) -> ObserverType:
+    """The graph's one observer of that kind, which is made if there is none yet."""
     state = watch(group, graph)
     if kind not in state.observers:
         new, old = {kind: kind(group.job_group, state)}, state.observers
@@ -89,29 +90,27 @@ def observer(kind: type[ObserverType], group: Group, graph: Graph | None = None)
 
 
 def _observed(original: compat.Run) -> compat.Run:
-    def run(
-        sess: BaseSession, handle: Any, targets: Any, fetches: Any, feeds: Any, *rest: Any
-    ) -> Any:
-        """A small step notices each microsecond that is spent here."""
-        state = getattr(sess.graph, "_graphsync", None)
+    def run(call: RunCall) -> list[Any]:
+        # A small step notices each microsecond that is spent here.
+        state = getattr(call.sess.graph, "_graphsync", None)
         if state is None or state.group is None:
-            return original(sess, handle, targets, fetches, feeds, *rest)
+            return original(call)
         if state.version != state.graph.version:
-            _prepare(state, sess)
-        proceed, ends, observers = original, [*targets, *fetches], state.observers.values()
+            _prepare(state, call.sess)
+        proceed, observers = original, state.observers.values()
         for each in observers:
-            each.before(sess, ends, feeds)
+            each.before(call)
             proceed = each.reroute(proceed)
         began = time.time()
         try:
-            results = proceed(sess, handle, targets, fetches, feeds, *rest)
+            results = proceed(call)
         except tf.errors.OpError as error:
             for each in observers:
-                each.after(sess, ends, True)
-            _note_failure(state, error, began, ends)
+                each.after(call, True)
+            _note_failure(state, error, began, call.ends)
             raise
         for each in observers:
-            each.after(sess, ends, False)
+            each.after(call, False)
         return results
 
     return run
@@ -126,12 +125,14 @@ def _prepare(state: GraphState, sess: BaseSession) -> None:
 
 
 def _note_failure(
-    state: Any, error: tf.errors.OpError, began: float, ends: Sequence[Operation | Tensor]
+    state: GraphState, error: tf.errors.OpError, began: float, ends: Sequence[Operation | Tensor]
 ) -> None:
+    """Counts a run that has failed after its collectives began, which the peers may have ended."""
+    assert state.group is not None
     ours = waiting.original_error(error)
-    if type(ours) is MismatchError and state.group.mismatch_type is not MismatchError:
+    if type(ours) is MismatchError and state.group.job_wide.mismatch_type is not MismatchError:
         raise state.group.to_raise(ours) from None
-    if ours is None:
+    if ours is None and state.step_id is not None:
         for group, part in list(state.parts.items()):
             has_posted = max(part.record.step_id, part.step_id) >= began  # A step id is a time.
             if has_posted and state.step_id.op in ancestry.ancestors(ends):

@@ -109,8 +109,9 @@ def wait(handle: Tensor, is_pending: Tensor) -> Tensor:
 
 
 def in_process_of(tensor: Tensor) -> ContextManager[None]:
-    """On a server, old releases give a device with no task to the first task, but for a PyFunc.
+    """Keeps the ops that are built inside in the process that makes the tensor.
 
+    On a server, old releases give a device with no task to the first task, but for a PyFunc.
     An op cannot name its task if it is built before the shared variable that starts the servers.
     """
     graph = tf.get_default_graph()
@@ -120,6 +121,7 @@ def in_process_of(tensor: Tensor) -> ContextManager[None]:
 
 
 def loop(handle: Tensor, is_pending: Callable[[Tensor], Tensor]) -> Tensor:
+    """Builds the loop that waits for as long as the handle `is_pending`."""
     is_eager = compat.is_eager_outside()  # It hears only of functions that are defined in it.
     functions = _condition(is_pending, is_eager), _body(is_eager)
     with in_process_of(handle):
@@ -131,11 +133,11 @@ def _is_positive(handle: Tensor) -> Tensor:
 
 
 def results(handle: Tensor, dtypes: Sequence[tf.DType]) -> list[Tensor]:
-    """From what `wait` gives; or with no `dtypes`, a zero. This is where an error is raised."""
+    """The results behind a handle from `wait`, or a zero if it has none. They raise its error."""
     return tf.raw_ops.PyFunc(input=[handle], token=_token(_hand_over), Tout=[*dtypes] or [tf.int64])
 
 
-def on_another_thread(function: Any) -> Callable[[Sequence[Tensor]], Tensor]:
+def on_another_thread(function: compat.Function) -> Callable[[Sequence[Tensor]], Tensor]:
     """What builds a call, inside a dataset, of a function from scalars to an int64."""
 
     def mapped(values: Sequence[Tensor]) -> Tensor:
@@ -155,7 +157,9 @@ def on_another_thread(function: Any) -> Callable[[Sequence[Tensor]], Tensor]:
     def graphsync_has_turns(turns: Tensor, dataset: Tensor, result: Tensor) -> Tensor:
         return turns > 0
 
-    def graphsync_turn(turns: Tensor, dataset: Tensor, result: Tensor) -> Any:
+    def graphsync_turn(
+        turns: Tensor, dataset: Tensor, result: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
         result = _element_of(dataset)
         return turns - 1, _dataset_of([result]), result
 
@@ -180,7 +184,7 @@ def _element_of(dataset: Tensor) -> Tensor:
     return tf.raw_ops.DatasetToSingleElement(dataset=dataset, **_ELEMENT)[0]
 
 
-def _enter(handle: Any) -> Any:
+def _enter(handle: int) -> int:
     if int(handle) not in _pending:
         fallbacks[0](int(handle))
     request = request_of(handle)
@@ -197,8 +201,8 @@ def _enter(handle: Any) -> Any:
     return handle
 
 
-def _sleep(handle: Any) -> Any:
-    """It makes way for an op whose request has ended, as the peers may need what follows that."""
+def _sleep(handle: int) -> int:
+    """Sleeps until some request has ended. The peers may need what follows another op's."""
     request = request_of(handle)
     with _changed:
         latest = max(_ended.values(), default=-_MAKE_WAY_SECS)
@@ -207,7 +211,7 @@ def _sleep(handle: Any) -> Any:
     return handle
 
 
-def _hand_over(handle: Any) -> Sequence[Any]:
+def _hand_over(handle: int) -> Sequence[Any]:
     request, outputs = _pending.pop(-int(handle))
     if request.error is not None:
         raise_in_graph(request.error)
@@ -215,12 +219,12 @@ def _hand_over(handle: Any) -> Sequence[Any]:
 
 
 @functools.lru_cache(maxsize=None)
-def _token(callback: Any) -> str:
+def _token(callback: Callable[[int], object]) -> str:
     return compat.register_callback(callback, callback)
 
 
 @functools.lru_cache(maxsize=None)
-def _condition(is_pending: Any, is_eager: bool) -> Any:
+def _condition(is_pending: Callable[[Tensor], Tensor], is_eager: bool) -> compat.Function:
     def graphsync_is_pending(handle: Tensor) -> Tensor:
         return is_pending(handle)
 
@@ -228,10 +232,13 @@ def _condition(is_pending: Any, is_eager: bool) -> Any:
 
 
 @functools.lru_cache(maxsize=None)
-def _body(is_eager: bool) -> Any:
-    """All loops share one: eager mode marks a function, and a graph refuses an unmarked twin."""
+def _body(is_eager: bool) -> compat.Function:
+    """The one body of all loops.
 
-    def through(callback: Any, handle: Tensor) -> Tensor:
+    Eager mode marks a function, and a graph refuses an unmarked twin.
+    """
+
+    def through(callback: Callable[[int], object], handle: Tensor) -> Tensor:
         return tf.raw_ops.PyFunc(input=[handle], token=_token(callback), Tout=[tf.int64])[0]
 
     def graphsync_sleep(handle: Tensor) -> Tensor:

@@ -55,7 +55,10 @@ class Assumptions(NamedTuple):
 
 
 def guesses(step: Step, inputs: Inputs) -> Iterator[Guess]:
-    """The likeliest first. The rows are the first or second axis of the largest inputs."""
+    """The guesses, the likeliest first.
+
+    The rows are the first or second axis of the largest inputs.
+    """
     arrays = {n: inputs[n] for n, node in step.inputs.items() if is_number(node.dtypes[0])}
     weights: dict[tuple[int, int], int] = collections.Counter()
     for array in arrays.values():
@@ -124,7 +127,7 @@ class History:
 
 
 def assume(step: Step, inputs: Inputs, guess: Guess, history: History) -> Assumptions:
-    """Sizes that have been equal in every run of the `history` get the same symbol."""
+    """The assumptions for a guess. Sizes that have been equal in every run get the same symbol."""
     rows: Size = guess.rows
     if not guess.fixes_rows:
         rows = sizes.named(Symbol("rows", 2, guess.rows, is_given=True))

@@ -56,7 +56,7 @@ COUNTS = ("TensorArraySizeV3", "TensorListLength")
 
 
 def ports_of(node: Node) -> Ports | None:
-    """None for any other op. Nothing is then known of its container, which stays replicated."""
+    """Where the op has its elements, or None for an unknown op, whose container stays whole."""
     if node.type.startswith("Optional") and max(len(node.inputs), len(node.dtypes)) > 1:
         return None
     return _PORTS.get(node.type)

@@ -5,7 +5,7 @@ No two sizes are taken to be equal. What a cond, a loop or a container may chang
 
 from __future__ import annotations
 
-from typing import Any, Hashable, Mapping, NamedTuple, Sequence
+from typing import Any, Callable, Hashable, Mapping, NamedTuple, Sequence
 
 import numpy as np
 
@@ -75,7 +75,7 @@ def label_sizes(op: Op, factors: Factors) -> dict[Hashable, Size]:
 
 
 def _apply_rule(op: Op) -> NodeFacts:
-    """Its outputs may have None for a size or an element."""
+    """What the op's rule proves. Its outputs may still have None for a size or an element."""
     factors, outputs = rules.factors_of(op), values.evaluate(op)
     if outputs is None and op.type == "Const":
         outputs = [Fact(tuple(dim.size for dim in op.attr("value").tensor_shape.dim))]
@@ -122,7 +122,7 @@ class _Join:
         self._varying: dict[tuple[int, int], Size] = {}  # For a length or an element: a factor.
 
     def meet(self, fact: Fact, is_first: bool) -> bool:
-        """Returns whether less is known than before."""
+        """Takes in one more tensor, and returns whether less is known than before."""
         before = self._has_rank, dict(self._varying)
         if is_first or self.fact is None:
             self.fact = fact
@@ -142,7 +142,7 @@ class _Join:
             self._varying[key] = sizes.common_factor(self._varying.get(key, 0), factor) or 1
 
     def forget_turns(self) -> bool:
-        """What comes out of a container may have gone in during any turn of a loop."""
+        """Forgets the sizes of one turn of a loop: a container's element may be from any turn."""
         before = dict(self._varying)
         for field, found in enumerate(self.fact or ()):
             for place, size in enumerate(found or ()):
@@ -158,8 +158,8 @@ class _Join:
         assert self.fact is not None
         return guesses.like((self.fact[field] or ())[place], self._varying[field, place])
 
-    def result(self, name: Any) -> Fact:
-        """`name` gives a new size for the field and the place of what varies."""
+    def result(self, name: Callable[[int, int], Size]) -> Fact:
+        """What holds of all. `name` gives a new size for the field and the place of what varies."""
         if self.fact is None or not self._has_rank:
             return _NOTHING
         fields: list[Any] = [found and list(found) for found in self.fact]

@@ -56,7 +56,7 @@ class Calls:
         return name
 
     def build(self, node: Node, name: str, inputs: Sequence[Ref], after: Sequence[str]) -> None:
-        """On the chief, under that name."""
+        """Builds the node on the chief, under that name."""
         writer = self._writer
         if is_called(node) and node.type not in roles.ONLY_TALK:
             writer.in_turns.update(node.scope.frames)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import enum
-from typing import Collection, Mapping, NamedTuple, Sequence
+from typing import Collection, Mapping, NamedTuple, Sequence, Tuple
 
 import numpy as np
 
@@ -20,7 +20,7 @@ from graphsync.partition.sizes import Size, Symbol
 from graphsync.partition.step import roles
 from graphsync.partition.step.nodes import Node, Out
 
-Branch = tuple  # The name of a predicate, and its value.
+Branch = Tuple[str, bool]  # The name of a predicate, and its value.
 SHARE = "graphsync_share/"  # In front of a variable's name, for a worker's share of it.
 NEW_BRANCH = "graphsync --auto: this branch is new, so the run is repeated and compared"
 
@@ -152,8 +152,9 @@ def shared_proto(node: Node, is_chief: bool) -> tf.NodeDef:
 
 
 def is_shared(node: Node) -> bool:
-    """A large constant is sent once for all plans."""
-    is_own = node.role is roles.Role.VARIABLE or node.definition.is_large and node.type == "Const"
+    """Whether plans use the script's own node: a variable, a handle or a large constant."""
+    is_large_constant = node.type == "Const" and node.definition.is_large
+    is_own = node.role is roles.Role.VARIABLE or is_large_constant
     return (is_own or roles.is_handle(node)) and node.is_in_script and not node.controls
 
 

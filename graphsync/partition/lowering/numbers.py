@@ -22,7 +22,13 @@ from graphsync.partition.sizes import Size, Symbol
 class Measure(enum.Enum):
     """A number about a size, or about the worker. Shares are cut as by a reduce-scatter."""
 
-    TOTAL, FIRST, COUNT, FIRST_OF_SHARE, COUNT_OF_SHARE, RANK, WORKERS = range(7)
+    TOTAL = "the size itself"
+    FIRST = "where this part's run of it begins"
+    COUNT = "how long that run is"
+    FIRST_OF_SHARE = "where this worker's share of it begins"
+    COUNT_OF_SHARE = "how long that share is"
+    RANK = "this worker's rank"
+    WORKERS = "the number of workers"
 
 
 class Number(NamedTuple):

@@ -71,7 +71,10 @@ class Operations:
         inputs: list[Ref],
         after: Sequence[str],
     ) -> None:
-        """A node of that name then has the op's outputs, and is done when the op is."""
+        """Builds the op.
+
+        A node of that name then has the op's outputs, and is done when the op is.
+        """
         writer, cut = self._writer, candidate.cut
         definition, builder = node.definition, BUILDERS.get(node.type)
         if node.type in nodes.MERGES and len(inputs) < len(node.inputs):
@@ -100,7 +103,10 @@ class Operations:
         shape: Ref,
         after: Sequence[str],
     ) -> None:
-        """The chief works out where in the stream they begin. With no `cut`, it draws all."""
+        """Builds a draw of a worker's own rows, from a state that is fed.
+
+        With no `cut`, of all rows.
+        """
         writer = self._writer
         state = writer.placeholder(tf.int64, [3])
         generator = Ref(writer.name("VarHandleOp"), tf.resource)
@@ -118,10 +124,10 @@ class Operations:
         self.streams.append(Stream(node, state.name, dims, rows, each))
 
 
-def _opened(node: Node, cut: Cut) -> Any:
+def _opened(node: Node, cut: Cut) -> definitions.Definition:
     """A container's op, with no length in its attributes for the axis that is split."""
 
-    def opened(proto: Any) -> tf.TensorShape:
+    def opened(proto: tf.TensorShape) -> tf.TensorShape:
         shape = tf.TensorShape(proto)
         if shape.ndims is None:
             return shape

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from typing import Any, Sequence
+from typing import Any, Hashable, Sequence
 
 from graphsync.compat import tf
 from graphsync.partition import cost, layouts, sizes
@@ -24,7 +24,7 @@ class Relayouts:
         self._shares, self._is_first = shares, is_first
 
     def convert(
-        self, tensor: Ref, fact: Fact, source: Layout, target: Layout, bucket_key: Any
+        self, tensor: Ref, fact: Fact, source: Layout, target: Layout, bucket_key: Hashable
     ) -> Ref:
         if isinstance(source, Share):
             return self._shares.gather(tensor, source, bucket_key)
@@ -44,6 +44,7 @@ class Relayouts:
         return tensor  # The chief has what is replicated.
 
     def _as_only_term(self, tensor: Ref) -> Ref:
+        """A whole tensor as a sum, in which all terms but the chief's first are zeros."""
         op = self._op
         if self._is_first is None:
             result = op("Identity", tensor, who=Who.CHIEF)
@@ -70,7 +71,7 @@ class Relayouts:
         return [mine, self._numbers.to_whole(shape, [source.axis], rank, source.factor)]
 
     def incoming(
-        self, sent: Sequence[Ref], dtype: tf.DType, fact: Fact, source: Layout, bucket_key: Any
+        self, sent: Sequence[Ref], dtype: tf.DType, fact: Fact, source: Layout, bucket_key: Hashable
     ) -> Ref:
         """The whole tensor, from what `outgoing` has given on every worker."""
         writer = self._writer
@@ -114,7 +115,10 @@ class Relayouts:
         )
 
     def take_own(self, tensor: Ref, dims: Sequence[Size], layout: Split) -> Ref:
-        """It fails unless the axis has the layout's factors, or is 1 long and being broadcast."""
+        """A worker's part of a whole tensor.
+
+        It fails unless the axis has the layout's factors, or is 1 long and being broadcast.
+        """
         op, writer, length = self._op, self._writer, dims[layout.axis]
         measures = Measure.TOTAL, Measure.FIRST, Measure.COUNT
         total, first, count = (self._numbers.get(each, layout.factor) for each in measures)

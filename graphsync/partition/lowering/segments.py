@@ -47,6 +47,8 @@ def lower(fit: Fit, amounts: Amounts) -> list[Lowered]:
 
 
 class _Segment(Lowering):
+    """Writes one segment, which is fed what earlier ones have kept."""
+
     def __init__(
         self, fit: Fit, segment: Segment, footprint: Footprint, totals: dict[Value, Ref]
     ) -> None:
@@ -136,7 +138,10 @@ class _Segment(Lowering):
         return [self._pivot(*condition) for condition in tasks.outer_conditions(scope)]
 
     def _after(self, node: Node) -> list[str]:
-        """A node that has run in an earlier segment still passes on its condition."""
+        """What the node waits for.
+
+        One that has run in an earlier segment passes on its condition.
+        """
         found = super()._after(node) + self._window_waits
         is_entry = node.type in nodes.ENTERS and len(node.scope.frames) == 1
         if is_entry or not self._task.is_loop:
@@ -149,7 +154,7 @@ class _Segment(Lowering):
         return list(dict.fromkeys(found))
 
     def _watch(self, node: Node, flag: Ref) -> Ref:
-        """The chief only notes the branch, for it can stop between two segments."""
+        """Has the chief note the branch. It needs no guard, as it can stop between two segments."""
         predicate = scopes.predicate_of(node)
         is_noted = predicate in self._schedule.watched and not node.scope.frames
         if is_noted and flag not in self._watched:
@@ -160,7 +165,7 @@ class _Segment(Lowering):
         return flag
 
     def _add_gate_after(self, earlier: Sequence[Task]) -> None:
-        """No write begins until all the work before it has had its memory, on every worker."""
+        """Holds the writes back until every worker has had the memory for the `earlier` work."""
         writer = self._writer
         with writer.placed(()):
             awaited = [self._ends[task] for task in _last_of(earlier, self._ends)]
@@ -233,7 +238,7 @@ class _Segment(Lowering):
         return result
 
     def _keep(self, slot: Slot, tensor: Ref, value: Value, compared_as: str = "") -> None:
-        """A dead tensor cannot be fetched, so an empty one stands in for it."""
+        """Has the segment fetch a tensor or its handle. An empty one stands in for a dead one."""
         writer, is_sample = self._writer, value.storage is Storage.TOTAL
         is_on_chief = value.layout is ON_CHIEF or is_sample
         who = Who.CHIEF if is_on_chief else Who.ALL
@@ -243,7 +248,7 @@ class _Segment(Lowering):
                 empty, pivot = writer.constant([], tensor.dtype), self._pivot(predicate, 1 - way)
                 ways.append(writer.op("Identity", empty, who=who, after=[pivot]))
             # It may be a tensor that is fed, and TensorFlow would not fetch that.
-            tensor = writer.op("Merge" if ways[1:] else "Identity", *ways, who=who)
+            tensor = writer.op("Merge" if len(ways) > 1 else "Identity", *ways, who=who)
         if not _is_contribution(value):
             with writer.placed((), _HOST):
                 tensor = writer.op("GetSessionHandle", tensor, who=who)

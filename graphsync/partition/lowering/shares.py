@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Any, Sequence
+from typing import Hashable, Sequence
 
+from graphsync.analysis import share_rules
 from graphsync.compat import tf
 from graphsync.partition import sharding, sizes
 from graphsync.partition.candidates import Candidate
@@ -36,14 +37,14 @@ class Shares:
         firsts = op("Add", op("Mul", owners, op("FloorDiv", rows, size)), longer)
         return op("Add", firsts, op("FloorDiv", ids, size))
 
-    def gather(self, share: Ref, layout: Share, bucket_key: Any) -> Ref:
+    def gather(self, share: Ref, layout: Share, bucket_key: Hashable) -> Ref:
         nbytes = layout.elements * share.dtype.base_dtype.size
         (joined,) = self._writer.collective("gather", [share], nbytes, bucket_key)
         if layout.by_rows:
             return self._op("GatherV2", joined, self._places_by_owner(layout.length), 0)
         return self._op("Reshape", joined, list(layout.shape))
 
-    def scatter(self, term: Ref, layout: Share, bucket_key: Any) -> Ref:
+    def scatter(self, term: Ref, layout: Share, bucket_key: Hashable) -> Ref:
         """This worker's share of the sum of all workers' terms."""
         op, nbytes = self._op, layout.elements * term.dtype.base_dtype.size
         if layout.by_rows:
@@ -84,7 +85,7 @@ class Shares:
             self._write(node, name, self._own_rows(node, own, layout, inputs), after)
         elif node.type in sharding.LOOKUPS:
             self._look_up(node, name, inputs, after)
-        elif node.type in sharding.REDUCTIONS:
+        elif node.type in share_rules.REDUCTIONS:
             self._reduce(node, own, name, inputs[0], after)
         elif node.type in sharding.READ_THE_SHAPE:
             self._tell_shapes(node, candidate, name, inputs, after)
@@ -105,7 +106,7 @@ class Shares:
         self._writer.write(definition, name, names)
 
     def _scalar_if_single(self, tensor: Ref, dims: Sequence[sizes.Size] | None) -> Ref:
-        """A share may have fewer axes than a norm that has kept its own."""
+        """A tensor of one element as a scalar, since it may have more axes than a share."""
         is_single = bool(dims) and sizes.product(dims or ()) == 1
         return self._op("Reshape", tensor, []) if is_single else tensor
 
@@ -128,7 +129,7 @@ class Shares:
     def _sum_own_rows(
         self, node: Node, layout: Share, name: str, inputs: list[Ref], after: Sequence[str]
     ) -> None:
-        """The op leaves out a row whose id is negative."""
+        """Sums only this worker's rows. The others get an id of -1, which the op leaves out."""
         op, writer, (values, ids, count) = self._op, self._writer, inputs
         rank, size = self._rank_and_size(ids.dtype)
         is_own = op("Equal", op("FloorMod", ids, size), rank)
@@ -160,8 +161,8 @@ class Shares:
         op, writer = self._op, self._writer
         flat = op("Reshape", share, [-1], after=after)
         part = op("L2Loss", flat) if node.type == "L2Loss" else op(node.type, flat, 0)
-        sent = writer.cast(part, tf.int32) if part.dtype == tf.bool else part
-        (total,) = writer.collective(sharding.REDUCTIONS[node.type], [sent], 8, node.scope)
+        sent = writer.cast(part, share_rules.dtype_to_send(part.dtype))
+        (total,) = writer.collective(share_rules.REDUCTIONS[node.type], [sent], 8, node.scope)
         ones = [1] * len(own.outputs[0].dims or ())
         op("Reshape", writer.cast(total, part.dtype), ones, name=name)
 
@@ -202,9 +203,7 @@ class Shares:
         scratch = Ref(writer.name(variable.type), variable.dtypes[0])
         changes = {"shape": tf.TensorShape(None), "shared_name": f"graphsync_own/{variable.name}"}
         writer.write(variable.definition.changed(**changes), scratch.name, ())
-        is_set, applied = (
-            assign(scratch, self.take(read(inputs[0], after), layout)),
-            writer.name(node.type),
-        )
+        is_set = assign(scratch, self.take(read(inputs[0], after), layout))
+        applied = writer.name(node.type)
         self._write(node, applied, [scratch, *inputs[1:]], [is_set])
         assign(inputs[0], self.gather(read(scratch, [applied]), layout, node.scope), name)

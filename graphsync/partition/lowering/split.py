@@ -41,8 +41,9 @@ from graphsync.partition.step.roles import Role
 def lower(
     program: Program, schedule: Schedule, prefix: str, mode: Mode, trusted: Collection[Branch] = ()
 ) -> Lowered:
-    """A run fails before the gate if it takes a branch that is not `trusted` now or when it is fed.
+    """The nodes for a whole step.
 
+    A run fails before the gate if it takes a branch that is not `trusted` now or when it is fed.
     A replay has no such guards, and notes the branches that it takes.
     """
     lowering = Lowering(program, schedule, Writer(prefix), mode, trusted)
@@ -167,9 +168,8 @@ class Lowering:
         after = self._after(node)
         for place, entries in candidate.sized_inputs:
             inputs[place] = self._to_own(node, candidate, inputs[place], place, entries)
-        if node.type == "LoopCond" or (
-            node.type in nodes.SWITCHES and not nodes.is_loop_switch(node)
-        ):
+        is_cond = node.type in nodes.SWITCHES and not nodes.is_loop_switch(node)
+        if is_cond or node.type == "LoopCond":
             predicate = scopes.predicate_of(node)
             if predicate not in self._predicates or node.type == "LoopCond":
                 self._predicates[predicate] = self._tensors.get((predicate, REPLICATED), inputs[-1])
@@ -206,7 +206,7 @@ class Lowering:
         return found
 
     def _renumber_branches(self, node: Node, layout: Layout) -> None:
-        """A Merge also gives the place of the input that it has passed on, among all of them."""
+        """Makes a Merge's second output count the inputs that were left out too."""
         index = Out(node, 1)
         if self._step.readers.get(index) or index in self._program.fetches:
             places = [p for p, given in enumerate(node.inputs) if self._facts.is_taken(given)]
@@ -227,7 +227,7 @@ class Lowering:
     # Vectors of sizes.
 
     def _length_of_sizes(self, node: Node, tensor: Out) -> int:
-        """A container's op may be given a scalar -1 for the shape of its elements."""
+        """The entries in a vector of sizes. A container's op may be given a scalar -1 for one."""
         if node.role is Role.CONTAINER:
             return self._facts.ranks[self._step.handles.container_of(node)]
         return len(self._facts.of(tensor).value or ())
@@ -354,6 +354,7 @@ class Lowering:
         return list(dict.fromkeys(map(node_of, found)))
 
     def add_gate(self) -> None:
+        """Adds the node that the writes wait for. Until it has run, the step can be given up."""
         writer, schedule = self._writer, self._schedule
         writer.frames, writer.device, writer.colocation = (), "", ()
         if schedule.unconfirmed:

@@ -20,8 +20,9 @@ from graphsync.partition.step.step import Step
 def lower(
     step: Step, prefix: str, mode: Mode, fetches: Sequence[Out], given: Collection[Out] = ()
 ) -> Lowered:
-    """The readers of the `given` tensors get what is fed under those names, in place of them.
+    """The nodes for a copy of the step.
 
+    The readers of the `given` tensors get what is fed under those names, in place of them.
     A replay takes the uses of each variable in a plan's order. Otherwise they race as they may.
     """
     writer = Writer(prefix)

@@ -6,7 +6,7 @@ import collections
 import contextlib
 import enum
 import itertools
-from typing import Any, Callable, Iterator, NamedTuple, Sequence
+from typing import Any, Callable, Hashable, Iterator, NamedTuple, Sequence
 
 from graphsync import compat
 from graphsync.compat import tf
@@ -19,11 +19,15 @@ BUCKET_BYTES = 8 << 20
 
 
 class Who(enum.Enum):
-    ALL, CHIEF, EXECUTORS = range(3)
+    """Which workers have a node."""
+
+    ALL = enum.auto()
+    CHIEF = enum.auto()
+    EXECUTORS = enum.auto()
 
 
 class Collective(NamedTuple):
-    """It stands between nodes of the plan, and gives each output its name."""
+    """A collective between nodes of the plan. Whoever loads the plan builds it."""
 
     op: str  # "gather", "scatter" (of a sum), "alltoall", or how it reduces.
     inputs: list[str]
@@ -42,7 +46,7 @@ def tensor_of(name: str, port: int) -> str:
 
 
 class Writer:
-    """The next nodes are in the loops `frames`, and on `device` unless they name their own."""
+    """Collects NodeDefs. The next are in the loops `frames`, and by default on `device`."""
 
     def __init__(self, prefix: str, is_alone: bool = False) -> None:
         """A worker that `is_alone` needs no collectives."""
@@ -54,13 +58,13 @@ class Writer:
         self.colocation: Sequence[bytes] = ()
         self.in_turns: set[str] = set()  # The loops whose turns must not overlap.
         self._count = itertools.count()
-        self._made: dict[Any, Ref] = {}
+        self._made: dict[Hashable, Ref] = {}
         self._enters: list[tuple[str, tf.NodeDef]] = []
         self._turns: dict[str, int] = {}
         # The most collectives on a path to each node. Two of one depth do not need each other.
         self._depths: dict[str, int] = {}
         self._loop_depths: dict[str, int] = collections.defaultdict(int)
-        self._buckets: dict[Any, tuple[Collective, int]] = {}
+        self._buckets: dict[Hashable, tuple[Collective, int]] = {}
 
     def name(self, op_type: str) -> str:
         return f"{self.prefix}graphsync/{op_type}_{next(self._count)}"
@@ -148,7 +152,7 @@ class Writer:
             self._loop_depths[frame] = max(depth, self._loop_depths[frame])
 
     def lift(self, tensor: Ref, depth: int = 0) -> Ref:
-        """Brings it from outside the loops, or from `depth` loops deep, into the present one."""
+        """Brings a tensor that is `depth` loops deep into the present loop."""
         for count in range(depth + 1, len(self.frames) + 1):
             frames = self.frames[:count]
             if (tensor, frames) not in self._made:
@@ -163,7 +167,7 @@ class Writer:
             tensor = self._made[tensor, frames]
         return tensor
 
-    def outside(self, key: Any, make: Callable[[], Ref]) -> Ref:
+    def outside(self, key: Hashable, make: Callable[[], Ref]) -> Ref:
         """A value that is made once, outside all loops."""
         if key not in self._made:
             with self.placed(()):
@@ -179,7 +183,7 @@ class Writer:
         return self.outside((repr(value), dtype), make)
 
     def collective(
-        self, op: str, inputs: Sequence[Ref], nbytes: int = 0, bucket_key: Any = None
+        self, op: str, inputs: Sequence[Ref], nbytes: int = 0, bucket_key: Hashable = None
     ) -> list[Ref]:
         """Adds a collective.
 

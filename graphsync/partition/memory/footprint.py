@@ -230,9 +230,8 @@ class Footprint:
         return self.of_one_part(value)
 
     def _for_parts(self, amount: _Amount, count: int) -> float:
-        return (
-            amount.whole + amount.shared / self.workers
-        ) * count + amount.split * self._of_worker
+        for_each_part = amount.whole + amount.shared / self.workers
+        return count * for_each_part + amount.split * self._of_worker
 
     def secs(self, task: Task, is_per_part: bool) -> float:
         """The time of a task, for all the parts together."""
@@ -330,4 +329,4 @@ class Footprint:
 
 def _shares(given: Value, result: Value) -> bool:
     """Whether an alias, or the elements of a container, have the memory of this input."""
-    return given.tensor == result.tensor if result.is_container else True
+    return not result.is_container or given.tensor == result.tensor

@@ -17,7 +17,10 @@ from graphsync.partition.step.step import Step
 
 
 def prune(graph: TaskGraph) -> TaskGraph:
-    """It takes over the graph's tasks, and also marks those that run for each part."""
+    """The graph without what makes no difference.
+
+    It changes the tasks, and marks those per part.
+    """
     step = graph.plan.program.step
     _wait_only_for_state(graph.tasks, step)
     asked_for = nodes.reachable(step.targets, lambda n: n.controls if n.type == "NoOp" else ())
@@ -62,8 +65,9 @@ def _needed_by(starts: Sequence[Task]) -> set[Task]:
 
 
 def _wait_only_for_state(tasks: Sequence[Task], step: Step) -> None:
-    """The uses of a variable keep their order, and so do all tasks with state.
+    """Replaces the control edges by those that matter.
 
+    The uses of a variable keep their order, and so do all tasks with state.
     Any other task waits only for those with state that its control inputs stand for, such as an
     assertion. If that fails, the script then gets its error and not the task's.
     """
@@ -87,7 +91,7 @@ def _wait_only_for_state(tasks: Sequence[Task], step: Step) -> None:
 
 
 def _union(sets: Sequence[frozenset[Task]]) -> frozenset[Task]:
-    """Most tasks add nothing, and can share the set of a source."""
+    """The union of the sets. Most tasks add nothing, and share the set of a source."""
     largest = max(sets, key=len, default=frozenset())
     return (
         largest
@@ -97,7 +101,7 @@ def _union(sets: Sequence[frozenset[Task]]) -> frozenset[Task]:
 
 
 def _mark_per_part(tasks: Sequence[Task]) -> None:
-    """Split work is, and so is whatever lies between two pieces of it, such as a shape."""
+    """Marks the split tasks as run for each part, and all that lies between two of them."""
     split = {t for t in tasks if not t.is_late and any(map(tasks_module.is_split, t.work))}
     follows = set(split)
     for task in tasks:

@@ -49,7 +49,7 @@ def as_tensorflow_runs_it(graph: TaskGraph) -> list[Task]:
 
 
 def most_parts(amounts: Amounts, workers: int) -> int:
-    """0 if there are too few rows even for the workers."""
+    """The most parts that each worker can have, or 0 if there are too few rows for the workers."""
     if not amounts.graph.has_parts:
         return 1
     spare_rows = amounts.graph.plan.least_rows(workers) - workers
@@ -57,17 +57,17 @@ def most_parts(amounts: Amounts, workers: int) -> int:
 
 
 def _counts_of_parts(amounts: Amounts, workers: int) -> list[int]:
-    """In rising order, each the fewest that make the largest part so small."""
+    """The numbers of parts worth trying, in rising order: each makes the largest part smaller."""
     most, own_rows = most_parts(amounts, workers), -(-amounts.rows // workers)
     if most <= 1:
-        return [1][:most]
+        return [1] if most == 1 else []
     few = range(1, math.ceil(own_rows**0.5) + 1)
     counts = {-(-own_rows // rows) for rows in [*few, *(-(-own_rows // n) for n in few)]}
     return sorted(count for count in counts if count <= most)
 
 
 def _fewest(counts: Sequence[int], attempt: Callable[[int], Fit | None]) -> Fit | None:
-    """It takes more parts to need less memory, which holds but for small tensors."""
+    """The attempt with the fewest parts that fits, by bisection: more parts need less memory."""
     found: dict[int, Fit | None] = {}
 
     class Fits:
@@ -102,7 +102,10 @@ class Search:
         self.ideal_secs = sum(in_one_piece.secs(task, False) for task in amounts.graph.tasks)
 
     def attempt(self, parts: int, segment_bytes: float, room: Room) -> Fit | None:
-        """The choice of what to keep goes by a rough estimate, so the result is checked."""
+        """A fit with so many parts, and segments of about that size, if there is one.
+
+        The choice of what to keep goes by a rough estimate, so the result is checked.
+        """
         footprint = Footprint(self._amounts, self._workers, parts)
         homes, aim = segments.cut(self._stages, footprint, segment_bytes), room
         for _ in range(_RETRIES):
@@ -117,7 +120,7 @@ class Search:
         return None
 
     def fastest(self, room: Room, cuts_passes: bool = True) -> Fit | None:
-        """Unless it `cuts_passes`, each stage is one segment. More have to earn their place."""
+        """The fastest fit. Unless it `cuts_passes`, each stage is one segment."""
         best, fraction = self._fastest_with(math.inf, room), 1
         while cuts_passes and fraction <= _FINEST_CUT and not self._is_close_to_ideal(best):
             found = self._fastest_with(room.device / fraction, room)
@@ -132,7 +135,7 @@ class Search:
         return fit is not None and fit.usage.secs < CLOSE_TO_IDEAL * self.ideal_secs
 
     def _fastest_with(self, segment_bytes: float, room: Room) -> Fit | None:
-        """Smaller parts than the fewest that fit leave room to keep what would be repeated."""
+        """The fastest fit with such segments. More parts may leave room to repeat less."""
         best = _fewest(self.counts, lambda parts: self.attempt(parts, segment_bytes, room))
         parts = 0 if best is None else best.parts
         while best is not None and not self._is_close_to_ideal(best) and parts < self.counts[-1]:

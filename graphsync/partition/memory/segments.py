@@ -13,7 +13,7 @@ import math
 from typing import Collection, Iterable, NamedTuple, Sequence
 
 from graphsync.partition.memory.footprint import Footprint
-from graphsync.partition.memory.stages import depth_first
+from graphsync.partition.memory.stages import depth_first, is_pass
 from graphsync.partition.memory.tasks import Storage, Task, Value
 from graphsync.partition.program import Relayout
 from graphsync.partition.step import roles
@@ -41,11 +41,11 @@ class Segment(NamedTuple):
 
     @property
     def is_per_part(self) -> bool:
-        return self.stage % 2 == 1
+        return is_pass(self.stage)
 
 
 def cut(stages: Sequence[Sequence[Task]], footprint: Footprint, most: float) -> list[Segment]:
-    """Into runs of tasks that each allocate about `most` bytes in all."""
+    """Cuts the stages into runs of tasks that each allocate about `most` bytes in all."""
     found = []
     for stage, tasks in enumerate(stages):
         start, made = 0, 0.0
@@ -63,7 +63,7 @@ def cut(stages: Sequence[Sequence[Task]], footprint: Footprint, most: float) -> 
 def choose(homes: Sequence[Segment], footprint: Footprint, room: Room) -> list[Segment] | None:
     """Completes what `cut` has given. None if some segment cannot be made to fit."""
     chooser = _Chooser(homes, footprint, room)
-    available = [set()]  # type: list[set[Value]]
+    available: list[set[Value]] = [set()]
     for place in range(len(homes)):
         kept = chooser.keep_after(place, available[-1])
         if kept is None:
@@ -95,6 +95,8 @@ class _Component:
 
 
 class _Chooser:
+    """Decides, for one segment after another, what is kept when it has run."""
+
     def __init__(self, homes: Sequence[Segment], footprint: Footprint, room: Room) -> None:
         self.homes, self.footprint, self.room = homes, footprint, room
         self.home_of = {task: place for place, home in enumerate(homes) for task in home.tasks}
@@ -200,7 +202,7 @@ class _Chooser:
                 coming += dropping.bytes_of(value) - footprint.of_one_part(value)
             elif self.homes[self.home_of[value.producer]].stage == stage:
                 waiting += dropping.bytes_of(value)
-            elif value.producer.is_per_part and stage % 2 and value not in dropping.kept:
+            elif value.producer.is_per_part and is_pass(stage) and value not in dropping.kept:
                 leaving += nbytes
             else:
                 waiting += nbytes
@@ -213,7 +215,10 @@ class _Chooser:
         return waiting - self.room.host
 
     def completed(self, available: Sequence[set[Value]]) -> list[Segment] | None:
-        """Each value is then kept only for as long as it is really read."""
+        """The segments, given what is `available` to each.
+
+        A value is kept only while it is read.
+        """
         found = []
         needed: set[Value] = set()
         for place in reversed(range(len(self.homes))):
@@ -268,7 +273,7 @@ class _Dropping:
         self._find_kept(demanded)
 
     def _find_kept(self, demanded: Collection[Value]) -> None:
-        """What is demanded and not there has been dropped, and needs its own inputs instead."""
+        """Finds what must be kept: what is demanded, or if that has been dropped, its inputs."""
         chooser = self._chooser
         needs = {v: {p for p in chooser.needed_in[v] if p > self._place} for v in demanded}
         missing = {value.producer for value in demanded if value not in self._available}
@@ -349,7 +354,7 @@ class _Dropping:
         homes, places = self._chooser.homes, self.kept.get(value)
         stage = homes[self._place].stage
         is_for_this_pass = not places or homes[max(places)].stage == stage
-        if value.producer.is_per_part and stage % 2 and is_for_this_pass:
+        if value.producer.is_per_part and is_pass(stage) and is_for_this_pass:
             return self._footprint.of_one_part(value)
         return self._footprint.of_all_parts(value)
 
@@ -366,7 +371,7 @@ class _Dropping:
         self._note_dropped(found[0], max(places))
 
     def drop_what_costs_nothing(self) -> None:
-        """A variable can be read again until it is written."""
+        """Drops the reads of variables, which can be repeated until the variable is written."""
         for value in _sorted(self.kept):
             if _is_only_a_read(value.producer) and self._cost(value) < math.inf:
                 self._drop(value)
@@ -452,7 +457,7 @@ def _waiting(
         if value.storage is Storage.TOTAL:
             totals += 0 if value in segment.reads else nbytes
         elif parts == 1 or not value.producer.is_per_part:
-            present += nbytes if value in now or value in before and parts > 1 else 0
+            present += nbytes if value in now or (value in before and parts > 1) else 0
         else:
             own = footprint.of_one_part(value)
             present += own if value in now else 0
@@ -464,9 +469,8 @@ def _waiting(
 def _secs(footprint: Footprint, segment: Segment, parts: int) -> float:
     secs = parts * _SECS_PER_RUN
     secs += sum(footprint.secs(task, segment.is_per_part) for task in segment.tasks)
-    secs += (
-        parts * sum(map(footprint.wire_bytes, segment.tasks)) / footprint.device.wire_bytes_per_sec
-    )
+    wire_bytes = parts * sum(map(footprint.wire_bytes, segment.tasks))
+    secs += wire_bytes / footprint.device.wire_bytes_per_sec
     speed = footprint.device.host_bytes_per_sec
     if speed is not None:
         moved = [v for v in [*segment.reads, *segment.keeps] if v.storage is Storage.KEPT]

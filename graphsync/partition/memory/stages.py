@@ -15,6 +15,10 @@ from graphsync.partition.step.nodes import Unsplittable
 from graphsync.partition.step.roles import Role
 
 
+def is_pass(stage: int) -> bool:
+    return stage % 2 == 1
+
+
 def stages_of(graph: TaskGraph) -> list[list[Task]]:
     """The tasks of each stage, in an order that frees memory early. The last stage runs once."""
     tasks = graph.tasks
@@ -22,7 +26,8 @@ def stages_of(graph: TaskGraph) -> list[list[Task]]:
     for task in tasks:
         earliest[task] = _first_stage_after(task, earliest)
     last = max(earliest.values())
-    last += last % 2
+    if is_pass(last):
+        last += 1
     latest = _as_late_as_allowed(tasks, dict.fromkeys(tasks, last))
     chosen = _as_late_as_allowed(tasks, _with_results_taken_early(tasks, latest))
     stages: list[list[Task]] = [[] for _ in range(last + 1)]
@@ -35,14 +40,17 @@ def stages_of(graph: TaskGraph) -> list[list[Task]]:
 
 def _first_stage_after(task: Task, stages: dict[Task, int]) -> int:
     stage = max([stages[source] for source in task.sources], default=0)
-    return stage if (stage % 2 == 1) == task.is_per_part else stage + 1
+    return stage if is_pass(stage) == task.is_per_part else stage + 1
 
 
 def _as_late_as_allowed(tasks: Sequence[Task], bounds: dict[Task, int]) -> dict[Task, int]:
-    """Work that is put off needs nothing kept. So a masked mean's first pass sums only the mask."""
+    """Each task's last possible stage, up to its bound.
+
+    Work that is put off needs nothing kept. So a masked mean's first pass sums only the mask.
+    """
     stages = dict(bounds)
     for task in reversed(tasks):
-        if (stages[task] % 2 == 1) != task.is_per_part:
+        if is_pass(stages[task]) != task.is_per_part:
             stages[task] -= 1
         for source in task.sources:
             stages[source] = min(stages[source], stages[task])
@@ -50,7 +58,7 @@ def _as_late_as_allowed(tasks: Sequence[Task], bounds: dict[Task, int]) -> dict[
 
 
 def _with_results_taken_early(tasks: Sequence[Task], latest: dict[Task, int]) -> dict[Task, int]:
-    """A weight's gradient, or a shape, is taken in the pass that has its inputs at hand."""
+    """Bounds under which a weight's gradient, or a shape, is taken in the pass with its inputs."""
     ends: dict[Task, Task | None] = {}  # The only contribution that each task leads to, if any.
     for task in reversed(tasks):
         found = {ends[reader] for value in task.outputs for reader in value.readers}

@@ -180,7 +180,7 @@ def _loop_of(instruction: Instruction) -> str | None:
 
 
 def is_split(work: Work) -> bool:
-    """Whether it differs from part to part."""
+    """Whether the work differs from part to part."""
     if isinstance(work, Compute):
         used = [*work.candidate.inputs, *work.candidate.outputs]
     elif isinstance(work, Relayout):
@@ -289,7 +289,7 @@ class _Builder:
             task.inputs.append(value)
 
     def _take_predicates(self, task: Task, found: Iterable[Scope]) -> None:
-        """A segment needs them to tell whether a tensor that it is fed is there at all."""
+        """Adds the scopes' predicates to its inputs. They tell whether a fed tensor is alive."""
         for scope in found:
             for predicate, _ in outer_conditions(scope):
                 if (predicate, REPLICATED) not in self._values:
@@ -313,7 +313,7 @@ class _Builder:
         self._take_predicates(task, [node.scope, *merged, *(each.scope for each in waited)])
 
     def _use_container(self, task: Task, node: Node, given: Sequence[Layout]) -> None:
-        """A container lasts for one run, so whoever reads it needs all that have written to it."""
+        """Makes the task need all that have written to its container, which lasts for one run."""
         written = self._elements.setdefault(self._step.handles.container_of(node), [])
         task.inputs += [value for value in written if value.producer is not task]
         ports = containers.ports_of(node)
@@ -397,9 +397,8 @@ class _Builder:
             value = self._give(task, Out(node), candidate.outputs[0])
             is_scalar = not self._facts.of(value.tensor).dims
             if is_scalar and any(each.is_container for each in [*task.inputs, *task.outputs]):
-                value.storage = (
-                    Storage.NONE
-                )  # It may be a flow, or the count for a gradient's loop.
+                # It may be a flow, or the count for a gradient's loop.
+                value.storage = Storage.NONE
                 self._tokens.add(value)
 
     def _add_relayout(self, task: Task, relayout: Relayout) -> None:

@@ -17,7 +17,10 @@ INDEX_OF = "IndexOf"  # The place of each id among distinct ones.
 
 @rule(SUM_TO_SHAPE)
 def sum_to_shape(op: Op) -> Factors:
-    """It takes a gradient, the axes to sum over, a shape, and the two shapes that tell those axes.
+    """The rule for summing a broadcast gradient back to its input's shape.
+
+    The op takes the gradient, the axes to sum over, a shape, and the two shapes that
+    determine those axes.
 
     An axis of unknown length may be 1 when the step runs, and be summed over, or may not.
     """

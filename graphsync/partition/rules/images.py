@@ -133,7 +133,7 @@ def blocks(op: Op) -> Factors:
 
 @rule("FusedBatchNorm FusedBatchNormV2 FusedBatchNormV3")
 def batch_norm(op: Op) -> Factors:
-    """Batch norm with given statistics. In training it has been taken apart."""
+    """The rule for batch norm with given statistics. In training it has been taken apart."""
     data = op.labels(0)
     return Factors([data], [data, *[None] * (op.output_count - 1)], data[1:])
 

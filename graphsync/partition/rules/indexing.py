@@ -19,7 +19,8 @@ def read(op: Op) -> Factors:
 def gather(op: Op) -> Factors:
     table, picked = op.labels(0), [("ids", axis) for axis in op.labels(1)]
     shared = op.attr("batch_dims", 0)
-    shared += len(picked) if shared < 0 else 0
+    if shared < 0:
+        shared += len(picked)
     axis = op.axis(2, len(table)) if op.type == "GatherV2" else axis_in(0, len(table))
     before, after = [*picked[:shared], *table[shared:axis]], table[axis + 1 :]
     result = [*before, *picked[shared:], *after]
@@ -64,7 +65,7 @@ def gather_nd(op: Op) -> Factors:
 
 @rule("ScatterNd")
 def scatter_nd(op: Op) -> Factors:
-    """It adds up what goes to one place."""
+    """The rule for ScatterNd, which adds up the updates that go to one place."""
     picked = op.labels(0, at_least=2)[:-1]
     updates = [*picked, *[None] * (op.rank(1) - len(picked))]
     return Factors([[*picked, None], updates], [list(map(sized, op.value(2)))])

@@ -85,7 +85,7 @@ class Op(NamedTuple):
 
 
 def axis_in(axis: int, rank: int) -> int:
-    """Counted from the front."""
+    """The axis counted from the front, where a negative one counts from the end."""
     if not -rank <= axis < rank:
         raise Unknown
     return axis % rank

@@ -63,7 +63,10 @@ def sorted_segments(op: Op) -> Factors:
 @rule("SparseSegmentSumWithNumSegments SparseSegmentMeanWithNumSegments")
 @rule("SparseSegmentSqrtNWithNumSegments")
 def sparse_segments(op: Op) -> Factors:
-    """They gather rows of a table, and combine those. `e` counts the rows that are gathered."""
+    """The rule for ops that gather rows of a table and combine them.
+
+    The label `e` counts the rows that are gathered.
+    """
     table: list[Any] = [None, *op.labels(0, at_least=1)[1:]]
     how = op.type[len("SparseSegment") :].replace("WithNumSegments", "")
 

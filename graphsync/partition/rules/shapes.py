@@ -21,12 +21,13 @@ def _new_shape(op: Op) -> list[Size | None]:
 
 
 def _shared_factors(old: Sequence[Size], new: Sequence[Size | None]) -> Iterator[tuple[Any, ...]]:
-    """From the front, the factors that two shapes of the same elements are sure to share.
+    """Yields, from the front, the factors that two shapes of one tensor are sure to share.
 
     For each: its size, and in either shape its axis and the factors before and after it there.
     """
     rests: list[Any] = [list(old), list(new)]
-    axes, befores = [0, 0], [1, 1]  # type: list[int], list[Size]
+    axes = [0, 0]
+    befores: list[Size] = [1, 1]
     while True:
         for side in (0, 1):
             while axes[side] < len(rests[side]) and rests[side][axes[side]] == 1:
@@ -86,7 +87,7 @@ def squeeze(op: Op) -> Factors:
         gone = [axis for axis, size in enumerate(dims) if size == 1]
 
     def local(worker: Worker, data: Ref) -> list[Ref]:
-        """It has to name its axes, as a worker may have a single row."""
+        """Squeezes named axes only, as a worker may have a single row."""
         return worker.original(data, squeeze_dims=gone) if gone else [data]
 
     result = [axis for axis in op.labels(0) if axis not in gone]

@@ -117,7 +117,8 @@ def _strided(op: Op, dims: Sequence[Size], first: int) -> tuple[list[Any], list[
     data: list[Any] = []
     result: list[Any] = []
     bounds: list[list[Any]] = [[None] * len(begins), [None] * len(begins)]
-    for place, mask in enumerate(masks if op.attr("ellipsis_mask") else [*masks, {"ellipsis"}]):
+    implied = [] if op.attr("ellipsis_mask") else [{"ellipsis"}]  # For the axes that are left.
+    for place, mask in enumerate(masks + implied):
         axis = len(data)
         if "ellipsis" in mask:
             data += range(axis, axis + len(dims) - named)

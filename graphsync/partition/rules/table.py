@@ -88,7 +88,10 @@ def entries(axes: Axes) -> list[Any]:
 
 
 def factors_of(op: Op) -> Factors | None:
-    """None if it has no rule, or the rule needs what is not known. A rule's bug is not caught."""
+    """The op's factors, or None if it has no rule or the rule needs what is not known.
+
+    An exception from a bug in a rule is not caught.
+    """
     if op.type not in RULES:
         return None
     try:

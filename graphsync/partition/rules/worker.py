@@ -39,7 +39,10 @@ class Worker(abc.ABC):
 
     @abc.abstractmethod
     def run(self) -> tuple[Ref, Ref, Ref]:
-        """For a `contiguous` label: this worker's first place, its number of places, and all's."""
+        """This worker's first place, its number of places, and the number on all workers.
+
+        The label must be `contiguous`.
+        """
 
     def cast(self, value: Ref, dtype: tf.DType) -> Ref:
         return value if value.dtype == dtype else self.op("Cast", value, DstT=dtype)
@@ -69,7 +72,7 @@ class Worker(abc.ABC):
         return self.cast(self.op("Mul", self.run()[0], unit), tf.int64)
 
     def spread(self, values: Ref, axes: int) -> Ref:
-        """With so many more axes at the end, each 1 long."""
+        """`values` with so many more axes at the end, each 1 long."""
         for _ in range(axes):
             values = self.op("ExpandDims", values, -1)
         return values

@@ -55,7 +55,7 @@ def find(order: Sequence[Node], handles: Handles) -> Iterator[tuple[Node, Node, 
 
 
 def order_of(order: Sequence[Node], handles: Handles) -> dict[Node, tuple[Node, ...]]:
-    """For each node, those that it must wait for in addition to its own sources."""
+    """The nodes that each access to a variable must wait for, besides its own sources."""
     writes: dict[Node, list[Node]] = collections.defaultdict(list)
     reads: dict[Node, list[Node]] = collections.defaultdict(list)
     after: dict[Node, tuple[Node, ...]] = {}

@@ -69,8 +69,11 @@ def _follow(order: Sequence[Node], known: Mapping[Node, bool]) -> tuple[set[Node
     for node in order:
         given = [each for each in node.inputs if each.node.type not in NEXTS]
         lost = [each in dead or each.node in gone for each in given]
-        is_dead = any(lost) or nodes.is_dead_by_controls(node, gone.__contains__)
-        if all(lost) if node.type in MERGES else is_dead:
+        if node.type in MERGES:
+            is_dead = all(lost)
+        else:
+            is_dead = any(lost) or nodes.is_dead_by_controls(node, gone.__contains__)
+        if is_dead:
             gone.add(node)
         elif node.type in SWITCHES and given[1].node in known:
             live_ports[node] = int(known[given[1].node])
@@ -83,7 +86,10 @@ def _follow(order: Sequence[Node], known: Mapping[Node, bool]) -> tuple[set[Node
 def _refuse_what_grappler_may_drop(
     order: Sequence[Node], ends: Sequence[Node], known: Mapping[Node, bool], gone: set[Node]
 ) -> None:
-    """Grappler takes some conds with constant predicates out, with all that only they use."""
+    """Refuses a step whose effects depend on whether Grappler runs.
+
+    Grappler takes some conds with constant predicates out, with all that only they use.
+    """
     constants: set[Node] = set()
     for node in order:
         is_source = node.type in (nodes.INPUT, "PlaceholderWithDefault", *roles.VARIABLES)

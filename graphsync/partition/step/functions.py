@@ -82,7 +82,10 @@ def _as_predicate(node: Node, value: Out, tensor: Tensor) -> Out:
 def _cond(
     node: Node, predicate: Out, arguments: Sequence[Out], branch: Callable[..., list[Out]]
 ) -> list[Out]:
-    """`branch` builds one way, from its number, its arguments and its pivot."""
+    """Builds a cond from Switch and Merge nodes.
+
+    `branch` builds one branch, from its number, its arguments and its pivot.
+    """
     pivots, *switches = (node.add("Switch", given, predicate) for given in [predicate, *arguments])
     results = [
         branch(

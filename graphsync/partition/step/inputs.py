@@ -19,7 +19,7 @@ from graphsync.partition.step.nodes import TOP_LEVEL, Node, Out, Unsplittable
 
 
 def _takes_input(node: Node) -> bool:
-    """Given that it depends on no weights."""
+    """Whether a node that depends on no weights takes data from an input pipeline."""
     if node.type in functions.INLINERS:
         return any(given.dtype == tf.resource for given in node.inputs)
     if node.type in roles.ONLY_TALK or node.type.startswith(CONTAINER_PREFIXES):
@@ -33,7 +33,7 @@ def _takes_input(node: Node) -> bool:
 
 
 def _is_setting(variable: Node) -> bool:
-    """Such as a step counter or an `is_training`, by which a cond may choose the data."""
+    """Whether a cond may choose the data by this variable: a step counter or `is_training`."""
     dtype, shape = variable.attr("dtype"), variable.attr("shape")
     return (dtype.is_integer or dtype.is_bool) and not shape.dim
 

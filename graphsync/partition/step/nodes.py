@@ -37,7 +37,7 @@ class Out(NamedTuple):
 
     @property
     def name(self) -> str:
-        """It is the same in every reading of one graph."""
+        """A name that is the same in every reading of one graph."""
         return self.node.origins.get(self.port) or f"{self.node.name}:{self.port}"
 
 
@@ -173,7 +173,10 @@ class Reader:
         return found
 
     def op(self, name: str) -> Node:
-        """If something waits for a fed op, TensorFlow runs it, unless it is a Placeholder."""
+        """The node of the op with this name.
+
+        If something waits for a fed op, TensorFlow runs it, unless it is a Placeholder.
+        """
         if name in self._tensors and name not in self.copies:
             if self._graph.get_operation_by_name(name).type.startswith("Placeholder"):
                 return self._tensors[name].node

@@ -119,7 +119,8 @@ def with_writes_last(order: Sequence[Node], writes: set[Node]) -> list[Node]:
         stage = 0
         if stages:
             stage = max([stages.get(s, 0) for node in unit for s in nodes.sources(node)], default=0)
-        stage += stage % 2
+        if stage % 2 == 1:  # It follows a write.
+            stage += 1
         if not writes.isdisjoint(unit):
             stage += 1
         if stage:

@@ -87,7 +87,7 @@ def _print(node: Node) -> None:
 
 
 def _accumulate(node: Node) -> None:
-    """TensorFlow would sum into a temporary variable of the whole shape."""
+    """Rewrites AccumulateNV2, which would sum into a temporary variable of the whole shape."""
     node.redefine(definitions.define("AddN", tuple(given.dtype for given in node.inputs)))
 
 

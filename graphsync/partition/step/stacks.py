@@ -144,7 +144,7 @@ class _Turn:
 
 
 def _carry(stack: _Stack, tensor: Out) -> None:
-    """It forgets all that was known of the shape of its elements."""
+    """Prepares a stack to hold this tensor, forgetting what was known of its elements' shape."""
     maker, push, pop = stack
     push.inputs = [push.inputs[0], tensor]
     push.tensors = pop.tensors = ()

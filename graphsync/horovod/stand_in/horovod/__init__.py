@@ -4,6 +4,7 @@ import importlib
 import importlib.abc
 import importlib.util
 import sys
+import types
 from typing import Any
 
 from graphsync.horovod.absent import explain_absence as __getattr__
@@ -35,7 +36,9 @@ _OURS = {
 class _Finder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
     """Each module is imported only when it is asked for, as some need Keras."""
 
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
+    def find_spec(
+        self, name: str, path: object = None, target: object = None
+    ) -> importlib.machinery.ModuleSpec | None:
         package, _, rest = name.partition(".")
         if package != "horovod":
             return None
@@ -43,7 +46,7 @@ class _Finder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
             raise ModuleNotFoundError(explanation(rest.rpartition(".")[2]), name=name)
         return importlib.util.spec_from_loader(name, self)
 
-    def exec_module(self, module: Any) -> None:
+    def exec_module(self, module: types.ModuleType) -> None:
         ours = _OURS[module.__name__.partition(".")[2]]
         sys.modules[module.__name__] = importlib.import_module("graphsync.horovod" + ours)
 
