@@ -11,7 +11,7 @@ from absl.testing import parameterized
 from architectures import variable
 
 from graphsync import testing
-from graphsync.auto import loading
+from graphsync.auto import fitting, loading
 from graphsync.auto.fitting import DoesNotFit, Fitter, Graphs, Variant
 from graphsync.auto.room import Reading
 from graphsync.auto.watching import Watch
@@ -155,16 +155,16 @@ class FittingTest(Case):
         self.assertGreater(fit.usage.host, whole / 2)
         self.assertLess(fit.repeated_share(sized.amounts), 0.01)
 
-    def test_among_workers_the_form_that_is_split_is_chosen(self):
-        loss, feeds = masked_mean()
-        train = SGD(0.1).minimize(loss)
-        secs = []
-        for workers in (1, 4):
-            fitter, inputs = fitter_for(loss, train, feeds, workers)
-            room = 0.9 * fitter.whole_bytes(inputs, footprint.CPU)
-            found = fitter.search(inputs, Reading(footprint.CPU, room, 0, 1), 0)
-            secs.append(found.fit.usage.secs)
-        self.assertLess(secs[1], 0.8 * secs[0])
+    def test_a_form_that_is_not_split_is_held_to_the_ideal_time_of_one_that_is(self):
+        def candidate(name, has_parts, passes, ideal_secs, secs):
+            search = mock.Mock(passes=passes, ideal_secs=ideal_secs)
+            search.fastest.return_value.usage.secs = secs
+            sized = mock.Mock(**{"amounts.graph.has_parts": has_parts})
+            return mock.Mock(graphs=name, sized=sized, search=search)
+
+        split = candidate("split", True, passes=100, ideal_secs=1.0, secs=2.0)
+        whole = candidate("whole", False, passes=0, ideal_secs=4.0, secs=4.0)
+        self.assertEqual(fitting._fastest(iter([split, whole]), Room(1), []).graphs, "split")
 
     def test_what_a_refusal_asks_for_is_enough(self):
         loss, feeds = one_row()
