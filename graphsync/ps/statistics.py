@@ -6,11 +6,11 @@ In a synchronous step each worker moves a copy of its own. The chief then writes
 from __future__ import annotations
 
 import contextlib
-from typing import Collection, Iterator, Sequence
+from typing import Any, Collection, Iterator, Sequence
 
 from graphsync import compat
 from graphsync.analysis import ancestry
-from graphsync.compat import BaseSession, Operation, tf
+from graphsync.compat import BaseSession, Graph, Operation, tf
 from graphsync.ops.allgather import gather_from_active
 from graphsync.ops.averaging import Average
 from graphsync.ops.lowering import extension
@@ -25,16 +25,42 @@ def move_to_worker(
 ) -> None:
     """Among the `nodes`, moves the copies of the ops that lie with the `variables` off the ps."""
     groups = {group for variable in variables for group in variable.colocation_groups()}
-    moved = set(variables)
+    moved, callers = set(variables), {}
     for op in sorted(copied, key=compat.serial_number):
         links = [tensor.op for tensor in op.inputs if ancestry.is_link(tensor.dtype)]
-        takes_one = not moved.isdisjoint(links) and not ancestry.calls_functions(op.type)
-        if takes_one or not groups.isdisjoint(op.colocation_groups()):
+        takes_one = not moved.isdisjoint(links)
+        if takes_one and ancestry.calls_functions(op.type):
+            callers[nodes.prefix + op.name] = op
+        elif takes_one:
+            moved.add(op)
+        if not groups.isdisjoint(op.colocation_groups()):
             moved.add(op)
     names = {nodes.prefix + op.name for op in moved}
     for node in nodes.graph_def.node:
         if node.name in names:
             extension.place(node, device)
+        if node.name in callers:
+            _drop_colocations(nodes, node, callers[node.name].graph, device)
+
+
+def _drop_colocations(nodes: Extension, caller: tf.NodeDef, graph: Graph, device: str) -> bool:
+    """Moves the colocated nodes of a caller's functions, and returns whether there are any.
+
+    Their groups have the same names as the original's, which lies on the ps. A node that takes a
+    variable still follows that.
+    """
+
+    def edit(function: Any) -> bool:
+        has_changed = False
+        for node in function.node_def:
+            if compat.COLOCATION in node.attr:
+                extension.place(node, device)
+                has_changed = True
+            if ancestry.calls_functions(node.op):
+                has_changed |= _drop_colocations(nodes, node, graph, device)
+        return has_changed
+
+    return nodes.edit_functions(caller, graph, edit)
 
 
 class OwnStatistics:

@@ -102,7 +102,8 @@ class _Step:
         saved = state.graph.get_collection(tf.GraphKeys.GLOBAL_VARIABLES)
         on_ps = [variable for variable in saved if job_of(variable.op) == "ps"]
         self.statistics = sorted(statistics.find(self.ops, on_ps), key=compat.serial_number)
-        self.writes = SingleWrites(self.ops, {v.op for v in on_ps}.difference(self.statistics))
+        others = {v.op for v in on_ps}.difference(self.statistics)
+        self.writes = SingleWrites(state.graph, self.ops, others)
         self.after_writes = ancestry.descendants([*self.writes.ops, *self.statistics], self.ops)
         self._copy_ops(observer)
         self._reads = {i: _read_by(t) for i, t in enumerate(fetches) if t.op in self.after_writes}

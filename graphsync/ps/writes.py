@@ -5,9 +5,8 @@ from __future__ import annotations
 import enum
 from typing import Any, Mapping, Sequence, Set, Union
 
-from graphsync import compat
 from graphsync.analysis import ancestry, provenance
-from graphsync.compat import Operation, Tensor, tf
+from graphsync.compat import Graph, Operation, Tensor, tf
 from graphsync.ops.lowering.extension import Extension
 
 _INPUTS = ("Placeholder", "PyFunc", "IteratorGetNext", "QueueDequeue")
@@ -30,12 +29,12 @@ class SingleWrites:
     A write that adds a worker's own rows to a total is not one of them.
     """
 
-    def __init__(self, ops: set[Operation], on_ps: set[Operation]) -> None:
+    def __init__(self, graph: Graph, ops: set[Operation], on_ps: set[Operation]) -> None:
         writes = [op for op in ops if ancestry.is_write(op) and ancestry.written_by(op) in on_ps]
         self.ops = set(writes) - _adding_own_data(writes)
         self.names = {ancestry.written_by(op).name for op in self.ops}  # Of their variables.
         self.nodes = Extension()
-        self._functions: Mapping[str, Any] = {}
+        self._graph = graph
         self._callers: dict[Operation, tf.NodeDef] = {}  # V2 conds, loops and calls, without them.
         for op in [op for op in ops if ancestry.calls_functions(op.type)]:
             if any(t.dtype == tf.resource and ancestry.origin(t) in on_ps for t in op.inputs):
@@ -59,9 +58,6 @@ class SingleWrites:
                 node.attr["T"].type = op.inputs[0].dtype.base_dtype.as_datatype_enum
 
     def _look_into(self, op: Operation, on_ps: set[Operation]) -> None:
-        if not self._functions:
-            library = compat.graph_def_as_built(op.graph).library
-            self._functions = {each.signature.name: each for each in library.function}
         sources: list[_Sources] = []
         for tensor, found in zip(op.inputs, provenance.of(list(op.inputs))):
             if tensor.dtype == tf.resource and ancestry.origin(tensor) in on_ps:
@@ -76,20 +72,13 @@ class SingleWrites:
 
     def _edit_call(self, node: tf.NodeDef, sources: Sequence[_Sources]) -> bool:
         """Has the node call functions without the writes. Returns whether there were any."""
-        called = [f for attr in node.attr.values() for f in [attr.func, *attr.list.func] if f.name]
-        has_changed = False
-        for each in called:
-            function = type(self._functions[each.name])()
-            function.CopyFrom(self._functions[each.name])
+
+        def edit(function: Any) -> bool:
             names = [arg.name for arg in function.signature.input_arg]
             given = sources[len(sources) - len(names) :]  # A cond's first input is its predicate.
-            if self._edit_function(function, dict(zip(names, given))):
-                library = self.nodes.graph_def.library
-                suffix = f"{self.nodes.prefix[:-1]}_{len(library.function)}"
-                each.name = function.signature.name = f"{each.name}_{suffix}"
-                library.function.append(function)
-                has_changed = True
-        return has_changed
+            return self._edit_function(function, dict(zip(names, given)))
+
+        return self.nodes.edit_functions(node, self._graph, edit)
 
     def _edit_function(self, function: Any, arguments: Mapping[str, _Sources]) -> bool:
         known, has_changed = dict(arguments), False

@@ -1,6 +1,5 @@
 """--check finds each mistake that is planted, and none where there is none."""
 
-import re
 from pathlib import Path
 
 import support
@@ -94,9 +93,7 @@ class CheckTest(support.TestCase):
 
     @support.slow
     def test_a_script_for_horovod(self):
-        manual = (support.ROOT / "docs" / "migrating.md").read_text()
-        diff = re.search(r"## From Horovod\n\n```diff\n(.*?)```", manual, re.S)[1]
-        text = "\n".join(line[1:] for line in diff.splitlines() if line[:1] != "+")
+        text = (support.PROGRAMS / "for_horovod.py").read_text()
         right = self.create_tempfile("right.py", text).full_path
         self.assertIn("no findings", check(right).succeeded())
         text = text.replace("hvd.BroadcastGlobalVariablesHook(0)", "")

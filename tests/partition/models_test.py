@@ -95,6 +95,19 @@ class ModelsTest(splitting.Case):
         # One of the two workers gets its rows, and both get the sums.
         self.assertEqual(wire_bytes, 4 * (32 * 100 / 2 + 100 * 10 + 1))
 
+    @parameterized.parameters((50, 50), (10_000, 640))
+    def test_a_sparse_gradient_is_taken_to_have_all_the_rows_that_it_can(self, rows, distinct):
+        ids, table = tf.placeholder(tf.int32, [None, 10]), architectures.variable("t", rows, 100)
+        loss = tf.nn.l2_loss(tf.tanh(tf.nn.embedding_lookup(table, ids)))
+        step = tf.train.MomentumOptimizer(0.1, 0.9).minimize(loss)
+        batch = np.arange(640, dtype=np.int32).reshape(64, 10) % rows
+        (plan,) = self.run_once(loss, step, {ids: batch}).plans
+        amounts = footprint.Amounts(
+            tasks.build(plan), plan.sizes_in({ids.name: batch}), footprint.CPU
+        )
+        wire_bytes = sum(map(footprint.Footprint(amounts, 2, 1).wire_bytes, amounts.graph.tasks))
+        self.assertBetween(wire_bytes / (4 * 100 * distinct), 1, 1.05)
+
 
 if __name__ == "__main__":
     testing.main()

@@ -21,6 +21,7 @@ for name in ("InvalidArgument", "OutOfRange", "Unknown", "DeadlineExceeded"):
     setattr(compat.tf.errors, name + "Error", type(name, (OpError,), {}))
 for name in ("DType", "IndexedSlices", "SparseTensor"):
     setattr(compat.tf, name, type(name, (), {}))
+compat.IndexedSlices = compat.tf.IndexedSlices
 
 from graphsync.native import kernels  # noqa: E402
 from graphsync.ops.allreduce import allreduce  # noqa: E402

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import copy
 import uuid
 from typing import Any, Callable, Iterable, Sequence
 
 import numpy as np
 
 from graphsync import compat
-from graphsync.compat import BaseSession, Operation, SessionCallable, tf
+from graphsync.compat import BaseSession, Graph, Operation, SessionCallable, tf
 
 
 class Extension:
@@ -19,6 +20,7 @@ class Extension:
 
     def __init__(self) -> None:
         self.prefix, self.graph_def = f"graphsync_{uuid.uuid4().hex}/", tf.GraphDef()
+        self._functions: dict[str, Any] = {}  # The script's FunctionDefs and our own, by name.
 
     def add(self, op_type: str, inputs: Sequence[str], device: str, **attrs: Any) -> str:
         name = f"{self.prefix[:-1]}_{op_type}_{len(self.graph_def.node)}"  # No copy's name.
@@ -39,6 +41,26 @@ class Extension:
             mark = "^" if given.startswith("^") else ""
             node.input[index] = mark + rename(source) + colon + port
         return node
+
+    def edit_functions(self, node: tf.NodeDef, graph: Graph, edit: Callable[[Any], bool]) -> bool:
+        """Has the node call edited copies of its functions, and returns whether any differs.
+
+        `edit` changes a FunctionDef in place, and returns whether it has.
+        """
+        if not self._functions:
+            library = compat.graph_def_as_built(graph).library
+            self._functions = {each.signature.name: each for each in library.function}
+        called = [f for attr in node.attr.values() for f in [attr.func, *attr.list.func] if f.name]
+        has_changed = False
+        for each in called:
+            function = copy.deepcopy(self._functions[each.name])
+            if edit(function):
+                suffix = f"{self.prefix[:-1]}_{len(self.graph_def.library.function)}"
+                each.name = function.signature.name = f"{each.name}_{suffix}"
+                self.graph_def.library.function.append(function)
+                self._functions[each.name] = function
+                has_changed = True
+        return has_changed
 
     def constant(self, value: Any, device: str, dtype: tf.DType = tf.int32) -> str:
         array = np.array(value, dtype.as_numpy_dtype)

@@ -5,6 +5,7 @@ No two sizes are taken to be equal. What a cond, a loop or a container may chang
 
 from __future__ import annotations
 
+import math
 from typing import Any, Callable, Hashable, Mapping, NamedTuple, Sequence
 
 import numpy as np
@@ -15,7 +16,7 @@ from graphsync.partition.inference import containers, guesses, values
 from graphsync.partition.inference.assumptions import Assumptions
 from graphsync.partition.rules.op import Fact, Op
 from graphsync.partition.rules.table import Factors, Merged, Sizes, entries
-from graphsync.partition.sizes import Guess, Size, Symbol
+from graphsync.partition.sizes import Guess, Lengths, Size, Symbol
 from graphsync.partition.step import nodes
 from graphsync.partition.step.nodes import Node, Out
 from graphsync.partition.step.roles import Role
@@ -252,12 +253,16 @@ class _Inference:
                     ours if static is None or (ours is not None and _is_firm(ours)) else static
                     for ours, static in zip(dims or [None] * shape.ndims, shape.as_list())
                 ]
+        if dims is None and node.type == "Unique":  # One of our own has no static shape.
+            dims = [None]
         if dims is None:
             return _NOTHING
         known, dims = dims, list(dims)
         for axis, size in enumerate(known):
             if size is None:
                 guess = self._guess_count(node) if axis == 0 else None
+                if node.type in guesses.FIND_DISTINCT and port == 0:
+                    guess = self._guess_distinct(node, given[0])
                 guess = guess or guesses.of_axis(node, given, known, axis)
                 dims[axis] = self._symbol(node, (port, 0, axis), 0, guess)
         if fact.value is None and not _may_hold_sizes(dims, node.dtypes[port]):
@@ -283,6 +288,19 @@ class _Inference:
             if is_count and container in self.lengths
             else None
         )
+
+    def _guess_distinct(self, node: Node, ids: Fact) -> Guess | None:
+        """A guess of how many distinct ids there are: all, up to the rows of their tables."""
+        if ids.dims is None:
+            return None
+        count, lookups = sizes.product(ids.dims), guesses.lookups_of(node.inputs[0], self._step)
+
+        def guess(lengths: Lengths) -> int:
+            tables = [self.found[each].inputs[0].dims for each in lookups if each in self.found]
+            most = max((lengths.of(dims[0]) for dims in tables if dims), default=math.inf)
+            return int(min(lengths.of(count), most))
+
+        return guess
 
     def _joined(self, node: Node, port: int, join: _Join) -> Fact:
         def name(field: int, place: int) -> Size:

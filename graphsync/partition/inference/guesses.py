@@ -9,9 +9,15 @@ import functools
 from typing import Sequence
 
 from graphsync.partition import sizes
+from graphsync.partition.rules.composites import DISTINCT
 from graphsync.partition.rules.op import Fact
 from graphsync.partition.sizes import Guess, Lengths, Size
-from graphsync.partition.step.nodes import Node
+from graphsync.partition.step.nodes import Node, Out
+from graphsync.partition.step.step import Step
+
+FIND_DISTINCT = ("Unique", DISTINCT)
+_PASS_IDS_ON = ("Identity", "Reshape", "Cast", "Squeeze", "ExpandDims", *FIND_DISTINCT)
+_LOOKUPS = ("Gather", "GatherV2", "ResourceGather")
 
 
 def like(size: Size, divisor: Size = 1) -> Guess:
@@ -42,6 +48,26 @@ def _from_largest_input(
     known = [size for size in dims if size is not None]
     left = lengths.product(largest) / max(1, lengths.product(known))
     return max(1, round(left ** (1 / (len(dims) - len(known)))))
+
+
+def lookups_of(ids: Out, step: Step) -> list[Node]:
+    """The gathers that take these ids, in this or another shape."""
+    found, seen, pending = [], set(), [ids]
+    while pending:
+        tensor = pending.pop()
+        if tensor in seen:
+            continue
+        seen.add(tensor)
+        if tensor.node.type == "ConcatV2":  # The ids of a table that is read several times.
+            pending += tensor.node.inputs[:-1]
+        elif tensor.node.type in _PASS_IDS_ON and tensor.port == 0:
+            pending.append(tensor.node.inputs[0])
+        for reader, place in step.readers.get(tensor, ()):
+            if reader.type in _LOOKUPS and place == 1:
+                found.append(reader)
+            elif reader.type in _PASS_IDS_ON and place == 0:
+                pending.append(Out(reader))
+    return found
 
 
 def of_element(inputs: Sequence[Fact]) -> Guess | None:

@@ -1,5 +1,7 @@
 """Answers imports of `horovod`, when `graphsync run --as-horovod` puts it on the path."""
 
+from __future__ import annotations
+
 import importlib
 import importlib.abc
 import importlib.util
