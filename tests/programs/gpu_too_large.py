@@ -13,7 +13,7 @@ if "graphsync.auto.differences" in sys.modules:  # The mock cards do no arithmet
         fitter = sys.modules["graphsync.auto.fitting"].Fitter
         estimate = fitter.whole_bytes
         fitter.whole_bytes = lambda *given: estimate(*given) / 3
-rows, width = (2048, 2048) if way == "variables" else (16384, 256)
+rows, width = (4096, 2048) if way == "variables" else (16384, 256)
 x = hidden = tf.placeholder(tf.float32, [None, width])
 for _ in range(6 if way == "variables" else 40):
     hidden = tf.nn.relu(tf.matmul(hidden, tf.Variable(tf.zeros([width, width]))))
