@@ -97,6 +97,7 @@ class UneditedTest(Comparing):
     def test_by_default_they_go_from_whole_to_split_and_back(self):
         self.compare(auto(2), SCRIPTS, least_split=1, env={"HURRY": "1"})
 
+    @support.slow
     def test_they_do_so_when_every_step_and_variable_is_cut(self):
         quick = [UNEDITED / f"{name}.py" for name in ("embeddings", "resume", "mistakes")]
         scripts = SCRIPTS if os.environ.get("GRAPHSYNC_SLOW_TESTS") else quick

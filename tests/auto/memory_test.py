@@ -103,6 +103,7 @@ class LimitTest(support.TestCase):
         ours, theirs = (tf.train.load_variable(f, "table") for f in (self.folder, folder))
         self.assertLess(np.abs(ours - theirs).max(), 1e-5)
 
+    @support.slow
     def test_a_later_and_longer_batch_is_taken_in_parts(self):
         wanted, folder = plain("rows")
         output = self.assertTrainsWithin(self.limit("rows", 220), 1, "rows", wanted)

@@ -114,6 +114,7 @@ class CopiesTest(support.TestCase):
                 sess.run(train, {rate: 0.5} if gs.is_chief() else {})
             self.assertSame(sess.run(w), [0.25] * 100)
 
+    @support.slow
     @multiprocess(3, 1, mpi=True)
     def test_a_step_sends_one_dense_gradient_and_the_distinct_rows(self):
         with tf.device(gs.replica_device_setter()):

@@ -346,6 +346,7 @@ class LimitsTest(support.TestCase):
             )
 
     @parameterized.parameters(False, True)
+    @support.slow
     @multiprocess(2, 1)
     def test_it_works_while_only_its_rows_are_sent(self, resource):
         self.enter_context(mock.patch.object(limits, "MESSAGE_BYTES", 1000))
