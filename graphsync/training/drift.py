@@ -25,6 +25,8 @@ from graphsync.util.errors import MismatchError
 
 _KIND = "the check for drift"
 _FIRST_STEP = 2  # Scripts for Horovod broadcast their variables after the first.
+# A check follows each doubling of the steps, up to that step and until the checks have taken that
+# long in all. From then on they take that share of the time.
 _LAST_EARLY_STEP, _EARLY_SECS, _SHARE = 8, 0.25, 0.001
 # Of a variable's largest value. Hosts with different numbers of threads round a norm differently.
 _ROUNDING = 1e-5
