@@ -13,7 +13,7 @@ import numpy as np
 import tensorflow.compat.v1 as tf
 
 parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-parser.add_argument("--steps", type=int, default=400)
+parser.add_argument("--steps", type=int, default=800)
 parser.add_argument("--batch_size", type=int, default=256)
 parser.add_argument("--checkpoint_dir", help="where to save the model at the end")
 args = parser.parse_args()
