@@ -29,3 +29,4 @@ UPDATES = ADAPTIVE_UPDATES | _both_kinds(
 ASSIGNMENTS = frozenset(
     f"Assign{how}{kind}" for how in ("", "Add", "Sub") for kind in ("", "VariableOp")
 )
+LOOKUPS = frozenset(("Gather", "GatherV2", "ResourceGather"))  # They read rows of a table.

@@ -40,9 +40,8 @@ class Reduction:
         # For sharding: by the op of each dense result, what it is reduced from; and how.
         self.sources: dict[Operation, Tensor] = {}
         self.options: Any = None  # The `Options` of the sync.
-        self.update: Sequence[
-            Operation | Tensor
-        ] = ()  # For the barrier after an update on a ps: that update.
+        # For the barrier after an update on a ps: that update.
+        self.update: Sequence[Operation | Tensor] = ()
         self.is_due: Tensor | None = None  # If it reduces on some passes only: whether on this.
 
     def covers(self, group: Any) -> bool:

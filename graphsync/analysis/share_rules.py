@@ -11,9 +11,8 @@ from typing import Optional, Sequence
 from graphsync.analysis import op_types
 from graphsync.compat import tf
 
-Dims = Optional[
-    Sequence[object]
-]  # The lengths of a tensor's axes, or None if even its rank is open.
+# The lengths of a tensor's axes, or None if even its rank is open.
+Dims = Optional[Sequence[object]]
 
 # A share of their result follows from the same share of each input.
 ELEMENTWISE = op_types.ELEMENTWISE | {"Select"}

@@ -6,11 +6,11 @@ import collections
 from typing import Collection, Iterable, Sequence
 
 from graphsync.analysis import ancestry
+from graphsync.analysis.op_types import LOOKUPS
 from graphsync.auto.fitting import BYTES_TO_CUT_AN_OP
 from graphsync.compat import Graph, Operation, tf
 from graphsync.ops import variables
 from graphsync.partition.layouts import Share
-from graphsync.partition.sharding import LOOKUPS
 
 LEAST_BYTES = 256 << 10  # Splitting a smaller one would save less than its collectives take.
 _SHARE_OF_THE_ROOM = 0.7  # The rest is for the activations.

@@ -157,9 +157,8 @@ class GpuRouter:
         self.version, self.obstacle = version, obstacle
         self._engine, self._is_required = engine, is_required
         self._timeout_secs, self._stall_secs = timeout_secs, stall_secs
-        self._ways: dict[
-            tuple[str | None, ...], nccl.Communicator | str
-        ] = {}  # By the workers' GPUs.
+        # By the workers' GPUs.
+        self._ways: dict[tuple[str | None, ...], nccl.Communicator | str] = {}
         self._communicators: list[nccl.Communicator] = []
         self._has_warned = engine.rank != 0
         self._closed = threading.Event()

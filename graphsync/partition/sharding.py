@@ -22,7 +22,6 @@ from graphsync.partition.step.nodes import TOP_LEVEL, Node, Out
 from graphsync.partition.step.roles import Role
 from graphsync.partition.step.step import Step
 
-LOOKUPS = ("Gather", "GatherV2", "ResourceGather")
 READ_THE_SHAPE = roles.READ_THE_SHAPE | {"VariableShape"}
 ASK_IF_INITIALIZED = ("IsVariableInitialized", "VarIsInitializedOp")
 _ELEMENTWISE = share_rules.ELEMENTWISE | {"Reshape", "Switch", "Merge"}
@@ -317,7 +316,7 @@ class _Spreader:
         return Candidate([REPLICATED, REPLICATED], [gradient])
 
     def _looks_up_rows(self, node: Node) -> bool:
-        if node.type not in LOOKUPS or node.attr("batch_dims", 0):
+        if node.type not in op_types.LOOKUPS or node.attr("batch_dims", 0):
             return False
         return node.type != "GatherV2" or self._facts.of(node.inputs[2]).value == (0,)
 

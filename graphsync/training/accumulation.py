@@ -35,9 +35,8 @@ def note_step(step: Variable, is_due: Tensor | None) -> None:
 
 
 class Accumulated(NamedTuple):
-    gradients: list[
-        Gradient
-    ]  # On the last pass the reduced totals, and on the others the pass's own.
+    # On the last pass the reduced totals, and on the others the pass's own.
+    gradients: list[Gradient]
     is_due: Tensor  # Whether this pass is the last.
     passes: Variable  # It counts them.
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 import functools
 from typing import Sequence
 
+from graphsync.analysis import op_types
 from graphsync.partition import sizes
 from graphsync.partition.rules.composites import DISTINCT
 from graphsync.partition.rules.op import Fact
@@ -17,7 +18,6 @@ from graphsync.partition.step.step import Step
 
 FIND_DISTINCT = ("Unique", DISTINCT)
 _PASS_IDS_ON = ("Identity", "Reshape", "Cast", "Squeeze", "ExpandDims", *FIND_DISTINCT)
-_LOOKUPS = ("Gather", "GatherV2", "ResourceGather")
 
 
 def like(size: Size, divisor: Size = 1) -> Guess:
@@ -63,7 +63,7 @@ def lookups_of(ids: Out, step: Step) -> list[Node]:
         elif tensor.node.type in _PASS_IDS_ON and tensor.port == 0:
             pending.append(tensor.node.inputs[0])
         for reader, place in step.readers.get(tensor, ()):
-            if reader.type in _LOOKUPS and place == 1:
+            if reader.type in op_types.LOOKUPS and place == 1:
                 found.append(reader)
             elif reader.type in _PASS_IDS_ON and place == 0:
                 pending.append(Out(reader))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Hashable, Sequence
 
-from graphsync.analysis import share_rules
+from graphsync.analysis import op_types, share_rules
 from graphsync.compat import tf
 from graphsync.partition import sharding, sizes
 from graphsync.partition.candidates import Candidate
@@ -83,7 +83,7 @@ class Shares:
             self._update_whole_weights(node, layout, name, inputs, after)
         elif node.role is Role.WRITE:
             self._write(node, name, self._own_rows(node, own, layout, inputs), after)
-        elif node.type in sharding.LOOKUPS:
+        elif node.type in op_types.LOOKUPS:
             self._look_up(node, name, inputs, after)
         elif node.type in share_rules.REDUCTIONS:
             self._reduce(node, own, name, inputs[0], after)

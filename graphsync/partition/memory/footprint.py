@@ -7,7 +7,7 @@ from typing import Collection, Mapping, NamedTuple, Sequence
 
 from graphsync.analysis import op_types
 from graphsync.compat import tf
-from graphsync.partition import layouts, sharding, sizes
+from graphsync.partition import layouts, sizes
 from graphsync.partition.layouts import Layout, Partial, Share, Split
 from graphsync.partition.memory import tasks
 from graphsync.partition.memory.tasks import (
@@ -253,7 +253,7 @@ class Footprint:
     def _moved_inside(self, work: Compute) -> float:
         """The bytes of the collectives that an op on a share has of its own."""
         node, candidate = work
-        if node.type in sharding.LOOKUPS:
+        if node.type in op_types.LOOKUPS:
             rows = _Amount().plus(self.amounts.bytes_of(Out(node)), *candidate.outputs)
             return self._for_one_part(rows)
         if node.type == "MatMul" and candidate.outputs[0] is layouts.REPLICATED:
